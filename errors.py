@@ -1,0 +1,25 @@
+"""The errors that the pack raises on purpose. Each message names the cause and the fix."""
+
+
+class TacitError(Exception):
+    """Base of every error that the pack raises on purpose."""
+
+
+class InputError(TacitError):
+    """A file, tensor or argument that cannot be used."""
+
+
+class UnknownVAEError(InputError):
+    """Weights that are not those of a VAE family that the engine runs."""
+
+
+class RouteError(TacitError):
+    """A route that cannot serve this machine or this problem."""
+
+
+class DecodeError(TacitError):
+    """A decode that started and could not finish."""
+
+
+class OutOfMemoryError(DecodeError):
+    """A decode that did not fit on its device."""

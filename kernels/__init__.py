@@ -1,0 +1,1 @@
+"""Compiled kernels, their torch twins, and the choice between them."""

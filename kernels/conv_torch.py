@@ -1,0 +1,75 @@
+"""The convolution in plain torch: the kernels' twin, and the route on devices that they do not serve."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+
+from ..log import warn_once
+from .conv import ConvLayer, ConvOutput, ConvWeights
+
+_CUDNN_FAULTS = ("cudnn", "unable to find an engine")
+
+
+class TorchRoute:
+    name = "torch"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self._wide_dtype = torch.promote_types(dtype, torch.float32)
+        self._cudnn_failed = False
+
+    def prepare(self, layers: Iterable[ConvLayer]) -> None:
+        """torch serves every layer as it is."""
+
+    def pack(self, layer: ConvLayer, weights: ConvWeights) -> ConvWeights:
+        # Time taps become input channels, so that one 2-D convolution sums them all before it rounds.
+        weight = weights.weight.transpose(1, 2).flatten(1, 2).to(self.dtype, memory_format=torch.channels_last)
+        return ConvWeights(weight, weights.bias.to(self._wide_dtype), weights.gain.to(self._wide_dtype))
+
+    def convolve(
+        self,
+        layer: ConvLayer,
+        packed: ConvWeights,
+        history: list[torch.Tensor],
+        frames: list[torch.Tensor],
+        residuals: list[torch.Tensor],
+    ) -> ConvOutput:
+        inputs, added, output = history + frames, iter(residuals), ConvOutput([], [])
+        for end in range(len(history) + 1, len(inputs) + 1):
+            window = inputs[max(0, end - layer.time_taps) : end]
+            for raw in self._convolve_window(layer, packed, window).chunk(layer.frame_split, dim=-1):
+                if residuals:
+                    raw += next(added)
+                if layer.keeps_raw:
+                    output.raw.append(raw.to(torch.float32 if layer.float_output else self.dtype).contiguous())
+                if layer.norm:
+                    normed = F.normalize(raw, dim=-1).mul_(packed.gain)
+                    output.normed.append((F.silu(normed, inplace=True) if layer.silu else normed).to(self.dtype))
+        return output
+
+    def scratch_bytes(self, layer: ConvLayer, height: int, width: int) -> int:
+        out_height, out_width, out_channels = layer.output_shape(height, width)
+        window = out_height * out_width * layer.in_channels * layer.time_taps * self.dtype.itemsize
+        sums = math.prod((out_height, out_width, out_channels, layer.frame_split)) * self._wide_dtype.itemsize
+        return window + 2 * sums
+
+    def _convolve_window(self, layer: ConvLayer, packed: ConvWeights, window: list[torch.Tensor]) -> torch.Tensor:
+        image = (torch.cat(window, dim=-1) if len(window) > 1 else window[0])[None].permute(0, 3, 1, 2)
+        if layer.upsample:
+            image = F.interpolate(image, scale_factor=2, mode="nearest")
+        weight = packed.weight[:, -len(window) * layer.in_channels :]
+        return self._conv2d(image, weight, layer.space_taps // 2)[0].permute(1, 2, 0) + packed.bias
+
+    def _conv2d(self, image: torch.Tensor, weight: torch.Tensor, padding: int) -> torch.Tensor:
+        if not self._cudnn_failed:
+            try:
+                return F.conv2d(image, weight, padding=padding)
+            except RuntimeError as error:
+                if not any(fault in str(error).lower() for fault in _CUDNN_FAULTS):
+                    raise
+                warn_once(f"cuDNN failed ({str(error).splitlines()[0]}), so torch convolves without it.")
+                self._cudnn_failed = True
+        with torch.backends.cudnn.flags(enabled=False):
+            return F.conv2d(image, weight, padding=padding)

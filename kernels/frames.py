@@ -1,0 +1,34 @@
+"""The layout that the kernels read and write: (H, W, C), each pixel padded with zeros to whole 16-byte runs."""
+
+import torch
+
+RUN = 8
+"""Channels in one 16-byte access."""
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def new_frame(shape: tuple[int, int, int], like: torch.Tensor) -> torch.Tensor:
+    """An uninitialised frame. Whoever fills it writes the padding too."""
+    height, width, channels = shape
+    padded = like.new_empty(height, width, round_up(channels, RUN))
+    return padded if channels % RUN == 0 else padded[..., :channels]
+
+
+def in_kernel_layout(frame: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`frame` itself if a convolution can read it as it is, else a copy that it can."""
+    height, width, channels = frame.shape
+    pixel_stride = round_up(channels, RUN)
+    if frame.dtype == dtype and frame.stride() == (width * pixel_stride, pixel_stride, 1) and frame.data_ptr() % 16 == 0:
+        return frame
+    return frame.new_zeros(height, width, pixel_stride, dtype=dtype)[..., :channels].copy_(frame)
+
+
+def addresses(frames: list[torch.Tensor]) -> tuple[int, ...]:
+    return tuple(frame.data_ptr() for frame in frames)
