@@ -1,0 +1,1 @@
+"""The decoding engine, the VAE families that it runs, and their files."""

@@ -1,0 +1,56 @@
+"""Recognising a decoder from the names and shapes of its weights."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..errors import UnknownVAEError
+from . import wan21
+from .steps import Description, Shape
+
+_FAMILIES = (wan21,)
+SUPPORTED = "Wan 2.1 and Qwen-Image"
+
+VAES_BY_LATENT_CHANNELS = {
+    4: "Stable Diffusion 1.5 or SDXL",
+    12: "Mochi",
+    16: "Wan 2.1 or Qwen-Image",
+    32: "HunyuanVideo 1.5",
+    48: "Wan 2.2",
+    128: "LTX",
+}
+
+
+class Recognised(NamedTuple):
+    description: Description
+    stored_keys: dict[str, str]
+    """For each weight that the description names, its key in the checkpoint."""
+
+
+def _prefixes(shapes: Mapping[str, Shape]) -> list[str]:
+    """Where a VAE may sit: at the top, or under a name such as `vae.` in a full checkpoint."""
+    return sorted({"", *(key[: key.index(".decoder.") + 1] for key in shapes if ".decoder." in key)})
+
+
+def _first_difference(expected: Mapping[str, Shape], found: Mapping[str, Shape]) -> str | None:
+    for key, shape in expected.items():
+        if key not in found:
+            return f"{key} is missing"
+        if found[key] != shape:
+            return f"{key} has shape {found[key]} instead of {shape}"
+    return next((f"it has an extra weight {key}" for key in found if key not in expected), None)
+
+
+def recognise(shapes: Mapping[str, Shape]) -> Recognised:
+    """Match the whole decoder, since other VAEs share a family's telltale keys. Raises UnknownVAEError."""
+    near_miss = None
+    for family in _FAMILIES:
+        for prefix in _prefixes(shapes):
+            renamed = {family.original_name(key[len(prefix) :]): key for key in shapes if key.startswith(prefix)}
+            stored_keys = {name: key for name, key in renamed.items() if name.startswith(family.DECODER_PREFIXES)}
+            found = {name: tuple(shapes[key]) for name, key in stored_keys.items()}
+            if description := family.describe_like(found):
+                difference = _first_difference(description.weight_shapes, found)
+                if difference is None:
+                    return Recognised(description, stored_keys)
+                near_miss = f"it resembles a {description.family} VAE, but {difference}"
+    raise UnknownVAEError(near_miss or f"it is not one of the VAEs that Tacit decodes ({SUPPORTED})")

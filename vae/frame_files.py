@@ -1,0 +1,142 @@
+"""Writes frames as they arrive: to a video, one tensor, or a folder of PNGs. A failed run changes nothing."""
+
+import functools
+import json
+import math
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+
+import torch
+
+from ..atomic import replacing
+from ..errors import InputError
+from ..log import warn
+
+Chunks = Iterable[torch.Tensor]
+"""(f, H, W, C) fp32 in 0..1 on the CPU."""
+
+_BT709, _LIMITED_RANGE = 1, 1  # FFmpeg's numbers for the colour tags
+_WEBP_MAX_SIDE = 16383
+
+
+@dataclass(frozen=True)
+class _VideoFormat:
+    container: str
+    codec: str
+    options: dict[str, str]
+    pixel_format: str = "yuv420p"
+    alpha_pixel_format: str | None = None
+    container_options: dict[str, str] = field(default_factory=dict)
+
+
+_VIDEO_FORMATS = {
+    ".mp4": _VideoFormat("mp4", "libx264", {"crf": "16"}, container_options={"movflags": "+faststart"}),
+    ".webm": _VideoFormat("webm", "libvpx-vp9", {"crf": "20", "b": "0", "row-mt": "1"}, "yuv420p", "yuva420p"),
+    ".webp": _VideoFormat("webp", "libwebp_anim", {"quality": "90"}, "bgra", "bgra", {"loop": "0"}),
+}
+_TENSOR_SUFFIX = ".safetensors"
+FILE_SUFFIXES = (*_VIDEO_FORMATS, _TENSOR_SUFFIX)
+
+
+@dataclass(frozen=True)
+class Destination:
+    """A file; or with `png_stem`, a folder for `<png_stem>_00000.png` onwards."""
+
+    path: Path
+    png_stem: str | None = None
+
+    def __str__(self) -> str:
+        return str(self.path if self.png_stem is None else self.path / f"{self.png_stem}_*.png")
+
+    @property
+    def _suffix(self) -> str:
+        return self.path.suffix.lower() if self.png_stem is None else ".png"
+
+    def check(self, shape: tuple[int, ...]) -> None:
+        """Refuse now what could not be written after the decode. `shape` is (B, F, H, W, C)."""
+        *_, height, width, channels = shape
+        if self._suffix != _TENSOR_SUFFIX and channels not in (1, 3, 4):
+            raise InputError(f"This VAE gives {channels} channels, which no picture holds. Write a .safetensors file.")
+        if self._suffix == ".webp" and max(height, width) > _WEBP_MAX_SIDE:
+            raise InputError(f"WebP holds at most {_WEBP_MAX_SIDE} pixels a side, not {width}x{height}. Write PNGs.")
+        if self.png_stem is None and self.path.is_dir():
+            raise InputError(f"Cannot write {self.path}: a folder has that name. Choose another.")
+        folder = self.path.parent if self.png_stem is None else self.path
+        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        try:
+            tempfile.TemporaryFile(dir=existing).close()
+        except OSError as error:
+            raise InputError(f"Cannot write in {existing}: {error.strerror}. Choose another output.") from error
+
+    def write(self, chunks: Chunks, shape: tuple[int, ...], fps: Fraction) -> None:
+        if self.png_stem is not None:
+            _write_pngs(self.path, self.png_stem, chunks)
+            return
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self.path) as scratch:
+            if self._suffix == _TENSOR_SUFFIX:
+                _write_tensor(scratch, chunks, shape)
+            else:
+                _write_video(scratch, _VIDEO_FORMATS[self._suffix], chunks, shape, fps)
+
+
+def _byte_frames(chunks: Chunks) -> Iterator[torch.Tensor]:
+    """(H, W, 3 or 4) uint8."""
+    for chunk in chunks:
+        frames = (chunk * 255).round_().byte()
+        yield from frames.repeat(1, 1, 1, 3) if frames.shape[-1] == 1 else frames
+
+
+def _write_tensor(path: Path, chunks: Chunks, shape: tuple[int, ...]) -> None:
+    # The safetensors library wants the whole tensor in memory; the format itself can be streamed.
+    entry = {"dtype": "F32", "shape": shape, "data_offsets": [0, math.prod(shape) * 4]}
+    header = json.dumps({"frames": entry}).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for chunk in chunks:
+            file.write(chunk.contiguous().numpy().astype("<f4", copy=False).data)
+
+
+def _write_video(path: Path, video: _VideoFormat, chunks: Chunks, shape: tuple[int, ...], fps: Fraction) -> None:
+    import av
+
+    *_, height, width, channels = shape
+    has_alpha = channels == 4
+    if has_alpha and not video.alpha_pixel_format:
+        warn("MP4 holds no transparency, so the alpha channel is left out. WebM, WebP and PNG keep it.")
+    pixel_format = (video.alpha_pixel_format if has_alpha else None) or video.pixel_format
+
+    with av.open(str(path), "w", format=video.container, container_options=video.container_options) as container:
+        stream = container.add_stream(video.codec, rate=fps, options=video.options)
+        assert isinstance(stream, av.VideoStream)
+        stream.width, stream.height, stream.pix_fmt = width, height, pixel_format
+        convert = functools.partial(av.VideoFrame.reformat, format=pixel_format)
+        if pixel_format.startswith("yuv"):
+            # Untagged video makes each player guess the colour matrix from the resolution.
+            convert = functools.partial(convert, dst_colorspace="ITU709")
+            codec = stream.codec_context
+            codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+            codec.color_range = _LIMITED_RANGE
+        for frame in _byte_frames(chunks):
+            picture = av.VideoFrame.from_ndarray(frame.numpy(), format="rgba" if has_alpha else "rgb24")
+            container.mux(stream.encode(convert(picture)))
+        container.mux(stream.encode())
+
+
+def _write_pngs(folder: Path, stem: str, chunks: Chunks) -> None:
+    from PIL import Image
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
+        for index, frame in enumerate(_byte_frames(chunks)):
+            Image.fromarray(frame.numpy()).save(Path(scratch, f"{stem}_{index:05}.png"), compress_level=4)
+        written = {path.replace(folder / path.name).name for path in list(Path(scratch).iterdir())}
+    # The end of an earlier, longer clip of this name would otherwise pass for part of this one.
+    numbered = re.compile(re.escape(stem) + r"_\d{5,}\.png")
+    if leftovers := [path.name for path in folder.iterdir() if numbered.fullmatch(path.name) and path.name not in written]:
+        warn(f"{folder} also holds {len(leftovers)} frames of an earlier clip, from {min(leftovers)} on.")

@@ -1,0 +1,52 @@
+"""Checks that a latent can be decoded, before any work is spent on it."""
+
+from typing import Any
+
+import torch
+
+from ..errors import InputError
+from .families import VAES_BY_LATENT_CHANNELS
+from .steps import Description
+
+
+def video_member(latent: Any) -> Any:
+    """Audio + video models leave a nested latent whose first member is the video."""
+    return latent.unbind()[0] if getattr(latent, "is_nested", False) else latent
+
+
+def check_finite(latent: torch.Tensor) -> None:
+    if not latent.isfinite().all():
+        broken = int((~latent.isfinite()).sum())
+        raise InputError(
+            f"The latent was already broken before decoding: {broken} of its {latent.numel()} values are NaN or "
+            "infinite. Look at the sampler that made it: its model's precision, attention mode and CFG."
+        )
+
+
+def checked_latent(latent: Any, description: Description) -> torch.Tensor:
+    """`latent` as (B, C, T, h, w), or an InputError that says what is wrong with it."""
+    latent = video_member(latent)
+    if not isinstance(latent, torch.Tensor):
+        hint = ' Pass its "samples" entry.' if isinstance(latent, dict) else ""
+        raise InputError(f"The latent must be a torch tensor, not a {type(latent).__name__}.{hint}")
+    shape = tuple(latent.shape)
+    if latent.ndim not in (4, 5):
+        raise InputError(
+            f"The latent has shape {shape}, but must be (batch, channels, frames, height, width), "
+            "or (batch, channels, height, width) for still images."
+        )
+    if latent.numel() == 0:
+        raise InputError(f"The latent is empty: its shape is {shape}.")
+    if latent.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        raise InputError(f"The latent holds {latent.dtype} values, but must hold 16, 32 or 64-bit floating point.")
+    if shape[1] != description.latent_channels:
+        fitting = VAES_BY_LATENT_CHANNELS.get(shape[1])
+        advice = f"Use the {fitting} VAE." if fitting else "Use the VAE of the model that made the latent."
+        if latent.ndim == 4 and shape[0] == description.latent_channels:
+            advice += " If this is a single clip without its batch axis, add that axis in front."
+        raise InputError(
+            f"The latent has {shape[1]} channels (shape {shape}), "
+            f"but this {description.family} VAE takes {description.latent_channels}. {advice}"
+        )
+    check_finite(latent)
+    return (latent.unsqueeze(2) if latent.ndim == 4 else latent).detach()
