@@ -1,0 +1,67 @@
+"""Decoding as a guest of ComfyUI: memory, progress, and the way back to the stock decoder."""
+
+import math
+from typing import Any
+
+import torch
+
+from ..errors import OutOfMemoryError, RouteError, UnknownVAEError
+from ..kernels.routes import check_route_name
+from ..log import logger, warn
+from ..vae.job import Job
+from ..vae.latent import check_finite
+from ..vae.model import Model
+from . import host
+from .host_model import model_of
+
+_ROUTES_THAT_ALLOW_STOCK = ("auto", "torch")
+
+
+def as_stock(vae: host.VAE) -> host.VAE:
+    """`vae` without TacitAccelerateVAE's changes."""
+    return vae.without_tacit() if hasattr(vae, "without_tacit") else vae
+
+
+def model_or_none(vae: host.VAE, route: str) -> Model | None:
+    """None, with a log line that says why, for a VAE that has to decode the stock way."""
+    check_route_name(route)
+    try:
+        return model_of(vae)
+    except UnknownVAEError as reason:
+        if route not in _ROUTES_THAT_ALLOW_STOCK:
+            raise RouteError(f"Route {route} cannot decode this VAE, because {reason}. Use route auto.") from None
+        warn(f"This VAE decodes the stock way, because {reason}.")
+        return None
+
+
+def decode(vae: host.VAE, latent: Any, route: str) -> torch.Tensor:
+    """What `vae.decode(latent)` returns, through the engine where it can."""
+    vae = as_stock(vae)
+    model = model_or_none(vae, route)
+    if model is None:
+        check_finite(latent)
+        return vae.decode(latent)
+
+    job = Job(model, latent, route)
+    output_device, dtype = torch.device(vae.output_device), host.output_dtype(vae)
+    if model.device.type != "cpu":
+        result_bytes = math.prod(job.shape) * dtype.itemsize if output_device.type != "cpu" else 0
+        _make_room(model.device, job.device_bytes + result_bytes)
+    logger.info("[Tacit] Decoding %s.", job)
+    try:
+        return job.collect(output_device, dtype, host.progress_bar(job.frame_count))
+    except OutOfMemoryError as error:
+        if route not in _ROUTES_THAT_ALLOW_STOCK:
+            raise
+        warn(f"{error} Handing over to the stock decoder, which may blend tiles.")
+    return vae.decode(latent.unsqueeze(2) if latent.ndim == 4 else latent)
+
+
+def _make_room(device: torch.device, needed: int) -> None:
+    """Ask first: Windows does not report a full card, but slows to a crawl in system RAM."""
+    free = host.request_memory(device, needed)
+    if free < needed:
+        warn(
+            f"This decode needs {needed / 2**30:.1f} GiB on {device} and only {free / 2**30:.1f} GiB are free, so it "
+            "may be very slow. Close other programs that use the card, or use VAE Decode (Tiled)."
+        )

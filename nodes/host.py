@@ -1,0 +1,76 @@
+"""The one module that imports ComfyUI. It does so late, so that the pack loads without it."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ..vae.job import Progress
+
+VAE = Any
+"""A `comfy.sd.VAE`."""
+
+
+def is_running() -> bool:
+    return "comfy.model_management" in sys.modules
+
+
+def is_stock_vae(vae: VAE) -> bool:
+    """Whether `vae` decodes with ComfyUI's own method, and not another pack's."""
+    stock_class = getattr(sys.modules.get("comfy.sd"), "VAE", None)
+    return stock_class is not None and getattr(vae.decode, "__func__", None) is stock_class.decode
+
+
+def default_vae_placement() -> tuple[torch.device, torch.dtype]:
+    from comfy import model_management
+
+    device = model_management.vae_device()
+    return device, model_management.vae_dtype(device, [torch.bfloat16, torch.float16, torch.float32])
+
+
+def output_dtype(vae: VAE) -> torch.dtype:
+    return vae.vae_output_dtype() if hasattr(vae, "vae_output_dtype") else torch.float32
+
+
+def effective_weights(vae: VAE, keys: Iterable[str]) -> dict[str, torch.Tensor]:
+    """Weights on the CPU with this VAE's patches, and no other clone's, wherever the host keeps them now.
+
+    A module's own parameters will not do: they may lack the patches (dynamic VRAM) or hold another clone's.
+    """
+    from comfy.lora import calculate_weight
+
+    unpatched_and_patches = vae.patcher.get_key_patches()
+    weights = {}
+    for key in keys:
+        (unpatched, _), *patches = unpatched_and_patches[key]
+        weight = unpatched.detach().cpu()
+        weights[key] = calculate_weight(patches, weight.to(torch.float32, copy=True), key) if patches else weight
+    return weights
+
+
+def request_memory(device: torch.device, size: int) -> int:
+    """Have the host move models off `device` until `size` bytes are free. Returns how many are."""
+    from comfy import model_management
+
+    model_management.free_memory(size + model_management.extra_reserved_memory(), device)
+    return int(model_management.get_free_memory(device))
+
+
+def raise_if_cancelled() -> None:
+    from comfy import model_management
+
+    model_management.throw_exception_if_processing_interrupted()
+
+
+def progress_bar(total: int) -> Progress:
+    """Shows progress on the running node, and stops the run once Cancel is pressed."""
+    from comfy.utils import ProgressBar
+
+    bar = ProgressBar(total)
+
+    def update(done: int, total: int) -> None:
+        raise_if_cancelled()
+        bar.update_absolute(done, total)
+
+    return update

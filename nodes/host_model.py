@@ -1,0 +1,67 @@
+"""Makes a Model of a ComfyUI VAE, provided that the engine would compute what the VAE does."""
+
+import weakref
+from collections.abc import Hashable
+
+import torch
+
+from ..errors import UnknownVAEError
+from ..vae.checkpoint import PLAIN_DTYPES
+from ..vae.devices import DTYPES, choose_device, choose_dtype
+from ..vae.families import recognise
+from ..vae.model import Model
+from . import host
+
+# Packing outlasts a run, and goes when the host drops the VAE's network.
+_models: weakref.WeakKeyDictionary[torch.nn.Module, tuple[Hashable, Model]] = weakref.WeakKeyDictionary()
+
+
+def _is_altered(module: torch.nn.Module) -> bool:
+    return (
+        not type(module).__module__.startswith(("comfy.", "torch.nn."))
+        or not {"forward", "decode", "_conv_forward"}.isdisjoint(vars(module))
+        or bool(module._forward_hooks or module._forward_pre_hooks)
+        or getattr(module, "padding_mode", "zeros") != "zeros"
+    )
+
+
+def _check_unaltered(vae: host.VAE, stored_keys: dict[str, str]) -> None:
+    """The weights do not show what other packs have done to a VAE, such as circular padding or a hook."""
+    network, patcher = vae.first_stage_model, vae.patcher
+    owners = {key.partition(".")[0] for key in stored_keys.values()}
+    for name, module in network.named_modules():
+        if (not name or name.partition(".")[0] in owners) and _is_altered(module):
+            raise UnknownVAEError(f"another node has changed its {name or 'network'}")
+    if patcher.model is not network or patcher.object_patches or getattr(patcher, "weight_wrapper_patches", None):
+        raise UnknownVAEError("another node has patched its network")
+    probe = torch.tensor([-2.0, -0.5, 0.5, 2.0]).expand(1, 3, 1, 1, -1)
+    if not torch.equal(vae.process_output(probe.clone()), ((probe + 1) / 2).clamp(0, 1)):
+        raise UnknownVAEError("another node has changed how it scales its pixels")
+
+
+def model_of(vae: host.VAE) -> Model:
+    """Raises UnknownVAEError, whose text completes "... because"."""
+    if not host.is_stock_vae(vae):
+        raise UnknownVAEError("another pack provides its decoding")
+    network = vae.first_stage_model
+    if not isinstance(network, torch.nn.Module):
+        raise UnknownVAEError("it has no weights")
+    parameters = dict(network.named_parameters())
+    description, stored_keys = recognise({key: tuple(weight.shape) for key, weight in parameters.items()})
+    _check_unaltered(vae, stored_keys)
+    for key in stored_keys.values():
+        if type(parameters[key].data) is not torch.Tensor or parameters[key].dtype not in PLAIN_DTYPES:
+            raise UnknownVAEError("its weights are quantised")
+    if vae.vae_dtype not in DTYPES.values():
+        raise UnknownVAEError(f"it is set to compute in {vae.vae_dtype}")
+
+    version = (vae.patcher.patches_uuid, vae.device, vae.vae_dtype)
+    cached = _models.get(network)
+    if cached is None or cached[0] != version:
+        stored = host.effective_weights(vae, stored_keys.values())
+        weights = {name: stored[key] for name, key in stored_keys.items()}
+        device = choose_device(vae.device)
+        # The host cannot see or evict our packed weights, so they leave the GPU between runs.
+        model = Model(description, weights, device, choose_dtype(vae.vae_dtype, device), resident=False)
+        cached = _models[network] = (version, model)
+    return cached[1]
