@@ -1,0 +1,124 @@
+"""`tacit bench decode`: Wan 2.1 with seeded weights in bf16, beside whichever rivals are installed."""
+
+import collections
+import importlib.metadata
+import importlib.util
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from ..atomic import replacing
+from ..errors import InputError, OutOfMemoryError
+from ..kernels.routes import open_route
+from ..vae import wan21
+from ..vae.devices import choose_device
+from . import rivals
+from .contenders import DTYPE, Contender, available_contenders, tacit_decoder
+from .first_decode import first_decode_rows
+from .measure import empty_the_gpu, error_against, median_seconds, peaks, seconds_of
+from .report import Row, markdown_table
+from .seeded import seeded_latent, seeded_wan21
+
+Size = tuple[int, int, int]
+"""Width, height and frames."""
+
+_SIZES = ((832, 480, 81), (1280, 720, 81), (1328, 1328, 1))
+_ERROR_FRAMES = 17
+_CLIP_RUNS, _STILL_RUNS = 3, 9
+
+
+def _label(size: Size) -> str:
+    return "x".join(map(str, size))
+
+
+def _row(labels: Row, measure: Callable[..., Row], *args: object) -> Row:
+    empty_the_gpu()
+    try:
+        return {**labels, **measure(*args)}
+    except (torch.cuda.OutOfMemoryError, OutOfMemoryError):
+        return {**labels, "note": "out of memory"}
+
+
+def _speed(contender: Contender, size: Size, device: torch.device) -> Row:
+    decode, latent = contender.build(), seeded_latent(*size)
+    latent = latent.to(device) if contender.frames_on == "GPU" else latent
+    decode(latent)
+    return {"seconds": median_seconds(lambda: decode(latent), _CLIP_RUNS if size[2] > 1 else _STILL_RUNS), **peaks()}
+
+
+def _streamed(weights: rivals.Weights, size: Size, device: torch.device) -> Row:
+    decoder, latent = tacit_decoder(weights, device), seeded_latent(*size)
+    next(decoder.stream(latent))
+    return {"seconds": seconds_of(lambda: collections.deque(decoder.stream(latent), maxlen=0)), **peaks()}
+
+
+def _error(contender: Contender, latent: torch.Tensor, reference: torch.Tensor) -> Row:
+    error = error_against(reference, contender.build()(latent))
+    return {"whole clip": error.whole, "worst frame": error.worst_frame, "worst pixel": error.worst_pixel}
+
+
+def _error_rows(contenders: Sequence[Contender], weights: rivals.Weights, size: Size, device: torch.device) -> list[Row]:
+    size = (*size[:2], min(size[2], _ERROR_FRAMES))
+    latent = seeded_latent(*size)
+    empty_the_gpu()
+    try:
+        reference = rivals.reference_frames(weights, latent.to(device)).cpu()
+    except torch.cuda.OutOfMemoryError:
+        return [{"size": _label(size), "note": "the fp32 reference ran out of memory; try a smaller --size"}]
+    return [
+        _row({"size": _label(size), "decoder": contender.name}, _error, contender, latent, reference)
+        for contender in contenders
+        if contender.frames_on == "host"
+    ]
+
+
+def _setup_row(device: torch.device, comfyui: Path | None) -> Row:
+    def version(package: str) -> str:
+        return importlib.metadata.version(package) if importlib.util.find_spec(package) else "not installed"
+
+    return {
+        "card": torch.cuda.get_device_name(device),
+        "CPU cores": os.cpu_count(),
+        "route": open_route("auto", device, DTYPE, wan21.describe().layers).name,
+        "torch": str(torch.__version__),
+        "cuDNN": torch.backends.cudnn.version(),
+        "ComfyUI": rivals.import_comfyui(comfyui) if comfyui else "none given (--comfyui)",
+        "diffusers": version("diffusers"),
+        "fastvae": version("fastvae"),
+    }
+
+
+@torch.inference_mode()
+def run(sizes: Sequence[Size] | None, comfyui: Path | None, json_path: Path | None) -> None:
+    if not torch.cuda.is_available():
+        raise InputError("The benchmark needs a CUDA GPU, and torch sees none. Check the driver and torch's build.")
+    if json_path and (json_path.is_dir() or not json_path.parent.is_dir()):
+        raise InputError(f"Cannot write {json_path}: name a file in a folder that exists.")
+    sizes, device, weights = sizes or _SIZES, choose_device("cuda"), seeded_wan21()
+    results: dict[str, Sequence[Row]] = {}
+
+    def report(title: str, rows: Sequence[Row]) -> None:
+        print(f"\n{title}\n\n{markdown_table(rows)}", flush=True)
+        results[title] = rows
+        if json_path:
+            with replacing(json_path) as scratch:
+                scratch.write_text(json.dumps(results, indent=2), encoding="utf-8")
+
+    report("Setup", [_setup_row(device, comfyui)])
+    contenders = available_contenders(weights, device, with_comfyui=comfyui is not None)
+    for size in sizes:
+        rows = [_row({"decoder": c.name, "frames on": c.frames_on}, _speed, c, size, device) for c in contenders]
+        report(f"Decode {_label(size)}", rows)
+
+    # Three more frames round ten times 4n+1 up to a length that a latent can have.
+    clips = [(width, height, n) for width, height, frames in sizes if frames > 1 for n in (frames, 10 * frames + 3)]
+    if clips:
+        rows = [_row({"size": _label(size)}, _streamed, weights, size, device) for size in clips]
+        report("Decoder.stream to the host, and ten times the frames", rows)
+    if importlib.util.find_spec("diffusers"):
+        report("Error against diffusers in fp32", _error_rows(contenders, weights, sizes[0], device))
+    empty_the_gpu()
+    report("First decode of a process, 832x480x17", first_decode_rows())

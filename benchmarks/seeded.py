@@ -1,0 +1,53 @@
+"""Seeded weights and latents in the real architecture. Run as a module, it writes the demo's files."""
+
+import math
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+
+from ..vae import wan21
+from ..vae.steps import Shape
+
+
+def seeded_weights(shapes: Mapping[str, Shape], seed: int = 0) -> dict[str, torch.Tensor]:
+    """bf16 weights that keep activations near 1, with biases and gains that a wrong kernel cannot ignore."""
+    generator = torch.Generator().manual_seed(seed)
+    weights = {}
+    for key, shape in sorted(shapes.items()):
+        noise = torch.randn(shape, generator=generator)
+        if key.endswith(".gamma"):
+            weight = 1 + 0.2 * noise
+        elif key.endswith(".bias"):
+            weight = 0.1 * noise
+        else:
+            weight = noise / math.sqrt(math.prod(shape[1:]))
+        weights[key] = weight.bfloat16()
+    return weights
+
+
+def seeded_wan21(width: int = 96, image_channels: int = 3, seed: int = 0) -> dict[str, torch.Tensor]:
+    """A decoder, and the one encoder weight from which ComfyUI reads the number of image channels."""
+    shapes = wan21.describe(width, image_channels).weight_shapes
+    return seeded_weights(shapes | {"encoder.conv1.weight": (width, image_channels, 3, 3, 3)}, seed)
+
+
+def seeded_latent(width: int, height: int, frames: int, seed: int = 0) -> torch.Tensor:
+    """The Wan 2.1 latent of a clip of this size in pixels."""
+    shape = (1, wan21.LATENT_CHANNELS, (frames + 3) // 4, height // 8, width // 8)
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def write_demo_files(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(seeded_wan21(width=32), folder / "seeded_vae.safetensors")
+    # Smooth, so that the clip shows drifting shapes and not just noise.
+    latent = F.interpolate(seeded_latent(40, 24, 5), size=(5, 20, 32), mode="trilinear")
+    save_file({"latent_tensor": latent, "latent_format_version_0": torch.empty(0)}, folder / "clip.latent")
+
+
+if __name__ == "__main__":
+    write_demo_files(Path(sys.argv[1]))
