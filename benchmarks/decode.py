@@ -60,7 +60,9 @@ def _error(contender: Contender, latent: torch.Tensor, reference: torch.Tensor) 
     return {"whole clip": error.whole, "worst frame": error.worst_frame, "worst pixel": error.worst_pixel}
 
 
-def _error_rows(contenders: Sequence[Contender], weights: rivals.Weights, size: Size, device: torch.device) -> list[Row]:
+def _error_rows(
+    contenders: Sequence[Contender], weights: rivals.Weights, size: Size, device: torch.device
+) -> list[Row]:
     size = (*size[:2], min(size[2], _ERROR_FRAMES))
     latent = seeded_latent(*size)
     empty_the_gpu()

@@ -39,7 +39,8 @@ class _RunningStage:
 
     def _convolve(self, step: Conv, frames: list[Values]) -> list[Values]:
         stage = self._stage
-        assert stage.layer is not None and self._packed is not None
+        assert stage.layer is not None
+        assert self._packed is not None
         sources = [values[step.source] for values in frames]
         origins = [values for values in frames for _ in range(step.frame_split)]
         residuals = [values[step.residual] for values in origins] if step.residual else []

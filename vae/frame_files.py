@@ -138,5 +138,7 @@ def _write_pngs(folder: Path, stem: str, chunks: Chunks) -> None:
         written = {path.replace(folder / path.name).name for path in list(Path(scratch).iterdir())}
     # The end of an earlier, longer clip of this name would otherwise pass for part of this one.
     numbered = re.compile(re.escape(stem) + r"_\d{5,}\.png")
-    if leftovers := [path.name for path in folder.iterdir() if numbered.fullmatch(path.name) and path.name not in written]:
+    if leftovers := [
+        path.name for path in folder.iterdir() if numbered.fullmatch(path.name) and path.name not in written
+    ]:
         warn(f"{folder} also holds {len(leftovers)} frames of an earlier clip, from {min(leftovers)} on.")

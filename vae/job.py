@@ -65,12 +65,15 @@ class Job:
 
     def __str__(self) -> str:
         _, _, height, width, _ = self.shape
+        frames = f"{self.frame_count} frames" if self.frame_count > 1 else "1 frame"
         return (
-            f"{self._model.description.family}, {width}x{height}, {self.frame_count} frame{'s' * (self.frame_count > 1)}, "
+            f"{self._model.description.family}, {width}x{height}, {frames}, "
             f"route {self.route.name} in {dtype_name(self.route.dtype)} on {self.route.device}"
         )
 
-    def stream(self, output_device: torch.device, progress: Progress | None = None) -> Generator[torch.Tensor, None, None]:
+    def stream(
+        self, output_device: torch.device, progress: Progress | None = None
+    ) -> Generator[torch.Tensor, None, None]:
         """Yield (f, H, W, C) fp32 chunks that are the caller's to keep, one batch item after another."""
         with contextlib.closing(self._borrowed_chunks(output_device, progress)) as chunks:
             for chunk in chunks:

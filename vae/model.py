@@ -44,4 +44,6 @@ class Model:
     def _parked(self, weights: ConvWeights | None) -> ConvWeights | None:
         # Pinned memory makes the upload at the start of each decode a few milliseconds.
         pinned = self.device.type == "cuda"
-        return weights and ConvWeights(*(torch.empty_like(x, device="cpu", pin_memory=pinned).copy_(x) for x in weights))
+        return weights and ConvWeights(
+            *(torch.empty_like(x, device="cpu", pin_memory=pinned).copy_(x) for x in weights)
+        )

@@ -66,7 +66,9 @@ class TensorFile:
             file.seek(_HEADER_LENGTH_BYTES)
             try:
                 header = json.loads(file.read(header_bytes))
-                data_bytes = max(int(entry["data_offsets"][1]) for key, entry in header.items() if key != "__metadata__")
+                data_bytes = max(
+                    int(entry["data_offsets"][1]) for key, entry in header.items() if key != "__metadata__"
+                )
             except (ValueError, LookupError, TypeError):
                 data_bytes = 0
         return _HEADER_LENGTH_BYTES + header_bytes + data_bytes
