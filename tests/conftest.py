@@ -1,0 +1,65 @@
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[1]
+
+# The checkout's folder may have any name, so the pack is loaded under the name that pip gives it.
+_spec = importlib.util.spec_from_file_location("comfyui_tacit", ROOT / "__init__.py")
+sys.modules["comfyui_tacit"] = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(sys.modules["comfyui_tacit"])
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hopper") and not (
+        torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    ):
+        pytest.skip("needs an H100 or H200")
+
+
+@pytest.fixture(autouse=True)
+def _forget_earlier_warnings():
+    from comfyui_tacit.log import warn_once
+
+    warn_once.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def weights():
+    """A narrow Wan 2.1 decoder."""
+    from comfyui_tacit.benchmarks.seeded import seeded_wan21
+
+    return seeded_wan21(width=8)
+
+
+@pytest.fixture(scope="session")
+def vae_file(weights, tmp_path_factory):
+    from safetensors.torch import save_file
+
+    path = tmp_path_factory.mktemp("vae") / "vae.safetensors"
+    save_file(weights, path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def comfyui_dir():
+    folder = Path(os.environ.get("COMFYUI_DIR") or ROOT / ".venv" / "ComfyUI")
+    if not (folder / "main.py").is_file():
+        pytest.fail(f"No ComfyUI in {folder}. Run `make test`, or set COMFYUI_DIR to a checkout.", pytrace=False)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def comfyui(comfyui_dir):
+    """Makes `comfy` importable."""
+    from comfyui_tacit.benchmarks.rivals import import_comfyui
+
+    import_comfyui(comfyui_dir)

@@ -1,0 +1,38 @@
+"""Decoders and latents for tests."""
+
+import torch
+from safetensors.torch import save_file
+
+from comfyui_tacit.benchmarks.seeded import seeded_weights
+from comfyui_tacit.vae.families import recognise
+from comfyui_tacit.vae.model import Model
+
+CPU = torch.device("cpu")
+
+
+def latent_of(frames, height, width, batch=1, channels=16, seed=0):
+    return torch.randn(batch, channels, frames, height, width, generator=torch.Generator().manual_seed(seed))
+
+
+def model_of(weights, device=CPU, dtype=torch.float32):
+    description, stored_keys = recognise({key: tuple(weight.shape) for key, weight in weights.items()})
+    return Model(description, {name: weights[key] for name, key in stored_keys.items()}, device, dtype)
+
+
+def save_latent(latent, path):
+    save_file({"latent_tensor": latent.contiguous(), "latent_format_version_0": torch.empty(0)}, path)
+    return path
+
+
+def overflowing_fp16(weights):
+    """Weights that fit fp16 and push the residual stream beyond it."""
+    key = "decoder.upsamples.11.resample.1.weight"
+    return weights | {key: weights[key] * 30_000}
+
+
+def whole_wan21(width=8):
+    """Encoder and decoder, with the names and shapes of ComfyUI's own class."""
+    from comfy.ldm.wan.vae import WanVAE
+
+    network = WanVAE(dim=width, z_dim=16, temperal_downsample=[False, True, True])
+    return seeded_weights({key: tuple(value.shape) for key, value in network.state_dict().items()})
