@@ -22,7 +22,7 @@ Progress = Callable[[int, int], None]
 """Called with (frames done, frames in all) after each chunk. It may raise to cancel."""
 
 # torch's allocator holds more than its live tensors: it rounds blocks up, and splits and keeps freed ones.
-_ALLOCATOR_OVERHEAD, _ALLOCATOR_BYTES = 1.1, 64 * 2**20
+_ALLOCATOR_OVERHEAD, _ALLOCATOR_BYTES = 1.2, 64 * 2**20
 
 
 def device_bytes(model: Model, route: Route, plan: Plan) -> int:

@@ -9,7 +9,7 @@ from .delivery import CHUNKS_AHEAD
 from .steps import LATENT, Description
 
 # Small frames go several at a time, until a launch fills a large card. Large ones go singly, to save memory.
-_ELEMENTS_THAT_FILL_A_CARD = 36_000_000
+_ELEMENTS_THAT_FILL_A_CARD = 18_000_000
 _FLOAT_BYTES = 4
 
 
