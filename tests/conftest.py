@@ -63,3 +63,36 @@ def comfyui(comfyui_dir):
     from comfyui_tacit.benchmarks.rivals import import_comfyui
 
     import_comfyui(comfyui_dir)
+
+
+@pytest.fixture
+def host_vae(comfyui):
+    """A real `comfy.sd.VAE` with an encoder, on the CPU in fp32."""
+    from comfyui_tacit.benchmarks.rivals import comfyui_vae
+
+    from support.models import CPU, whole_wan21
+
+    return comfyui_vae(whole_wan21(), CPU, torch.float32)
+
+
+@pytest.fixture
+def unknown_vae(comfyui):
+    """A real `comfy.sd.VAE` of a family that the engine does not run: TAESD, for 4-channel latents."""
+    from comfy.taesd.taesd import TAESD
+
+    from comfyui_tacit.benchmarks.rivals import comfyui_vae
+
+    from support.models import CPU, seeded_like
+
+    weights = seeded_like(TAESD()) | {"vae_scale": torch.tensor(1.0), "vae_shift": torch.tensor(0.0)}
+    return comfyui_vae(weights, CPU, torch.float32)
+
+
+@pytest.fixture
+def engine_calls(monkeypatch):
+    """Grows with each convolution that the engine runs on the CPU."""
+    from comfyui_tacit.kernels.conv_torch import TorchRoute
+
+    calls, convolve = [], TorchRoute.convolve
+    monkeypatch.setattr(TorchRoute, "convolve", lambda *args: calls.append(args[1]) or convolve(*args))
+    return calls

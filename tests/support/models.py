@@ -30,9 +30,12 @@ def overflowing_fp16(weights):
     return weights | {key: weights[key] * 30_000}
 
 
+def seeded_like(network):
+    return seeded_weights({key: tuple(value.shape) for key, value in network.state_dict().items()})
+
+
 def whole_wan21(width=8):
     """Encoder and decoder, with the names and shapes of ComfyUI's own class."""
     from comfy.ldm.wan.vae import WanVAE
 
-    network = WanVAE(dim=width, z_dim=16, temperal_downsample=[False, True, True])
-    return seeded_weights({key: tuple(value.shape) for key, value in network.state_dict().items()})
+    return seeded_like(WanVAE(dim=width, z_dim=16, temperal_downsample=[False, True, True]))

@@ -1,0 +1,86 @@
+"""The `tacit` command."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from comfyui_tacit.benchmarks.rivals import reference_frames
+from comfyui_tacit.cli import main
+from comfyui_tacit.kernels.conv_torch import TorchRoute
+
+from support.checks import assert_same_pixels
+from support.models import latent_of, save_latent
+
+LATENT = latent_of(2, 2, 3)
+
+
+@pytest.fixture
+def decode(vae_file, tmp_path, monkeypatch):
+    """Runs `tacit decode` on the CPU, in a folder that holds a.latent."""
+    monkeypatch.chdir(tmp_path)
+    save_latent(LATENT, "a.latent")
+    return lambda *args: main(["decode", "--vae", str(vae_file), "--device", "cpu", *args])
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_decode_writes_the_frames_and_reports_progress_and_route(decode, weights, capsys):
+    assert decode("a.latent", "-o", "out.safetensors") == 0
+    assert_same_pixels(load_file("out.safetensors")["frames"], reference_frames(weights, LATENT))
+    printed = capsys.readouterr()
+    assert "24x16, 5 frames, route torch in fp32" in printed.out
+    assert "5/5" in printed.err
+
+
+def test_several_latents_get_an_output_each(decode, tmp_path):
+    save_latent(LATENT[:, :, :1], "b.latent")
+    assert decode("a.latent", "b.latent", "-o", "videos/clip.mp4") == 0
+    assert decode("a.latent", "b.latent", "-o", "pictures") == 0
+    assert names_in(tmp_path / "videos") == ["clip-a.mp4", "clip-b.mp4"]
+    assert names_in(tmp_path / "pictures") == [*(f"a_0000{i}.png" for i in range(5)), "b_00000.png"]
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["absent.latent", "-o", "out.mp4"], "Cannot read absent.latent"),
+        (["a.latent", "wide.safetensors", "-o", "out.mp4"], "wide.safetensors: The latent has 48 channels"),
+        (["a.latent", "-o", "out.avi"], "Cannot write .avi"),
+        (["a.latent", "./a.latent", "-o", "out.mp4"], "same name"),
+        (["wide.safetensors", "-o", "wide.safetensors"], "one of the inputs"),
+        (["a.latent", "-o", "out.mp4", "--route", "sm90"], "Hopper"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2_before_anything_is_written(decode, tmp_path, capsys, args, words):
+    save_latent(latent_of(1, 2, 2, channels=48), "wide.safetensors")
+    assert decode(*args) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert words in line
+    assert names_in(tmp_path) == ["a.latent", "wide.safetensors"]
+
+
+@pytest.mark.parametrize("fps", ["0", "-1", "nan", "1/0", "fast"])
+def test_a_bad_frame_rate_is_refused(decode, capsys, fps):
+    with pytest.raises(SystemExit, match="2"):
+        decode("a.latent", "-o", "out.mp4", f"--fps={fps}")
+    assert "no frame rate" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("verbose", [False, True])
+@pytest.mark.parametrize(("error", "status"), [(RuntimeError("boom"), 1), (KeyboardInterrupt(), 130)])
+def test_a_failure_while_running(decode, tmp_path, monkeypatch, capsys, error, status, verbose):
+    def fail(*args):
+        raise error
+
+    monkeypatch.setattr(TorchRoute, "convolve", fail)
+    assert decode("a.latent", "-o", "out.mp4", *["--verbose"] * verbose) == status
+    assert ("Traceback" in capsys.readouterr().err) == (verbose and status == 1)
+    assert names_in(tmp_path) == ["a.latent"]
+
+
+def test_bench_says_that_it_needs_a_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["bench", "decode"]) == 2
+    assert "needs a CUDA GPU" in capsys.readouterr().err

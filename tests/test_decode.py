@@ -1,0 +1,212 @@
+"""The engine on the CPU, against diffusers in fp32."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+from comfyui_tacit import Decoder, TacitError, load_vae
+from comfyui_tacit.benchmarks.measure import error_against
+from comfyui_tacit.benchmarks.rivals import as_frames, diffusers_vae, reference_frames
+from comfyui_tacit.benchmarks.seeded import seeded_wan21
+from comfyui_tacit.errors import DecodeError, InputError, OutOfMemoryError, RouteError
+from comfyui_tacit.kernels.card import Card
+from comfyui_tacit.kernels.conv_torch import TorchRoute
+from comfyui_tacit.vae import devices
+from comfyui_tacit.vae.job import Job
+
+from support.checks import assert_same_pixels, tacit_warnings
+from support.models import CPU, latent_of, model_of, overflowing_fp16
+
+
+@pytest.fixture(scope="module")
+def decoder(vae_file):
+    return load_vae(vae_file, "cpu")
+
+
+@pytest.fixture
+def live_frames(monkeypatch):
+    """The frames that convolutions wrote and that are still in memory; `peak` is the most bytes that they held."""
+    frames, convolve = weakref.WeakValueDictionary(), TorchRoute.convolve
+    frames.peak = 0
+
+    def tracked(*args):
+        output = convolve(*args)
+        frames.update({id(frame): frame for frame in output.raw + output.normed})
+        frames.peak = max(frames.peak, sum(frame.nbytes for frame in frames.values()))
+        return output
+
+    monkeypatch.setattr(TorchRoute, "convolve", tracked)
+    return frames
+
+
+@pytest.mark.parametrize("frames", [*range(1, 10), 17])
+def test_clips_of_any_length(decoder, weights, frames):
+    latent = latent_of(frames, 2, 3)
+    result = decoder.decode(latent)
+    assert (result.shape, result.dtype) == ((1, 4 * frames - 3, 16, 24, 3), torch.float32)
+    assert_same_pixels(result, reference_frames(weights, latent))
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 45), (2, 17), (17, 3), (45, 2), (6, 10)], ids=str)
+def test_odd_latent_sides(decoder, weights, size):
+    latent = latent_of(2, *size)
+    assert_same_pixels(decoder.decode(latent), reference_frames(weights, latent))
+
+
+@pytest.mark.parametrize(("width", "image_channels"), [(96, 3), (12, 3), (24, 4)])
+def test_full_width_narrow_and_rgba(width, image_channels, record_property):
+    weights, latent = seeded_wan21(width, image_channels), latent_of(3, 4, 6)
+    frames, reference = Decoder(model_of(weights)).decode(latent), reference_frames(weights, latent)
+    record_property("worst pixel", error_against(reference, frames).worst_pixel)
+    assert_same_pixels(frames, reference)
+
+
+@pytest.mark.parametrize("elements", [1, 3000, 20_000])
+def test_chunk_sizes_do_not_change_a_bit(decoder, monkeypatch, elements):
+    latent = latent_of(11, 3, 4)
+    expected = decoder.decode(latent)
+    monkeypatch.setattr("comfyui_tacit.vae.plan._ELEMENTS_THAT_FILL_A_CARD", elements)
+    assert torch.equal(decoder.decode(latent), expected)
+
+
+def test_each_batch_item_equals_its_own_decode(decoder):
+    latent = latent_of(3, 2, 3, batch=3)
+    assert torch.equal(decoder.decode(latent), torch.cat([decoder.decode(item[None]) for item in latent]))
+
+
+def test_a_sliced_latent_is_decoded_and_left_as_it_was(decoder):
+    whole = latent_of(6, 6, 8, channels=32)
+    sliced, before = whole[:, ::2, 1::2, :3, ::2].transpose(3, 4), whole.clone()
+    assert torch.equal(decoder.decode(sliced), decoder.decode(sliced.contiguous()))
+    assert torch.equal(whole, before)
+
+
+def test_a_4d_latent_is_a_batch_of_stills(decoder, weights):
+    latent = latent_of(1, 3, 5, batch=2)
+    assert_same_pixels(decoder.decode(latent[:, :, 0]), reference_frames(weights, latent))
+
+
+def test_autocast_and_gradients_change_nothing(decoder):
+    latent = latent_of(2, 2, 3)
+    with torch.autocast("cpu", torch.bfloat16):
+        frames = decoder.decode(latent.clone().requires_grad_())
+    assert not frames.requires_grad
+    assert torch.equal(frames, decoder.decode(latent))
+
+
+def test_stream_gives_the_frames_of_decode(decoder):
+    latent = latent_of(7, 2, 3, batch=2)
+    chunks = list(decoder.stream(latent))
+    assert max(chunk.shape[1] for chunk in chunks) <= 16
+    assert torch.equal(torch.cat(chunks, dim=1)[0], decoder.decode(latent).flatten(0, 1))
+
+
+def test_bf16_is_no_further_from_fp32_than_stock(weights):
+    latent = latent_of(3, 4, 6)
+    reference = reference_frames(weights, latent)
+    stock = torch.nn.Module.to(diffusers_vae(weights), torch.bfloat16).decode(latent.bfloat16()).sample
+    ours = error_against(reference, Decoder(model_of(weights, dtype=torch.bfloat16)).decode(latent))
+    assert ours.whole <= error_against(reference, as_frames(stock)).whole
+
+
+def test_memory_does_not_grow_with_the_clip_and_stays_within_the_plan(weights, live_frames):
+    peaks = []
+    for frames in (16, 48):
+        job = Job(model_of(weights), latent_of(frames, 1, 2))
+        job.collect(CPU)
+        peaks.append(live_frames.peak)
+    assert peaks[0] == peaks[1] <= job.plan.working_bytes
+
+
+def test_cancel_stops_within_a_chunk_and_frees_its_frames(weights, live_frames):
+    model, latent, seen = model_of(weights), latent_of(12, 2, 2), []
+    expected = Job(model, latent).collect(CPU)
+
+    def cancel(done, total):
+        seen.append((done, total))
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError) as held:
+        Job(model, latent).collect(CPU, progress=cancel)
+    gc.collect()
+    [(done, total)] = seen
+    assert done <= 16 < total == 45
+    assert held.tb is not None
+    assert not live_frames
+    assert torch.equal(Job(model, latent).collect(CPU), expected)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("method", ["decode", "stream"])
+def test_a_broken_latent_is_blamed_on_the_sampler_at_once(decoder, method, value):
+    latent = latent_of(3, 2, 2)
+    latent[0, 5, 2, 1, 1] = value
+    with pytest.raises(TacitError, match=r"already broken.* 1 of .*sampler"):
+        getattr(decoder, method)(latent)
+
+
+@pytest.mark.parametrize(
+    ("latent", "message"),
+    [
+        (latent_of(1, 2, 2, channels=48), r"48 channels.*takes 16.*Wan 2\.2 VAE"),
+        (latent_of(3, 2, 2)[0], "batch axis"),
+        (torch.zeros(16, 2, 2), r"shape \(16, 2, 2\)"),
+        (latent_of(0, 2, 2), "empty"),
+        (latent_of(1, 2, 2).long(), "int64"),
+        ({"samples": latent_of(1, 2, 2)}, '"samples" entry'),
+    ],
+)
+def test_unusable_latents(decoder, latent, message):
+    with pytest.raises(InputError, match=message):
+        decoder.decode(latent)
+
+
+def test_fp16_overflow_is_redone_in_a_wider_type(weights, caplog):
+    weights, latent = overflowing_fp16(weights), latent_of(2, 2, 3)
+    frames = Decoder(model_of(weights, dtype=torch.float16)).decode(latent)
+    [warning] = tacit_warnings(caplog)
+    assert "overflowed fp16" in warning
+    assert_same_pixels(frames, reference_frames(weights, latent))
+
+
+def test_a_late_overflow_neither_repeats_nor_loses_a_frame(weights, caplog):
+    latent = latent_of(10, 1, 2, batch=2)
+    latent[1, :, -1] *= 1e6
+    frames = torch.cat(list(Decoder(model_of(weights, dtype=torch.float16)).stream(latent)), dim=1)
+    assert len(tacit_warnings(caplog)) == 1
+    assert_same_pixels(frames[0], reference_frames(weights, latent).flatten(0, 1), tolerance=0.03)
+
+
+def test_damaged_weights_are_named(weights):
+    damaged = weights | {"decoder.conv1.bias": weights["decoder.conv1.bias"] * torch.nan}
+    with pytest.raises(DecodeError, match=r"decoder\.conv1\.bias holds NaN"):
+        Decoder(model_of(damaged)).decode(latent_of(1, 2, 2))
+
+
+def test_out_of_memory_says_how_much_is_needed(decoder, monkeypatch):
+    def full(*args):
+        raise torch.cuda.OutOfMemoryError
+
+    monkeypatch.setattr(TorchRoute, "convolve", full)
+    with pytest.raises(OutOfMemoryError, match=r"needs \d+\.\d GiB"):
+        decoder.decode(latent_of(1, 2, 2))
+
+
+def test_a_forced_route_does_not_fall_back(decoder):
+    with pytest.raises(RouteError, match="Hopper"):
+        decoder.decode(latent_of(1, 2, 2), route="sm90")
+
+
+@pytest.mark.parametrize(("capability", "expected"), [((7, 5), torch.float16), ((8, 6), torch.bfloat16)])
+@pytest.mark.parametrize("asked", [None, torch.bfloat16])
+def test_bf16_runs_as_fp16_on_a_card_without_it(monkeypatch, asked, capability, expected):
+    monkeypatch.setattr(devices, "card_of", lambda _: Card("a card", capability, 40))
+    assert devices.choose_dtype(asked, torch.device("cuda", 0)) == expected
+
+
+@pytest.mark.parametrize(("options", "message"), [({"device": "cuda:99"}, "cuda:99"), ({"dtype": torch.int8}, "int8")])
+def test_unusable_devices_and_dtypes(vae_file, options, message):
+    with pytest.raises(InputError, match=message):
+        load_vae(vae_file, **options)

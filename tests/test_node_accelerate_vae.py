@@ -1,0 +1,107 @@
+"""TacitAccelerateVAE, with ComfyUI's real VAE class and stock decode nodes."""
+
+import copy
+
+import pytest
+import torch
+
+from comfyui_tacit import NODE_CLASS_MAPPINGS
+from comfyui_tacit.errors import RouteError
+
+from support.checks import assert_same_pixels, tacit_warnings
+from support.models import latent_of
+
+Node = NODE_CLASS_MAPPINGS["TacitAccelerateVAE"]
+LATENT = latent_of(3, 10, 12)
+
+
+def run(vae, **options):
+    [result] = getattr(Node(), Node.FUNCTION)(vae=vae, **options)
+    return result
+
+
+def stock_node(vae):
+    import nodes
+
+    return nodes.VAEDecode().decode(vae, {"samples": LATENT})[0]
+
+
+def stock_tiled_node(vae):
+    import nodes
+
+    return nodes.VAEDecodeTiled().decode(vae, {"samples": LATENT}, tile_size=64, overlap=16)[0]
+
+
+def network_itself(vae):
+    return vae.first_stage_model.decode(LATENT)
+
+
+def tacit_node(vae):
+    return NODE_CLASS_MAPPINGS["TacitVAEDecode"]().decode({"samples": LATENT}, vae)[0]
+
+
+def test_saved_workflows_rely_on_these_names_and_their_order():
+    inputs = Node.INPUT_TYPES()
+    assert (list(inputs["required"]), list(inputs["optional"])) == (["vae"], ["route"])
+    assert Node.RETURN_TYPES == ("VAE",)
+
+
+@pytest.mark.parametrize("decode", [stock_node, stock_tiled_node, network_itself])
+@torch.inference_mode()
+def test_every_way_of_decoding_uses_the_engine_and_the_input_never_does(host_vae, engine_calls, decode):
+    images = decode(run(host_vae))
+    assert engine_calls
+    engine_calls.clear()
+    assert_same_pixels(images, decode(host_vae))
+    assert not engine_calls
+
+
+@torch.inference_mode()
+def test_copies_and_repeats_decode_alike(host_vae, caplog):
+    expected, accelerated = tacit_node(host_vae), run(host_vae)
+    assert isinstance(accelerated, type(host_vae))
+    assert torch.equal(tacit_node(accelerated), expected)
+    assert torch.equal(stock_node(run(accelerated)), expected)
+    assert torch.equal(stock_node(copy.copy(accelerated)), expected)
+    assert not tacit_warnings(caplog)
+
+
+@torch.inference_mode()
+def test_encode_keeps_working(host_vae):
+    pixels = torch.rand(5, 16, 24, 3, generator=torch.Generator().manual_seed(0))
+    latent = run(host_vae).encode(pixels)
+    assert latent.shape == (1, 16, 2, 2, 3)
+    assert torch.equal(latent, host_vae.encode(pixels))
+
+
+def test_the_input_is_left_as_it_was(host_vae):
+    before = [dict(vars(part)) for part in (host_vae, host_vae.first_stage_model)]
+    with torch.inference_mode():
+        stock_node(run(host_vae))
+    assert [vars(part) for part in (host_vae, host_vae.first_stage_model)] == before
+
+
+def test_the_saved_weights_are_the_inputs(host_vae):
+    torch.testing.assert_close(run(host_vae).get_sd(), host_vae.get_sd(), rtol=0, atol=0)
+
+
+def test_the_host_is_told_the_engines_need(host_vae):
+    short, long = (run(host_vae).memory_used_decode((1, 16, frames, 60, 104), torch.float32) for frames in (21, 203))
+    assert 0 < short == long < host_vae.memory_used_decode((1, 16, 21, 60, 104), torch.float32)
+
+
+def test_gradients_still_flow(host_vae):
+    latent = LATENT[:, :, :1].clone().requires_grad_()
+    run(host_vae).first_stage_model.decode(latent).sum().backward()
+    assert latent.grad.abs().sum() > 0
+
+
+def test_an_unknown_vae_passes_through_with_one_line(unknown_vae, caplog):
+    assert run(unknown_vae) is unknown_vae
+    [warning] = tacit_warnings(caplog)
+    assert "stock way" in warning
+
+
+def test_a_forced_route_fails_here_and_not_after_sampling(host_vae):
+    with pytest.raises(RouteError, match="Hopper"):
+        run(host_vae, route="sm90")

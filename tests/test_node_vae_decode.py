@@ -1,0 +1,182 @@
+"""TacitVAEDecode, with ComfyUI's real VAE class."""
+
+import copy
+
+import pytest
+import torch
+
+from comfyui_tacit import NODE_CLASS_MAPPINGS
+from comfyui_tacit.errors import InputError, RouteError
+from comfyui_tacit.kernels.conv_torch import TorchRoute
+from comfyui_tacit.nodes import host
+
+from support.checks import assert_same_pixels, tacit_warnings
+from support.models import latent_of
+
+Node = NODE_CLASS_MAPPINGS["TacitVAEDecode"]
+LATENT = latent_of(3, 3, 4)
+
+
+@torch.inference_mode()
+def run(vae, latent=LATENT, **options):
+    [images] = getattr(Node(), Node.FUNCTION)(samples={"samples": latent}, vae=vae, **options)
+    return images
+
+
+@torch.inference_mode()
+def stock(vae, latent=LATENT):
+    import nodes
+
+    return nodes.VAEDecode().decode(vae, {"samples": latent})[0]
+
+
+def test_saved_workflows_rely_on_these_names_and_their_order():
+    inputs = Node.INPUT_TYPES()
+    assert (list(inputs["required"]), list(inputs["optional"])) == (["samples", "vae"], ["route"])
+    assert Node.RETURN_TYPES == ("IMAGE",)
+
+
+@pytest.mark.parametrize(
+    "latent", [LATENT, latent_of(2, 2, 3, batch=3), latent_of(1, 5, 3)], ids=["clip", "batch", "still"]
+)
+def test_same_images_as_stock(host_vae, engine_calls, caplog, latent):
+    assert_same_pixels(run(host_vae, latent), stock(host_vae, latent))
+    assert engine_calls
+    assert not tacit_warnings(caplog)
+
+
+def test_a_4d_latent_is_one_frame(host_vae):
+    assert_same_pixels(run(host_vae, LATENT[:, :, 0]), stock(host_vae, LATENT[:, :, :1]))
+
+
+def test_the_video_of_a_nested_latent_is_decoded(host_vae):
+    from comfy.nested_tensor import NestedTensor
+
+    assert torch.equal(run(host_vae, NestedTensor([LATENT, torch.zeros(1, 8, 20, 16)])), run(host_vae))
+
+
+def test_the_inputs_are_left_as_they_were(host_vae):
+    latent, attributes = LATENT.clone(), dict(vars(host_vae))
+    weights = copy.deepcopy(host_vae.first_stage_model.state_dict())
+    run(host_vae, latent)
+    assert torch.equal(latent, LATENT)
+    assert vars(host_vae) == attributes
+    torch.testing.assert_close(host_vae.first_stage_model.state_dict(), weights, rtol=0, atol=0)
+
+
+def test_a_second_run_does_not_pack_the_weights_again(host_vae, monkeypatch):
+    first = run(host_vae)
+    monkeypatch.delattr(TorchRoute, "pack")
+    assert torch.equal(run(host_vae), first)
+
+
+def test_weight_patches_apply_to_their_own_clone_alone(host_vae, engine_calls):
+    plain = run(host_vae)
+    patched = copy.copy(host_vae)
+    patched.patcher = host_vae.patcher.clone()
+    assert patched.patcher.add_patches({"decoder.head.2.bias": ("diff", (torch.full((3,), 0.25),))})
+    engine_calls.clear()
+    images = run(patched)
+    assert engine_calls
+    assert (images - plain).max() > 0.1
+    # The stock decode leaves the patch in the network that both clones share.
+    assert_same_pixels(images, stock(patched))
+    assert torch.equal(run(host_vae), plain)
+
+
+def test_progress_reaches_the_host(host_vae, monkeypatch):
+    updates = []
+    monkeypatch.setattr("comfy.utils.PROGRESS_BAR_HOOK", lambda done, total, *_, **__: updates.append((done, total)))
+    run(host_vae, latent_of(9, 2, 2))
+    assert updates[0][0] < 33
+    assert updates[-1] == (33, 33)
+
+
+def test_cancel_stops_the_decode_and_the_next_one_works(host_vae):
+    from comfy import model_management
+
+    model_management.interrupt_current_processing()
+    with pytest.raises(model_management.InterruptProcessingException):
+        run(host_vae)
+    assert_same_pixels(run(host_vae), stock(host_vae))
+
+
+def test_an_unknown_vae_decodes_the_stock_way_with_one_line(unknown_vae, engine_calls, caplog):
+    latent = latent_of(1, 4, 4, channels=4)[:, :, 0]
+    assert torch.equal(run(unknown_vae, latent), stock(unknown_vae, latent))
+    [warning] = tacit_warnings(caplog)
+    assert "stock way, because it is not one of" in warning
+    assert not engine_calls
+
+
+def test_a_forced_route_refuses_an_unknown_vae(unknown_vae):
+    with pytest.raises(RouteError, match="Use route auto"):
+        run(unknown_vae, route="sm90")
+
+
+def add_hook(vae):
+    vae.first_stage_model.decoder.head[2].register_forward_hook(lambda module, args, output: -output)
+
+
+def pad_circularly(vae):
+    vae.first_stage_model.decoder.upsamples[11].resample[1].padding_mode = "circular"
+
+
+def leave_unclamped(vae):
+    vae.process_output = lambda image: image.add_(1).div_(2)
+
+
+@pytest.mark.parametrize("alter", [add_hook, pad_circularly, leave_unclamped])
+def test_another_packs_changes_are_not_ignored(host_vae, caplog, alter):
+    plain = run(host_vae)
+    alter(host_vae)
+    images = run(host_vae)
+    assert not torch.allclose(images, plain, atol=0.01)
+    assert torch.equal(images, stock(host_vae))
+    [warning] = tacit_warnings(caplog)
+    assert "another node has changed" in warning
+
+
+def test_out_of_memory_hands_over_to_stock_so_the_sample_is_not_lost(host_vae, monkeypatch, caplog):
+    def full(*args):
+        raise torch.cuda.OutOfMemoryError
+
+    monkeypatch.setattr(TorchRoute, "convolve", full)
+    assert torch.equal(run(host_vae), stock(host_vae))
+    assert "Handing over" in tacit_warnings(caplog)[0]
+
+
+@pytest.mark.parametrize(
+    ("latent", "message"),
+    [(LATENT * torch.nan, "sampler"), (latent_of(1, 2, 2, channels=48), r"Wan 2\.2")],
+    ids=["nan", "48"],
+)
+def test_unusable_latents(host_vae, latent, message):
+    with pytest.raises(InputError, match=message):
+        run(host_vae, latent)
+
+
+@pytest.mark.hopper
+def test_on_the_gpu_it_asks_for_its_peak_first_and_keeps_nothing(comfyui, monkeypatch):
+    from comfyui_tacit.benchmarks.rivals import comfyui_vae
+    from comfyui_tacit.benchmarks.seeded import seeded_wan21
+
+    from support.checks import on_route
+
+    vae, latent = comfyui_vae(seeded_wan21(), torch.device("cuda", 0), torch.bfloat16), latent_of(5, 60, 104)
+    requests, request_memory = [], host.request_memory
+
+    def recorded(device, size):
+        requests.append((size, torch.cuda.memory_allocated()))
+        return request_memory(device, size)
+
+    monkeypatch.setattr(host, "request_memory", recorded)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    with on_route("sm90"):
+        run(vae, latent)
+    [(requested, allocated_then)] = requests
+    assert allocated_then == before == torch.cuda.memory_allocated()
+    assert (
+        torch.cuda.max_memory_allocated() - before <= requested < vae.memory_used_decode(latent.shape, torch.bfloat16)
+    )

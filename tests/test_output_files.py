@@ -1,0 +1,104 @@
+"""Frames written as video, pictures or a tensor."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageSequence
+from safetensors.torch import load_file
+
+from comfyui_tacit.errors import InputError
+from comfyui_tacit.vae.frame_files import FILE_SUFFIXES, Destination
+
+from support.checks import tacit_warnings
+
+# Saturated colours, which a wrong colour matrix or range moves by 20 levels and more.
+COLOURS = torch.tensor([[1, 0, 0, 1], [0, 1, 0, 0.8], [0, 0, 1, 0.6], [0.1, 0.1, 0.1, 0.4], [0.9, 0.9, 0.2, 1]])
+
+
+def write(destination, channels=3, fps=Fraction(16), count=5):
+    frames = COLOURS[:count, None, None, :channels].expand(-1, 24, 40, -1)
+    destination.check((1, *frames.shape))
+    destination.write(frames.split(2), (1, *frames.shape), fps)
+    return frames
+
+
+def assert_levels(pictures, frames, levels):
+    torch.testing.assert_close(torch.tensor(np.stack(pictures)).float(), frames * 255, rtol=0, atol=levels)
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".webm", ".MP4"])
+def test_video_keeps_frames_rate_and_colours(tmp_path, suffix):
+    path = tmp_path / "new folder" / f"vidéo 動画{suffix}"
+    frames = write(Destination(path), fps=Fraction(30000, 1001))
+    with av.open(str(path)) as container:
+        decoded = list(container.decode(video=0))
+    assert [frame.time for frame in decoded] == pytest.approx([i * 1001 / 30000 for i in range(5)], abs=1e-3)
+    assert {(frame.colorspace, frame.color_range) for frame in decoded} == {(1, 1)}
+    assert_levels([frame.to_ndarray(format="rgb24", src_colorspace="ITU709") for frame in decoded], frames, 5)
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_webp_keeps_frames_and_alpha(tmp_path, count):
+    frames = write(Destination(tmp_path / "a.webp"), channels=4, count=count)
+    with Image.open(tmp_path / "a.webp") as image:
+        assert_levels([np.array(frame.convert("RGBA")) for frame in ImageSequence.Iterator(image)], frames, 5)
+
+
+def test_webm_keeps_alpha(tmp_path):
+    frames = write(Destination(tmp_path / "a.webm"), channels=4)
+    # FFmpeg's default VP9 decoder drops alpha.
+    decoder = av.CodecContext.create("libvpx-vp9", "r")
+    with av.open(str(tmp_path / "a.webm")) as container:
+        decoded = [frame for packet in container.demux(video=0) for frame in decoder.decode(packet)]
+    assert_levels([frame.to_ndarray(format="rgba")[..., 3] for frame in decoded], frames[..., 3], 3)
+
+
+def test_mp4_says_that_it_drops_alpha(tmp_path, caplog):
+    write(Destination(tmp_path / "a.mp4"), channels=4)
+    assert "no transparency" in tacit_warnings(caplog)[0]
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+def test_pngs_are_rounded_to_the_nearest_level(tmp_path, channels):
+    frames = write(Destination(tmp_path, "clip"), channels)
+    assert_levels([np.array(Image.open(path)) for path in sorted(tmp_path.iterdir())], frames, 0.5001)
+
+
+def test_frames_left_from_a_longer_clip_are_pointed_out(tmp_path, caplog):
+    write(Destination(tmp_path, "clip"))
+    write(Destination(tmp_path, "clip"), count=2)
+    [warning] = tacit_warnings(caplog)
+    assert "3 frames of an earlier clip, from clip_00002.png" in warning
+
+
+def test_the_tensor_file_is_exact(tmp_path):
+    frames = write(Destination(tmp_path / "a.safetensors"))
+    assert torch.equal(load_file(tmp_path / "a.safetensors")["frames"], frames[None])
+
+
+@pytest.mark.parametrize("suffix", [*FILE_SUFFIXES, None])
+def test_a_failed_run_leaves_the_earlier_output_and_nothing_else(tmp_path, suffix):
+    destination = Destination(tmp_path / f"a{suffix}") if suffix else Destination(tmp_path, "a")
+    write(destination)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+    def interrupted():
+        yield torch.rand(3, 24, 40, 3)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        destination.write(interrupted(), (1, 5, 24, 40, 3), Fraction(16))
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_what_cannot_be_written_is_refused_beforehand(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="Cannot write in"):
+        Destination(tmp_path / "file" / "a.mp4").check((1, 1, 8, 8, 3))
+    with pytest.raises(InputError, match="12 channels"):
+        Destination(tmp_path / "a.mp4").check((1, 1, 8, 8, 12))
+    with pytest.raises(InputError, match="16383"):
+        Destination(tmp_path / "a.webp").check((1, 1, 8, 16384, 3))
