@@ -113,7 +113,7 @@ def test_bf16_is_no_further_from_fp32_than_stock(weights):
 
 def test_memory_does_not_grow_with_the_clip_and_stays_within_the_plan(weights, live_frames):
     peaks = []
-    for frames in (16, 48):
+    for frames in (32, 64):
         job = Job(model_of(weights), latent_of(frames, 1, 2))
         job.collect(CPU)
         peaks.append(live_frames.peak)
