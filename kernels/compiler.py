@@ -8,13 +8,11 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
-
-import torch
 
 from ..atomic import replacing
 from ..errors import RouteError
 from ..log import warn_once
+from .cupy_import import cupy_cuda
 
 SOURCE_FOLDER = Path(__file__).parent / "cuda"
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -43,21 +41,6 @@ class Variant:
     def headers(self) -> dict[str, str]:
         shipped = {path.name: path.read_text(encoding="utf-8") for path in sorted(SOURCE_FOLDER.glob("*.cuh"))}
         return shipped | dict(self.generated_headers)
-
-
-def cupy_cuda() -> ModuleType:
-    """`cupy.cuda`, imported late so that the pack loads without it."""
-    try:
-        import cupy.cuda
-
-        cupy.cuda.nvrtc.getVersion()
-    except Exception as error:  # A mismatched or half-installed CuPy fails in many ways.
-        package = f"cupy-cuda{(torch.version.cuda or '12').split('.')[0]}x"
-        cause = next(iter(str(error).strip("=\n ").splitlines()), type(error).__name__)
-        raise RouteError(
-            f'CuPy cannot be loaded ({cause}). Install it with: "{sys.executable}" -m pip install {package}'
-        ) from error
-    return cupy.cuda
 
 
 def run_nvrtc(variant: Variant) -> tuple[bytes, str]:

@@ -7,7 +7,8 @@ import functools
 import torch
 
 from ..errors import RouteError
-from .compiler import Variant, cubin_of, cupy_cuda
+from .compiler import Variant, cubin_of
+from .cupy_import import cupy_cuda
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # CUfunction_attribute
 

@@ -22,7 +22,7 @@ from .host_model import model_of
 
 def _with_class(vae: host.VAE, cls: type) -> host.VAE:
     twin: host.VAE = object.__new__(cls)
-    vars(twin).update(vars(vae))
+    twin.__dict__.update(vars(vae))
     return twin
 
 
@@ -100,6 +100,6 @@ def accelerated(vae: host.VAE, route: str) -> host.VAE:
         return stock
     # A forced route that cannot serve should fail now, not after minutes of sampling.
     open_route(route, model.device, model.dtype, model.description.layers)
-    twin = _with_class(stock, _accelerated_class(type(stock)))
+    twin = _with_class(stock, _accelerated_class(stock.__class__))
     twin.tacit_route = route
     return twin

@@ -1,10 +1,12 @@
 """Whole decodes on the Hopper kernels, against diffusers in fp32."""
 
+import contextlib
 import gc
 import threading
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from comfyui_tacit import Decoder
 from comfyui_tacit.benchmarks import rivals
@@ -40,9 +42,11 @@ def allocated():
 def assert_no_worse_than_stock(weights, latent, dtype, route="sm90"):
     with on_route(route), poisoned_allocations():
         frames = Decoder(model_of(weights, GPU, dtype)).decode(latent, route=route)
-    reference = rivals.reference_frames(weights, latent.to(GPU)).cpu()
-    stock_vae = torch.nn.Module.to(rivals.diffusers_vae(weights), GPU, dtype)
-    stock = error_against(reference, rivals.as_frames(stock_vae.decode(latent.to(GPU, dtype)).sample))
+    # With one pixel to a frame, diffusers' strides make torch's fused attention raise.
+    with sdpa_kernel(SDPBackend.MATH) if latent.shape[-2:] == (1, 1) else contextlib.nullcontext():
+        reference = rivals.reference_frames(weights, latent.to(GPU)).cpu()
+        stock_vae = torch.nn.Module.to(rivals.diffusers_vae(weights), GPU, dtype)
+        stock = error_against(reference, rivals.as_frames(stock_vae.decode(latent.to(GPU, dtype)).sample))
     ours = error_against(reference, frames)
     assert frames.shape == reference.shape
     assert ours.whole <= stock.whole

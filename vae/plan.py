@@ -1,7 +1,7 @@
 """How many frames each stage takes at once, and the memory that this needs. Pure arithmetic."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..kernels.conv import MAX_FRAMES, Route
 from ..kernels.frames import RUN, ceil_div, round_up
@@ -47,7 +47,8 @@ def plan_decode(description: Description, latent_size: tuple[int, int, int], rou
     for stage in description.stages:
         step, layer = stage.step, stage.layer
         if layer:
-            scratch = route.scratch_bytes(layer, height, width)
+            # Taps before the clip's start are skipped, so a still image needs less.
+            scratch = route.scratch_bytes(replace(layer, time_taps=min(layer.time_taps, clip_length)), height, width)
             height, width, channels = layer.output_shape(height, width)
             # A layer that widens or narrows the frames should not set the chunk for those after it.
             elements = height * width * min(layer.in_channels, channels)
