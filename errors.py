@@ -17,6 +17,10 @@ class RouteError(TacitError):
     """A route that cannot serve this machine or this problem."""
 
 
+class UnsuitedRouteError(RouteError):
+    """A route that is not meant for this card, dtype or problem. Nothing is broken."""
+
+
 class DecodeError(TacitError):
     """A decode that started and could not finish."""
 

@@ -1,9 +1,16 @@
 """What the kernels need to know about a GPU."""
 
 import functools
+import re
 from dataclasses import dataclass
 
 import torch
+
+_KIB = 1024
+# Shared memory of one multiprocessor. Cards that are not listed have as much as the least of their generation.
+_SHARED_KIB = {(7, 0): 96, (7, 5): 64, (8, 0): 164, (8, 7): 164, (9, 0): 228, (10, 0): 228, (10, 3): 228}
+# These Turing cards take mma instructions, but run them on their ordinary cores.
+_TURING_WITHOUT_TENSOR_CORES = re.compile(r"GTX 16|MX ?[45]50|\bT(400|500|550|600|1000|1200|2000)\b")
 
 
 @dataclass(frozen=True)
@@ -13,8 +20,27 @@ class Card:
     multiprocessors: int
 
     @property
+    def is_zluda(self) -> bool:
+        """An AMD or Intel card behind a CUDA driver. Its capability is invented."""
+        return "[ZLUDA]" in self.name
+
+    @property
     def has_bf16(self) -> bool:
         return self.capability >= (8, 0)
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        return self.capability >= (7, 0) and not self.is_zluda and not _TURING_WITHOUT_TENSOR_CORES.search(self.name)
+
+    @property
+    def shared_bytes(self) -> int:
+        """Shared memory of one multiprocessor."""
+        least = 100 if self.capability >= (8, 0) and not self.is_zluda else 64
+        return _SHARED_KIB.get(self.capability, least) * _KIB
+
+    def blocks_that_fit(self, block_shared_bytes: int) -> int:
+        """How many blocks a multiprocessor's shared memory holds. From Ampere on, the driver takes 1 KiB of each."""
+        return self.shared_bytes // (block_shared_bytes + _KIB * (self.capability >= (8, 0)))
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import torch
 from .compiler import Variant
 from .frames import RUN, addresses, ceil_div
 from .launch import load_kernel
+from .target import Target
 
 _MAX_FRAMES = 16
 _THREADS, _LANES = 256, 16
@@ -25,23 +26,22 @@ class _Params(ctypes.Structure):
 
 
 @functools.cache
-def norm_variant(architecture: str, dtype: torch.dtype) -> Variant:
+def norm_variant(target: Target) -> Variant:
     defines = {
-        "ELEMENT_IS_BF16": int(dtype == torch.bfloat16),
         "MAX_FRAMES": _MAX_FRAMES,
         "THREADS": _THREADS,
         "PIXEL_LANES": _LANES,
         "PARAMS_BYTES": ctypes.sizeof(_Params),
     }
-    return Variant("channel_norm", architecture, tuple(defines.items()))
+    return target.variant("channel_norm", defines)
 
 
 def channel_norm(
-    architecture: str, frames: list[torch.Tensor], outputs: list[torch.Tensor], gain: torch.Tensor, silu: bool
+    target: Target, frames: list[torch.Tensor], outputs: list[torch.Tensor], gain: torch.Tensor, silu: bool
 ) -> None:
     """Normalise frames in the kernels' layout into `outputs`, which may be the frames themselves."""
     height, width, channels = frames[0].shape
     pixels = height * width
     params = _Params(addresses(frames), addresses(outputs), gain.data_ptr(), pixels, ceil_div(channels, RUN), silu)
-    kernel = load_kernel(norm_variant(architecture, frames[0].dtype), frames[0].device)
+    kernel = load_kernel(norm_variant(target), frames[0].device)
     kernel.launch((ceil_div(pixels, _THREADS // _LANES), len(frames)), _THREADS, params)

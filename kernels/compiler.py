@@ -12,6 +12,7 @@ from pathlib import Path
 from ..atomic import replacing
 from ..errors import RouteError
 from ..log import warn_once
+from .card import Card
 from .cupy_import import cupy_cuda
 
 SOURCE_FOLDER = Path(__file__).parent / "cuda"
@@ -20,22 +21,29 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 @dataclass(frozen=True)
 class Variant:
-    """One compilation of `cuda/<name>.cu`, whose entry point is also called `name`."""
+    """One compilation of `cuda/<file or name>.cu`, whose entry point is called `name`."""
 
     name: str
     architecture: str
     defines: tuple[tuple[str, int], ...]
     generated_headers: tuple[tuple[str, str], ...] = ()
     shared_bytes: int = 0
+    file: str | None = None
+
+    @property
+    def is_ptx(self) -> bool:
+        """Whether the driver, and not NVRTC, turns it into machine code."""
+        return self.architecture.startswith("compute_")
 
     @property
     def options(self) -> list[str]:
         defines = (f"-D{name}={value}" for name, value in self.defines)
-        return [f"-arch={self.architecture}", "-std=c++17", "--ptxas-options=-v", *defines]
+        report = [] if self.is_ptx else ["--ptxas-options=-v"]
+        return [f"-arch={self.architecture}", "-std=c++17", f"-DENTRY={self.name}", *report, *defines]
 
     @property
     def source(self) -> str:
-        return (SOURCE_FOLDER / f"{self.name}.cu").read_text(encoding="utf-8")
+        return (SOURCE_FOLDER / f"{self.file or self.name}.cu").read_text(encoding="utf-8")
 
     @property
     def headers(self) -> dict[str, str]:
@@ -43,19 +51,37 @@ class Variant:
         return shipped | dict(self.generated_headers)
 
 
+def architecture_for(card: Card) -> str:
+    """The card's own machine code where NVRTC knows it, else the newest PTX that its driver can translate."""
+    if card.is_zluda:
+        # Its capability is invented, and every NVRTC from 11 to 13 knows this one.
+        return "compute_75"
+    nvrtc = cupy_cuda().nvrtc
+    own, known = card.capability[0] * 10 + card.capability[1], nvrtc.getSupportedArchs()
+    if own in known:
+        return f"sm_{own}"
+    if own < min(known):
+        raise RouteError(
+            f"NVRTC {nvrtc.getVersion()[0]} no longer compiles for {card.name}. "
+            "Install a CUDA 12 build of torch, then run install.py again"
+        )
+    return f"compute_{max(older for older in known if older < own)}"
+
+
 def run_nvrtc(variant: Variant) -> tuple[bytes, str]:
-    """Compile with no cache. Returns the cubin and the compiler's report."""
+    """Compile with no cache. Returns the cubin or PTX, and the compiler's report."""
     nvrtc = cupy_cuda().nvrtc
     headers = {name.encode(): text.encode() for name, text in variant.headers.items()}
     program = nvrtc.createProgram(variant.source, f"{variant.name}.cu", list(headers.values()), list(headers))
     try:
         nvrtc.compileProgram(program, variant.options)
-        return nvrtc.getCUBIN(program), nvrtc.getProgramLog(program)
+        code = nvrtc.getPTX(program) if variant.is_ptx else nvrtc.getCUBIN(program)
+        return code, nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError as error:
         version = ".".join(map(str, nvrtc.getVersion()))
         raise RouteError(
-            f"NVRTC {version} could not compile {variant.name} for {variant.architecture}, "
-            f"which needs CUDA 12 or newer: {nvrtc.getProgramLog(program).strip() or error}"
+            f"NVRTC {version} could not compile {variant.name} for {variant.architecture} "
+            f"(the kernels need CUDA 12 or newer): {nvrtc.getProgramLog(program).strip() or error}"
         ) from error
     finally:
         nvrtc.destroyProgram(program)

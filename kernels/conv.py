@@ -57,9 +57,11 @@ class ConvOutput(NamedTuple):
 class Route(Protocol):
     """One way to run convolutions, on one device in one dtype."""
 
-    name: str
     device: torch.device
     dtype: torch.dtype
+
+    @property
+    def name(self) -> str: ...
 
     def prepare(self, layers: Iterable[ConvLayer]) -> None:
         """Get ready to run `layers`, or raise RouteError with the reason."""

@@ -1,15 +1,52 @@
 """The convolution in plain torch: the kernels' twin, and the route on devices that they do not serve."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
 
 from ..log import warn_once
 from .conv import ConvLayer, ConvOutput, ConvWeights
+from .launch import launch_counts
 
 _CUDNN_FAULTS = ("cudnn", "unable to find an engine")
+
+
+def has_cudnn() -> bool:
+    """Without it, torch builds an im2col buffer and multiplies it with cuBLAS."""
+    return bool(torch.backends.cudnn.enabled and torch.backends.cudnn.is_available())
+
+
+def torch_convolve(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> torch.Tensor:
+    """torch's convolution, except that fp32 is not rounded to TF32 and that a failing cuDNN is left out."""
+    cudnn = torch.backends.cudnn
+
+    # Only this form takes the two choices for one call. The public switches are global, so they would race.
+    def convolve(with_cudnn: bool) -> torch.Tensor:
+        deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+        return torch._convolution(
+            x, weight, bias, stride, padding, dilation, transposed=False, output_padding=[0] * len(stride),
+            groups=groups, benchmark=cudnn.benchmark, deterministic=deterministic, cudnn_enabled=with_cudnn,
+            allow_tf32=False,
+        )  # fmt: skip
+
+    launch_counts["conv_torch"] += 1
+    try:
+        return convolve(cudnn.enabled)
+    except RuntimeError as error:
+        if not cudnn.enabled or not any(fault in str(error).lower() for fault in _CUDNN_FAULTS):
+            raise
+        warn_once(f"cuDNN failed ({str(error).splitlines()[0]}), so torch convolves without it.")
+    return convolve(with_cudnn=False)
 
 
 class TorchRoute:
@@ -18,7 +55,6 @@ class TorchRoute:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         self._wide_dtype = torch.promote_types(dtype, torch.float32)
-        self._cudnn_failed = False
 
     def prepare(self, layers: Iterable[ConvLayer]) -> None:
         """torch serves every layer as it is."""
@@ -60,16 +96,5 @@ class TorchRoute:
         if layer.upsample:
             image = F.interpolate(image, scale_factor=2, mode="nearest")
         weight = packed.weight[:, -len(window) * layer.in_channels :]
-        return self._conv2d(image, weight, layer.space_taps // 2)[0].permute(1, 2, 0) + packed.bias
-
-    def _conv2d(self, image: torch.Tensor, weight: torch.Tensor, padding: int) -> torch.Tensor:
-        if not self._cudnn_failed:
-            try:
-                return F.conv2d(image, weight, padding=padding)
-            except RuntimeError as error:
-                if not any(fault in str(error).lower() for fault in _CUDNN_FAULTS):
-                    raise
-                warn_once(f"cuDNN failed ({str(error).splitlines()[0]}), so torch convolves without it.")
-                self._cudnn_failed = True
-        with torch.backends.cudnn.flags(enabled=False):
-            return F.conv2d(image, weight, padding=padding)
+        [sums] = torch_convolve(image, weight, None, (1, 1), (layer.space_taps // 2,) * 2, (1, 1), groups=1)
+        return sums.permute(1, 2, 0) + packed.bias

@@ -1,9 +1,11 @@
-"""The layout that the kernels read and write: (H, W, C), each pixel padded with zeros to whole 16-byte runs."""
+"""The layout that the kernels read and write: (H, W, C), each pixel padded with zeros to whole runs of channels."""
+
+from collections.abc import Iterable
 
 import torch
 
 RUN = 8
-"""Channels in one 16-byte access."""
+"""Channels that the kernels move at once."""
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -34,5 +36,5 @@ def in_kernel_layout(frame: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return frame.new_zeros(height, width, pixel_stride, dtype=dtype)[..., :channels].copy_(frame)
 
 
-def addresses(frames: list[torch.Tensor]) -> tuple[int, ...]:
+def addresses(frames: Iterable[torch.Tensor]) -> tuple[int, ...]:
     return tuple(frame.data_ptr() for frame in frames)

@@ -2,15 +2,18 @@
 
 import collections
 import ctypes
-import functools
 
 import torch
 
 from ..errors import RouteError
 from .compiler import Variant, cubin_of
 from .cupy_import import cupy_cuda
+from .once import Once
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # CUfunction_attribute
+_OUT_OF_MEMORY = 2  # CUresult
+_SHARED_BYTES_WITHOUT_ASKING = 48 * 1024
+MAX_GRID_HEIGHT = 65535
 
 launch_counts: collections.Counter[str] = collections.Counter()
 """Launches by kernel name since the process started: the evidence of which route ran."""
@@ -21,31 +24,42 @@ class Kernel:
 
     def __init__(self, variant: Variant, device: torch.device) -> None:
         self._variant, self._device = variant, device
-        self._driver = cupy_cuda().driver
-        cubin = cubin_of(variant)
+        self._driver = driver = cupy_cuda().driver
+        code = cubin_of(variant)
         try:
             with torch.cuda.device(device):
                 # Makes torch's context current on this thread, which the driver's calls rely on.
                 torch.cuda.synchronize()
-                self._function = self._driver.moduleGetFunction(self._driver.moduleLoadData(cubin), variant.name)
-                self._driver.funcSetAttribute(self._function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, variant.shared_bytes)
-                self._context = self._driver.ctxGetCurrent()
-        except self._driver.CUDADriverError as error:
-            raise RouteError(f"the driver could not load {variant.name} ({error}). Update the NVIDIA driver") from error
+                self._function = driver.moduleGetFunction(driver.moduleLoadData(code), variant.name)
+                if variant.shared_bytes > _SHARED_BYTES_WITHOUT_ASKING:
+                    driver.funcSetAttribute(self._function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, variant.shared_bytes)
+                self._context = driver.ctxGetCurrent()
+        except driver.CUDADriverError as error:
+            raise self._explained("load", error) from error
 
     def launch(self, grid: tuple[int, int], threads: int, params: ctypes.Structure) -> None:
         arguments = ctypes.c_void_p(ctypes.addressof(params))
-        with torch.cuda.device(self._device):
-            # torch binds a new thread to the context only when it first needs to.
-            self._driver.ctxSetCurrent(self._context)
-            stream = torch.cuda.current_stream().cuda_stream
-            self._driver.launchKernel(
-                self._function, *grid, 1, threads, 1, 1, self._variant.shared_bytes, stream,
-                ctypes.addressof(arguments), 0,
-            )  # fmt: skip
+        try:
+            with torch.cuda.device(self._device):
+                # torch binds a new thread to the context only when it first needs to.
+                self._driver.ctxSetCurrent(self._context)
+                stream = torch.cuda.current_stream().cuda_stream
+                self._driver.launchKernel(
+                    self._function, *grid, 1, threads, 1, 1, self._variant.shared_bytes, stream,
+                    ctypes.addressof(arguments), 0,
+                )  # fmt: skip
+        except self._driver.CUDADriverError as error:
+            raise self._explained("launch", error) from error
         launch_counts[self._variant.name] += 1
 
+    def _explained(self, action: str, error: Exception) -> Exception:
+        message = f"the driver could not {action} {self._variant.name} ({error})"
+        # A full card is no verdict on the route.
+        if getattr(error, "status", None) == _OUT_OF_MEMORY:
+            return torch.cuda.OutOfMemoryError(message)
+        return RouteError(f"{message}. Restart, and update the NVIDIA driver if it happens again")
 
-@functools.cache
+
+@Once
 def load_kernel(variant: Variant, device: torch.device) -> Kernel:
     return Kernel(variant, device)

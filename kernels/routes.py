@@ -1,18 +1,27 @@
-"""The choice between the kernels and torch."""
+"""The loader: which routes a device can be trusted with, and how `auto` steps down through them."""
 
+import os
 from collections.abc import Callable, Sequence
 
 import torch
 
-from ..errors import InputError, RouteError
+from ..errors import InputError, RouteError, TacitError, UnsuitedRouteError
 from ..log import warn_once
+from . import self_test
+from .card import card_of
 from .conv import ConvLayer, Route
+from .conv_pipeline import SimtRoute, Sm75Route, Sm80Route
 from .conv_sm90 import Sm90Route
-from .conv_torch import TorchRoute
+from .conv_torch import TorchRoute, has_cudnn
+from .kernel_route import KernelRoute
+from .once import Once
 
-# Fastest first.
-_KERNEL_ROUTES: dict[str, Callable[[torch.device, torch.dtype], Route]] = {"sm90": Sm90Route}
-ROUTE_NAMES = ("auto", *_KERNEL_ROUTES, "torch")
+KERNEL_ROUTES: dict[str, type[KernelRoute]] = {
+    route.name: route for route in (Sm90Route, Sm80Route, Sm75Route, SimtRoute)
+}
+"""Fastest first."""
+ROUTE_NAMES = ("auto", *KERNEL_ROUTES, "torch")
+SKIP_VARIABLE = "TACIT_SKIP_ROUTES"
 
 
 def check_route_name(name: str) -> None:
@@ -20,20 +29,71 @@ def check_route_name(name: str) -> None:
         raise InputError(f"There is no route {name!r}. Choose one of: {', '.join(ROUTE_NAMES)}.")
 
 
-def open_route(name: str, device: torch.device, dtype: torch.dtype, layers: Sequence[ConvLayer]) -> Route:
-    """A route that is ready to run `layers`. Only `auto` falls back; a forced route raises RouteError."""
+def trusted_route(name: str, device: torch.device, dtype: torch.dtype) -> KernelRoute:
+    """The route, once it has passed its self-test on this device. The error says why not, as a clause."""
+    if name in os.environ.get(SKIP_VARIABLE, "").lower().replace(",", " ").split():
+        raise UnsuitedRouteError(f"{SKIP_VARIABLE} lists it")
+    return _tested_route(name, device, dtype)
+
+
+@Once
+def _tested_route(name: str, device: torch.device, dtype: torch.dtype) -> KernelRoute:
+    card = card_of(device)
+    if card is None:
+        raise UnsuitedRouteError(f"it needs an NVIDIA card, and {device} is none")
+    route = KERNEL_ROUTES[name](card, device, dtype)
+    try:
+        route.prepare([self_test.LAYER])
+        self_test.check_known_answer(route)
+    except (TacitError, torch.cuda.OutOfMemoryError):
+        raise
+    except Exception as error:  # A driver or CuPy that we have never met fails in its own ways.
+        raise RouteError(
+            f"its self-test failed with {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}. "
+            f"If CUDA errors follow, restart with the environment variable {SKIP_VARIABLE}={name}"
+        ) from error
+    return route
+
+
+def _auto_candidates(device: torch.device, dtype: torch.dtype) -> list[str]:
+    card = card_of(device)
+    cudnn_outruns_simt = card is not None and card.has_tensor_cores and dtype != torch.float32 and has_cudnn()
+    return [name for name in KERNEL_ROUTES if name != "simt" or not cudnn_outruns_simt]
+
+
+def first_ready(
+    name: str, device: torch.device, dtype: torch.dtype, prepare: Callable[[KernelRoute], object]
+) -> KernelRoute | None:
+    """The route on which `prepare` succeeds, or None for torch. Only `auto` steps down; a forced route raises."""
     check_route_name(name)
-    refusals = []
-    for candidate, make_route in _KERNEL_ROUTES.items():
-        if name == candidate or (name == "auto" and device.type == "cuda"):
-            try:
-                route = make_route(device, dtype)
-                route.prepare(layers)
-                return route
-            except RouteError as reason:
-                refusals.append(f"route {candidate} cannot run: {reason}")
-    if refusals and name != "auto":
-        raise RouteError(f"The {refusals[0]}. Route auto picks one that can.")
-    if refusals:
-        warn_once(f"Convolving with torch instead of Tacit's kernels, because {'; '.join(refusals)}")
-    return TorchRoute(device, dtype)
+    if name == "torch" or (name == "auto" and device.type != "cuda"):
+        return None
+    refusals: dict[str, RouteError] = {}
+    for candidate in _auto_candidates(device, dtype) if name == "auto" else [name]:
+        try:
+            route = trusted_route(candidate, device, dtype)
+            prepare(route)
+        except RouteError as reason:
+            if name != "auto":
+                raise type(reason)(f"Route {name} cannot run: {reason}. Route auto picks one that can.") from reason
+            refusals[candidate] = reason
+        else:
+            _explain_step_down(refusals, route.name)
+            return route
+    _explain_step_down(refusals, "torch")
+    return None
+
+
+def _explain_step_down(refusals: dict[str, RouteError], taken: str) -> None:
+    """Faults are always worth a line. That a route is meant for other cards matters only if nothing else was said."""
+    faults = {name: reason for name, reason in refusals.items() if not isinstance(reason, UnsuitedRouteError)}
+    if not faults and taken == "torch":
+        faults = dict([refusals.popitem()])
+    for cause in dict.fromkeys(map(str, faults.values())):
+        names = ", ".join(name for name, reason in faults.items() if str(reason) == cause)
+        warn_once(f"Convolving on route {taken}, since {names} cannot run: {cause}")
+
+
+def open_route(name: str, device: torch.device, dtype: torch.dtype, layers: Sequence[ConvLayer]) -> Route:
+    """A route that is ready to run `layers`."""
+    return first_ready(name, device, dtype, lambda route: route.prepare(layers)) or TorchRoute(device, dtype)

@@ -14,15 +14,34 @@ _spec = importlib.util.spec_from_file_location("comfyui_tacit", ROOT / "__init__
 sys.modules["comfyui_tacit"] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(sys.modules["comfyui_tacit"])
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
 hypothesis.settings.load_profile("seeded")
 
 
+CAPABILITIES = {"sm90": ((9, 0), (9, 0)), "sm80": ((8, 0), (99, 0)), "sm75": ((7, 5), (99, 0))}
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("hopper") and not (
-        torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-    ):
-        pytest.skip("needs an H100 or H200")
+    for marker in item.iter_markers("gpu"):
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA GPU")
+        for route in CAPABILITIES.keys() & marker.args:
+            oldest, newest = CAPABILITIES[route]
+            if not oldest <= torch.cuda.get_device_capability() <= newest:
+                pytest.skip(f"needs a card that route {route} serves")
+    if item.get_closest_marker("large") and torch.cuda.get_device_properties(0).total_memory < 40 * 2**30:
+        pytest.skip("needs 40 GiB of GPU memory")
+
+
+@pytest.fixture
+def way(request):
+    """Parametrise it indirectly with support.routes.WAYS."""
+    from support.routes import taking
+
+    with taking(request.param) as taken:
+        yield taken
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,7 @@ from comfyui_tacit.vae.job import Job
 from support.checks import on_route, poisoned_allocations, tacit_warnings
 from support.models import CPU, latent_of, model_of, overflowing_fp16
 
-pytestmark = pytest.mark.hopper
+pytestmark = pytest.mark.gpu("sm90")
 GPU = torch.device("cuda", 0)
 
 

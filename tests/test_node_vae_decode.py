@@ -156,7 +156,7 @@ def test_unusable_latents(host_vae, latent, message):
         run(host_vae, latent)
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu("sm90")
 def test_on_the_gpu_it_asks_for_its_peak_first_and_keeps_nothing(comfyui, monkeypatch):
     from comfyui_tacit.benchmarks.rivals import comfyui_vae
     from comfyui_tacit.benchmarks.seeded import seeded_wan21

@@ -104,7 +104,7 @@ def test_an_error_reaches_the_user_with_its_cause(cpu_server):
     assert "Look at the sampler" in messages["execution_error"]["exception_message"]
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu("sm90")
 def test_the_kernels_run_under_dynamic_vram(gpu_server):
     assert "DynamicVRAM support detected and enabled" in gpu_server.log
     # SaveImage rounds down.

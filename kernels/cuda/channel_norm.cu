@@ -3,8 +3,8 @@
 #include "numerics.cuh"
 
 struct Params {
-  const uint4* input[MAX_FRAMES];
-  uint4* output[MAX_FRAMES];
+  const StoredRun* input[MAX_FRAMES];
+  StoredRun* output[MAX_FRAMES];
   const float* gain;
   i64 pixels;
   int runs;  // to a pixel, padding included
@@ -12,18 +12,21 @@ struct Params {
 };
 static_assert(sizeof(Params) == PARAMS_BYTES, "the host lays out Params differently");
 
-extern "C" __global__ void __launch_bounds__(THREADS) channel_norm(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS) channel_norm(const Params p) {
   const i64 pixel = i64(blockIdx.x) * (THREADS / PIXEL_LANES) + threadIdx.x / PIXEL_LANES;
-  const uint4* input = p.input[blockIdx.y] + pixel * p.runs;
-  uint4* output = p.output[blockIdx.y] + pixel * p.runs;
+  const StoredRun* input = p.input[blockIdx.y] + pixel * p.runs;
+  StoredRun* output = p.output[blockIdx.y] + pixel * p.runs;
   // Lanes past the last pixel stay for the warp's shuffle, with nothing to read.
   const int runs = pixel < p.pixels ? p.runs : 0;
 
   float squares = 0;
 #pragma unroll 4
-  for (int run = threadIdx.x % PIXEL_LANES; run < runs; run += PIXEL_LANES) squares = sum_of_squares(unpack(input[run]), squares);
+  for (int run = threadIdx.x % PIXEL_LANES; run < runs; run += PIXEL_LANES)
+    squares = sum_of_squares(unpack(load_run(input + run)), squares);
   const float inverse = inverse_length<PIXEL_LANES>(squares);
 
-  for (int run = threadIdx.x % PIXEL_LANES; run < runs; run += PIXEL_LANES)
-    output[run] = pack(normalise(unpack(input[run]), inverse, load_constants(p.gain + run * RUN), p.silu));
+  for (int run = threadIdx.x % PIXEL_LANES; run < runs; run += PIXEL_LANES) {
+    const Run gain = load_constants(p.gain + run * RUN);
+    store_run(output + run, pack(normalise(unpack(load_run(input + run)), inverse, gain, p.silu)));
+  }
 }

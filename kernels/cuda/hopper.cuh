@@ -2,7 +2,7 @@
 // Shared memory is addressed by its 32-bit offset throughout.
 #pragma once
 
-#include "numerics.cuh"
+#include "basics.cuh"
 
 constexpr int WARPGROUP = 128;
 
@@ -73,10 +73,10 @@ struct Ring {
 };
 
 // Whatever part of the box lies outside the tensor arrives as zeros.
-DEVICE void copy_box(u32 destination, const TensorMap& map, int channel, int x, int y, u32 barrier) {
+DEVICE void copy_box(u32 destination, const TensorMap& map, int channel, int x, int y, int frame, int group, u32 barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
-      ::"r"(destination), "l"(&map), "r"(channel), "r"(x), "r"(y), "r"(barrier)
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+      ::"r"(destination), "l"(&map), "r"(channel), "r"(x), "r"(y), "r"(frame), "r"(group), "r"(barrier)
       : "memory");
 }
 
@@ -88,15 +88,6 @@ DEVICE void copy_bytes(u32 destination, const void* source, u32 bytes, u32 barri
 
 DEVICE void prefetch_to_l2(const void* source, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
-}
-
-// Bypasses L1, which is small beside so much shared memory and is better spent on biases and gains.
-DEVICE uint4 load_once(const Element* source) {
-  uint4 bits;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
-               : "l"(source));
-  return bits;
 }
 
 template <int REGISTERS>

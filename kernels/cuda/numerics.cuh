@@ -1,52 +1,60 @@
-// 16-bit storage and the epilogue's arithmetic, without the toolkit's headers.
-// The host defines ELEMENT_IS_BF16 as 1 (bf16) or 0 (fp16).
+// Storage and the epilogue's arithmetic.
+// The host defines BEFORE_AMPERE as 1 to use nothing that a GTX 10 card lacks, or as 0 to use sm_80's instructions.
 #pragma once
 
-#define DEVICE __device__ __forceinline__
+#include "basics.cuh"
+#include "scalar_ptx.cuh"
 
-using u32 = unsigned int;
-using u64 = unsigned long long;
-using i64 = long long;
-using Element = unsigned short;
-
-// Channels move eight at a time, which is one 16-byte access.
-constexpr int RUN = 8;
-
-struct Run {
-  float value[RUN];
-};
+DEVICE u32 float_to_bfloat(float value) {
+  const u32 bits = __float_as_uint(value);
+  // To nearest, ties to even. The carry would turn some NaNs into numbers.
+  return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+}
 
 DEVICE u32 pack_pair(float low, float high) {
-  u32 bits;
-#if ELEMENT_IS_BF16
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+#if ELEMENT == BF16
+  return BEFORE_AMPERE ? float_to_bfloat(low) | float_to_bfloat(high) << 16 : floats_to_bfloats(low, high);
 #else
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return BEFORE_AMPERE ? float_to_half(low) | u32(float_to_half(high)) << 16 : floats_to_halves(low, high);
 #endif
-  return bits;
 }
 
 DEVICE float2 unpack_pair(u32 bits) {
-  float2 pair;
-#if ELEMENT_IS_BF16
-  pair.x = __uint_as_float(bits << 16);
-  pair.y = __uint_as_float(bits & 0xffff0000u);
-#else
-  asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
-      : "=f"(pair.x), "=f"(pair.y)
-      : "r"(bits));
-#endif
-  return pair;
+  if (ELEMENT == FP16) return halves_to_floats(bits);
+  return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000u)};
 }
 
-DEVICE uint4 pack(const Run& run) {
+DEVICE Element to_element(float value) { return ELEMENT == FP32 ? Element(value) : Element(pack_pair(value, 0)); }
+
+DEVICE StoredRun pack(const Run& run) {
   const float* v = run.value;
-  return make_uint4(pack_pair(v[0], v[1]), pack_pair(v[2], v[3]), pack_pair(v[4], v[5]), pack_pair(v[6], v[7]));
+  StoredRun stored;
+#if ELEMENT == FP32
+#pragma unroll
+  for (int i = 0; i < RUN; i++) stored.element[i] = v[i];
+#else
+  stored.bits[0] = {pack_pair(v[0], v[1]), pack_pair(v[2], v[3]), pack_pair(v[4], v[5]), pack_pair(v[6], v[7])};
+#endif
+  return stored;
 }
 
-DEVICE Run unpack(uint4 bits) {
+DEVICE Run unpack(const StoredRun& stored) {
+#if ELEMENT == FP32
+  const float* v = stored.element;
+  return {{v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7]}};
+#else
+  const uint4 bits = stored.bits[0];
   const float2 a = unpack_pair(bits.x), b = unpack_pair(bits.y), c = unpack_pair(bits.z), d = unpack_pair(bits.w);
   return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+#endif
+}
+
+DEVICE StoredRun load_once(const Element* first) {
+#if BEFORE_AMPERE
+  return load_run(reinterpret_cast<const StoredRun*>(first));
+#else
+  return {{load_past_l1(first)}};
+#endif
 }
 
 DEVICE Run load_constants(const float* first) {
@@ -70,16 +78,19 @@ DEVICE float inverse_length(float lane_sum_of_squares) {
   return rsqrtf(sum + 1e-24f);
 }
 
-// silu(v) = h + h * tanh(h) with h = v / 2: one special-function call, where exp and a division need two.
+// silu(2h) = h + h * tanh(h): one special-function call, where exp and a division need two.
+DEVICE float silu_of_twice(float h) {
+  return BEFORE_AMPERE ? __fdividef(2 * h, 1 + __expf(-2 * h)) : fmaf(h, fast_tanh(h), h);
+}
+
 DEVICE Run normalise(const Run& run, float inverse_length, const Run& gain, bool silu) {
   const float scale = silu ? 0.5f * inverse_length : inverse_length;
   Run result;
 #pragma unroll
   for (int i = 0; i < RUN; i++) {
-    const float h = run.value[i] * scale * gain.value[i];
-    float tanh_h;
-    asm("tanh.approx.f32 %0, %1;" : "=f"(tanh_h) : "f"(h));
-    result.value[i] = silu ? fmaf(h, tanh_h, h) : h;
+    const float scaled = run.value[i] * scale * gain.value[i];
+    const float activated = silu_of_twice(scaled);
+    result.value[i] = silu ? activated : scaled;
   }
   return result;
 }

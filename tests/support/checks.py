@@ -20,10 +20,20 @@ def poisoned_allocations():
 
 @contextlib.contextmanager
 def on_route(name):
-    """Fails unless the block launches the Hopper kernel exactly when `name` says so."""
-    before = launch_counts["conv_sm90"]
+    """Fails unless the block convolves on route `name`, and on no other."""
+    before = launch_counts.copy()
     yield
-    assert (launch_counts["conv_sm90"] > before) == (name == "sm90")
+    assert {kernel for kernel in launch_counts - before if kernel.startswith("conv_")} == {f"conv_{name}"}
+
+
+def assert_within_rounding(result, expected, dtype, roundings=1):
+    """In norm, and for the worst element. `expected` is float64."""
+    # fp32 sums of thousands of terms err by several roundings; a 16-bit result by one.
+    epsilon = roundings * max(torch.finfo(dtype).eps, 1e-5)
+    assert result.shape == expected.shape
+    difference = result.double() - expected
+    assert difference.norm() <= epsilon * expected.norm()
+    assert (difference.abs() <= 2 * epsilon * (expected.abs() + expected.square().mean().sqrt())).all()
 
 
 def assert_same_pixels(frames, expected, tolerance=1e-4):

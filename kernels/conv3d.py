@@ -1,0 +1,135 @@
+"""The public convolution."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ..errors import UnsuitedRouteError
+from .card import card_of
+from .conv3d_arguments import Call, Padding, Sizes, checked_call
+from .conv3d_choice import why_torch_is_faster
+from .conv_torch import has_cudnn, torch_convolve
+from .frames import round_up
+from .kernel_route import KernelRoute
+from .problem import Problem
+from .routes import check_route_name, first_ready
+
+
+class Conv3dReport(NamedTuple):
+    route: str
+    reason: str = ""
+    """Why `auto` chose torch."""
+    channel_padding: str = "none"
+
+
+def conv3d(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    route: str = "auto",
+) -> torch.Tensor:
+    """As torch's conv3d, or its conv2d for a 4-D weight. The result is channels-last if `x` is.
+
+    `padding` also takes ((front, back), (top, bottom), (left, right)), and `padding_mode` is zeros, replicate or
+    reflect. A forced route that cannot serve raises; `auto` takes the fastest that can, and keeps fp32 in fp32.
+    """
+    options = {"padding_mode": padding_mode, "route": route}
+    return conv3d_with_report(x, weight, bias, stride, padding, dilation, groups, **options)[0]
+
+
+def conv3d_with_report(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    route: str = "auto",
+) -> tuple[torch.Tensor, Conv3dReport]:
+    check_route_name(route)
+    call = checked_call(x, weight, bias, stride, padding, dilation, groups, padding_mode)
+    kernels, reason = _choose(call, route)
+    if kernels:
+        output = _on_kernels(kernels, call)
+        report = Conv3dReport(kernels.name, channel_padding=_channel_padding(kernels, call.problem))
+    else:
+        output, report = _on_torch(call), Conv3dReport("torch", reason)
+    return output.squeeze(call.added_dims) if call.added_dims else output, report
+
+
+def _why_only_torch_can(call: Call) -> str | None:
+    tensors = [tensor for tensor in (call.x, call.weight, call.bias) if tensor is not None]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return "the kernels compute no gradients, and an input asks for them"
+    if any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not _is_plain(tensor) for tensor in tensors):
+        return "the kernels read plain memory, and an input is a tensor subclass or is being traced"
+    return None
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    try:
+        tensor.data_ptr()
+    except RuntimeError:  # Inside vmap, for one.
+        return False
+    return not tensor.is_neg() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is None
+
+
+def _choose(call: Call, route: str) -> tuple[KernelRoute | None, str]:
+    if route == "torch":
+        return None, ""
+    device, dtype = call.x.device, call.x.dtype
+    reason = _why_only_torch_can(call)
+    if reason and route != "auto":
+        raise UnsuitedRouteError(f"Route {route} cannot run: {reason}. Route auto picks one that can.")
+    if route == "auto" and not reason:
+        card = card_of(device)
+        if card is None or dtype == torch.float64:
+            reason = f"the kernels do not serve {dtype} on {device}"
+        elif has_cudnn() and not card.is_zluda:
+            reason = why_torch_is_faster(call.problem, card, dtype)
+    if reason:
+        return None, reason
+    kernels = first_ready(route, device, dtype, lambda kernels: kernels.prepare_clip(call.problem))
+    return kernels, "" if kernels else "no kernel route can run here"
+
+
+def _memory_format(call: Call) -> torch.memory_format:
+    return torch.channels_last_3d if call.channels_last else torch.contiguous_format
+
+
+def _on_kernels(kernels: KernelRoute, call: Call) -> torch.Tensor:
+    shape = (len(call.x), len(call.weight), *(axis.output for axis in call.problem.axes))
+    output = torch.empty(shape, dtype=call.x.dtype, device=call.x.device, memory_format=_memory_format(call))
+    if output.numel():
+        kernels.convolve_clip(call.problem, call.x, call.weight, call.bias, output)
+    return output
+
+
+def _on_torch(call: Call) -> torch.Tensor:
+    problem, x = call.problem, call.x
+    zeros = problem.padding_mode == "zeros"
+    # torch pads with zeros, evenly, for free. The rest needs a copy.
+    even = [min(pair) if zeros else 0 for pair in call.padding]
+    rest = [side - free for pair, free in zip(call.padding[::-1], even[::-1], strict=True) for side in pair]
+    if any(rest):
+        x = F.pad(x, rest, mode="constant" if zeros else problem.padding_mode)
+    strides, dilations = [axis.stride for axis in problem.axes], [axis.dilation for axis in problem.axes]
+    output = torch_convolve(x, call.weight, call.bias, strides, even, dilations, problem.groups)
+    return output.to(memory_format=_memory_format(call)) if call.channels_last else output.contiguous()
+
+
+def _channel_padding(kernels: KernelRoute, problem: Problem) -> str:
+    tile = kernels.choose_tile(problem)
+    sides = ((problem.in_channels, tile.block_k, "in"), (problem.out_channels, tile.channels, "out"))
+    padded = [f"{count} -> {round_up(count, unit)} {side}" for count, unit, side in sides if count % unit]
+    return ", ".join(padded) or "none"

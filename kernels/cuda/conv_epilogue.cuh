@@ -1,0 +1,151 @@
+// A thread's sums: how they start from bias and residual, and how they are normalised and stored.
+#pragma once
+
+#include "conv_problem.cuh"
+#include "numerics.cuh"
+
+// A thread's share of a tile, in the tensor cores' layout. `Pixels` says which pixels those are: COUNT of them, at
+// (dx(i), dy(i)) from (first_x(), first_y()). Four neighbouring lanes share them. In every group of 8 GEMM columns a
+// lane gets 2; the weights are packed so that its columns from 4 groups in a row are one run of 8 channels.
+template <class Pixels>
+struct Fragment {
+  static constexpr int LANES = 4, CHANNELS = TILE_CHANNELS / LANES;
+  static constexpr int RUN_STRIDE = LANES * RUN, RUNS = TILE_CHANNELS / RUN_STRIDE;
+  static_assert(TILE_CHANNELS % RUN_STRIDE == 0 || (TILE_CHANNELS == 8 && STORAGE != AS_RUNS),
+                "a lane owns whole runs, or a single pair");
+
+  float sums[Pixels::COUNT / 2][TILE_CHANNELS / 2];
+
+  DEVICE static int first_channel() { return threadIdx.x % LANES * (RUNS ? RUN : CHANNELS); }
+  DEVICE static int channel_offset(int index) { return index / RUN * RUN_STRIDE + index % RUN; }
+
+  DEVICE float& sum(int pixel, int index) { return sums[pixel / 2][index / 2 * 4 + pixel % 2 * 2 + index % 2]; }
+
+  DEVICE Run get(int pixel, int run) {
+    Run result;
+#pragma unroll
+    for (int i = 0; i < RUN; i++) result.value[i] = sum(pixel, run * RUN + i);
+    return result;
+  }
+
+  // Where the fragment lies in an output.
+  struct Placement {
+    i64 offsets[Pixels::COUNT];
+    int columns_left, rows_left, channels_left;
+
+    DEVICE Placement(const Geometry& g, const Tile& tile) {
+      const int x = tile.x + Pixels::first_x(), y = tile.y + Pixels::first_y();
+      const int channel = tile.channel + first_channel();
+      // Left to itself, the compiler multiplies all this out anew for every access.
+      const i64 origin = opaque(tile.output_offset(g, x, y) + channel * g.channel_stride);
+      const i64 column = opaque(SCALE * g.pixel_stride), row = opaque(column * (SCALE * g.x.output));
+#pragma unroll
+      for (int i = 0; i < Pixels::COUNT; i++) offsets[i] = opaque(origin + Pixels::dy(i) * row + Pixels::dx(i) * column);
+      columns_left = g.x.output - x, rows_left = g.y.output - y, channels_left = g.out_channels - channel;
+    }
+
+    DEVICE bool holds(int pixel, int channel) const {
+      return Pixels::dx(pixel) < columns_left && Pixels::dy(pixel) < rows_left && channel < channels_left;
+    }
+  };
+
+  DEVICE void start(const Problem& p, const Tile& tile) {
+    const float* bias = p.bias + tile.weight_tile * TILE_CHANNELS + first_channel();
+    if constexpr (STORAGE != AS_RUNS) {
+#pragma unroll
+      for (int pixel = 0; pixel < Pixels::COUNT; pixel++)
+#pragma unroll
+        for (int i = 0; i < CHANNELS; i++) sum(pixel, i) = __ldg(bias + channel_offset(i));
+    } else if (const Element* residual = p.residual[tile.output_slot(p.geometry)]) {
+      start_runs<true>(bias, residual, Placement(p.geometry, tile));
+    } else {
+      start_runs<false>(bias, nullptr, Placement(p.geometry, tile));
+    }
+  }
+
+  // The residual is added first, not last: only now are there registers to keep all of its loads in flight at once.
+  template <bool WITH_RESIDUAL>
+  DEVICE void start_runs(const float* biases, const Element* frame, const Placement& place) {
+    StoredRun residual[RUNS][Pixels::COUNT] = {};
+    if (WITH_RESIDUAL) {
+#pragma unroll
+      for (int run = 0; run < RUNS; run++)
+#pragma unroll
+        for (int pixel = 0; pixel < Pixels::COUNT; pixel++)
+          if (place.holds(pixel, run * RUN_STRIDE))
+            residual[run][pixel] = load_once(frame + place.offsets[pixel] + run * RUN_STRIDE);
+    }
+#pragma unroll
+    for (int run = 0; run < RUNS; run++) {
+      const Run bias = load_constants(biases + run * RUN_STRIDE);
+#pragma unroll
+      for (int pixel = 0; pixel < Pixels::COUNT; pixel++) {
+        const Run added = unpack(residual[run][pixel]);
+#pragma unroll
+        for (int i = 0; i < RUN; i++)
+          sum(pixel, run * RUN + i) = WITH_RESIDUAL ? bias.value[i] + added.value[i] : bias.value[i];
+      }
+    }
+  }
+
+  DEVICE void store(const Problem& p, const Tile& tile) {
+    const Geometry& g = p.geometry;
+    const Placement place(g, tile);
+    void* raw = p.raw[tile.output_slot(g)];
+    if constexpr (STORAGE == AS_RUNS) {
+      if (raw) store_raw(static_cast<Element*>(raw), place);
+      // The host asks for this only when one tile holds all of a pixel's channels.
+      if (Element* normed = p.normed[tile.output_slot(g)]) store_normed(normed, place, p.gain, g.silu);
+    } else if constexpr (STORAGE == AS_FLOATS) {
+      scatter(static_cast<float*>(raw), place, g.channel_stride, [](float value) { return value; });
+    } else {
+      scatter(static_cast<Element*>(raw), place, g.channel_stride, [](float value) { return to_element(value); });
+    }
+  }
+
+  template <class Stored, class Convert>
+  DEVICE void scatter(Stored* output, const Placement& place, i64 channel_stride, Convert convert) {
+#pragma unroll
+    for (int pixel = 0; pixel < Pixels::COUNT; pixel++) {
+      Stored* target = output + place.offsets[pixel];
+      const int channels = place.holds(pixel, 0) ? place.channels_left : 0;
+#pragma unroll
+      for (int i = 0; i < CHANNELS; i++) {
+        if (channel_offset(i) < channels) *target = convert(sum(pixel, i));
+        target += (channel_offset(i + 1) - channel_offset(i)) * channel_stride;
+      }
+    }
+  }
+
+  // A pixel's last run is stored whole: channels past its end have zero weights, bias and gain.
+  DEVICE static void store_at(Element* frame, const Placement& place, int pixel, int run, const Run& values) {
+    const StoredRun stored = pack(values);
+    if (place.holds(pixel, run * RUN_STRIDE))
+      store_run(reinterpret_cast<StoredRun*>(frame + place.offsets[pixel] + run * RUN_STRIDE), stored);
+  }
+
+  DEVICE void store_raw(Element* frame, const Placement& place) {
+#pragma unroll
+    for (int pixel = 0; pixel < Pixels::COUNT; pixel++)
+#pragma unroll
+      for (int run = 0; run < RUNS; run++) store_at(frame, place, pixel, run, get(pixel, run));
+  }
+
+  DEVICE void store_normed(Element* frame, const Placement& place, const float* gains, bool silu) {
+    float inverse[Pixels::COUNT];
+#pragma unroll
+    for (int pixel = 0; pixel < Pixels::COUNT; pixel++) {
+      float squares = 0;
+#pragma unroll
+      for (int run = 0; run < RUNS; run++) squares = sum_of_squares(get(pixel, run), squares);
+      inverse[pixel] = inverse_length<LANES>(squares);
+    }
+#pragma unroll
+    for (int run = 0; run < RUNS; run++) {
+      const Run gain = load_constants(gains + first_channel() + run * RUN_STRIDE);
+#pragma unroll
+      for (int pixel = 0; pixel < Pixels::COUNT; pixel++)
+        store_at(frame, place, pixel, run, normalise(get(pixel, run), inverse[pixel], gain, silu));
+    }
+  }
+};

@@ -1,0 +1,144 @@
+// The loop that the sm80, sm75 and simt kernels share: a block computes one tile, and its threads both copy and multiply.
+//
+// A step has one stage for each column of taps. While a stage multiplies, the next stage's weights and a share of the
+// next step's patch arrive in a second pair of buffers. Several small blocks share a multiprocessor, so that one
+// computes while another waits at its barrier or stores its results.
+//
+// Shared memory is an array of slots, each one run of channels of one pixel or column. Neighbouring pixels have
+// neighbouring slots, so a patch is free of bank conflicts however a tap shifts it.
+//
+// The host defines WARPS, BLOCKS_TOGETHER and SHARED_BYTES, and all that conv_problem.cuh lists.
+#pragma once
+
+#include "conv_epilogue.cuh"
+
+struct Params {
+  const StoredRun* input[MAX_INPUTS];  // dense frames of [y][x][group][run]
+  Problem problem;
+};
+static_assert(sizeof(Params) == PARAMS_BYTES, "the host lays out Params differently");
+
+constexpr int THREADS = WARPS * 32, WARP_ROWS = TILE_HEIGHT / WARPS;
+static_assert(TILE_WIDTH == 16 && TILE_HEIGHT % WARPS == 0, "a warp owns whole rows of 16 pixels");
+
+// A thread has two pixels, half a row apart, in each of its warp's rows.
+struct RowPixels {
+  static constexpr int COUNT = 2 * WARP_ROWS;
+  DEVICE static int first_x() { return threadIdx.x % 32 / 4; }
+  DEVICE static int first_y() { return threadIdx.x / 32 * WARP_ROWS; }
+  DEVICE static int dx(int pixel) { return pixel % 2 * 8; }
+  DEVICE static int dy(int pixel) { return pixel / 2; }
+};
+using Sums = Fragment<RowPixels>;
+
+// A patch is [run][y][x]. The gap between runs puts the eight slots that are written together in different banks.
+constexpr int PATCH_PIXELS = PATCH_HEIGHT * PATCH_WIDTH;
+constexpr int PATCH_RUN_STRIDE = ceil_div(PATCH_PIXELS, 8) * 8 + 8 / BLOCK_RUNS;
+constexpr int PATCH_SLOTS = BLOCK_RUNS * PATCH_RUN_STRIDE;
+// A stage's weights are [tap y][run][column].
+constexpr int WEIGHT_SLOTS = STEP_WEIGHT_RUNS / TAPS;
+constexpr int SLOTS = 2 * (PATCH_SLOTS + WEIGHT_SLOTS);
+
+constexpr int PATCH_COPIES = ceil_div(PATCH_PIXELS * BLOCK_RUNS, THREADS * TAPS);
+constexpr int WEIGHT_COPIES = ceil_div(WEIGHT_SLOTS, THREADS);
+
+// What follows from this is worked out at each use, and takes no registers from the sums.
+DEVICE int thread_index() { return u32(opaque(threadIdx.x)) % THREADS; }
+
+DEVICE int patch_buffer(int step) { return step % 2u * PATCH_SLOTS; }
+DEVICE int weight_buffer(int stage) { return 2 * PATCH_SLOTS + stage % 2u * WEIGHT_SLOTS; }
+
+// Copies that wait in registers while a stage multiplies. `Slots::put` stores a run in its slot.
+template <class Slots>
+struct HeldCopies {
+  static constexpr int COUNT = PATCH_COPIES + WEIGHT_COPIES;
+  StoredRun held[COUNT];
+  int slots[COUNT];
+
+  DEVICE HeldCopies() {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) slots[i] = -1;
+  }
+
+  DEVICE void start(int i, int slot, const StoredRun* source, bool as_zeros) {
+    slots[i] = slot;
+    held[i] = {};
+    if (!as_zeros) held[i] = load_run(source);
+  }
+
+  DEVICE void finish() {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+      if (slots[i] >= 0) Slots::put(slots[i], held[i]);
+  }
+};
+
+// `source` is this thread's first run.
+template <class Copies>
+DEVICE void start_weights(Copies& copies, int buffer, const StoredRun* source) {
+#pragma unroll
+  for (int i = 0; i < WEIGHT_COPIES; i++)
+    if ((i + 1) * THREADS <= WEIGHT_SLOTS || i * THREADS + threadIdx.x < WEIGHT_SLOTS)
+      copies.start(PATCH_COPIES + i, buffer + thread_index() + i * THREADS, source + i * THREADS, false);
+}
+
+// One of a patch's TAPS shares. This is where padding happens.
+template <class Copies>
+DEVICE void start_patch(Copies& copies, int buffer, int share, const Params& p, const Tile& tile, const Step& step) {
+  const Geometry& g = p.problem.geometry;
+  const u32 thread = thread_index(), frame = step.source_frame(g, tile), pixel_runs = g.groups * g.in_runs;
+  const int run_in_block = thread % BLOCK_RUNS, run = step.k_block * BLOCK_RUNS + run_in_block;
+  const bool all_zeros = run >= g.in_runs || tile.reads_zeros(g, step.time_tap);
+  const u64 first_pixel = u64(g.listed ? 0 : frame) * u32(g.y.input * g.x.input);
+  const u32 first_run = tile.group * g.in_runs + min(run, g.in_runs - 1);
+  const StoredRun* source = p.input[g.listed ? frame : 0] + opaque(first_pixel * pixel_runs + first_run);
+  const int stride_x = TAPS == 1 ? g.x.stride : 1, stride_y = TAPS == 1 ? g.y.stride : 1;
+  const int left = step.left(g, tile), top = step.top(g, tile);
+#pragma unroll
+  for (int i = 0; i < PATCH_COPIES; i++) {
+    const u32 pixel = ((share * PATCH_COPIES + i) * THREADS + thread) / BLOCK_RUNS;
+    const int x = left + pixel % PATCH_WIDTH * stride_x, y = top + pixel / PATCH_WIDTH * stride_y;
+    const u32 index = g.y.source(y, g.padding_mode) * g.x.input + g.x.source(x, g.padding_mode);
+    if (pixel < PATCH_PIXELS)
+      copies.start(i, buffer + run_in_block * PATCH_RUN_STRIDE + pixel, source + u64(index) * pixel_runs,
+                   all_zeros || g.x.is_zero(x, g.padding_mode) || g.y.is_zero(y, g.padding_mode));
+  }
+}
+
+// `multiply(fragment, patch, weights)` adds one column of taps, given the slots of the warp's first pixel and of the
+// stage's first weight.
+template <class Copies, class Multiply>
+DEVICE void convolve_tile(const Params& p, Multiply multiply) {
+  const Geometry& g = p.problem.geometry;
+  const Tile tile(g, blockIdx.x);
+  const StoredRun* weights = tile.weights(p.problem) + threadIdx.x;
+  const int steps = tile.steps(g);
+  Step next(tile);
+
+#pragma unroll 1
+  for (int share = 0; share < TAPS; share++) {
+    Copies copies;
+    start_patch(copies, patch_buffer(0), share, p, tile, next);
+    if (share == 0) start_weights(copies, weight_buffer(0), weights);
+    copies.finish();
+  }
+  Sums fragment;
+  fragment.start(p.problem, tile);
+
+#pragma unroll 1
+  for (int step = 0; step < steps; step++) {
+    next.advance(g);
+#pragma unroll 1
+    for (int tap_x = 0; tap_x < TAPS; tap_x++) {
+      const int stage = step * TAPS + tap_x;
+      __syncthreads();
+      Copies copies;
+      if (stage + 1 < steps * TAPS) start_weights(copies, weight_buffer(stage + 1), weights += WEIGHT_SLOTS);
+      if (step + 1 < steps) start_patch(copies, patch_buffer(step + 1), tap_x, p, tile, next);
+      multiply(fragment, patch_buffer(step) + RowPixels::first_y() * PATCH_WIDTH + tap_x, weight_buffer(stage));
+      copies.finish();
+    }
+  }
+  // Working the tile out again is cheaper than holding it in registers all along.
+  fragment.store(p.problem, Tile(g, opaque(blockIdx.x)));
+}

@@ -1,0 +1,165 @@
+"""What every route of our own kernels does on the host. A subclass brings its tiles and its convolution kernel."""
+
+import abc
+from collections.abc import Iterable
+from typing import ClassVar
+
+import torch
+
+from ..errors import UnsuitedRouteError
+from .card import Card
+from .channel_norm import channel_norm, norm_variant
+from .channels_last import channels_last, channels_last_variant
+from .compiler import Variant, architecture_for, compile_all
+from .conv import ConvLayer, ConvOutput, ConvWeights
+from .conv_params import MAX_FRAME_SPLIT, MAX_TIME_TAPS, ProblemParams, geometry_of
+from .frames import addresses, in_kernel_layout, new_frame
+from .launch import load_kernel
+from .once import Once
+from .pack_weights import StepLayout, fold_upsampling, pack_variant, pack_weights, pad_to_tiles
+from .problem import Problem, Tile, problem_of
+from .target import Target
+
+# The kernels count tiles, positions and one column's weights in 32 bits, with room for a tile's overhang.
+_MAX_COUNT = 2**30
+
+
+@Once
+def _load_all(variants: frozenset[Variant], device: torch.device) -> None:
+    compile_all(variants)
+    for variant in variants:
+        load_kernel(variant, device)
+
+
+def _check_layer(layer: ConvLayer) -> None:
+    if layer.time_taps > MAX_TIME_TAPS or layer.space_taps % 2 == 0:
+        size = f"{layer.time_taps}x{layer.space_taps}x{layer.space_taps}"
+        raise UnsuitedRouteError(f"it cannot stream a {size} convolution")
+    if layer.frame_split > MAX_FRAME_SPLIT:
+        raise UnsuitedRouteError(f"it splits a frame into at most {MAX_FRAME_SPLIT}, not {layer.frame_split}")
+    if layer.upsample and (layer.space_taps != 3 or layer.frame_split != 1):
+        raise UnsuitedRouteError("it folds upsampling only into a 3x3 convolution that does not split frames")
+
+
+def _check_counts(problem: Problem, tile: Tile) -> None:
+    reaches = (a.input + a.output * a.stride + a.taps * a.dilation + a.padding for a in problem.axes)
+    frames, pixels = problem.items * problem.time.input, problem.y.input * problem.x.input
+    counts = (*reaches, frames, pixels, tile.count(problem), tile.weights_in_tile(problem) // 32)
+    if max(counts) > _MAX_COUNT:
+        raise UnsuitedRouteError("the problem has more than 2^30 tiles, frames or pixels to a frame; split it")
+
+
+class KernelRoute(abc.ABC):
+    """Implements `Route`, and the bare convolution of whole tensors."""
+
+    name: ClassVar[str]
+    dtypes: ClassVar[tuple[torch.dtype, ...]]
+    before_ampere: ClassVar[bool]
+
+    def __init__(self, card: Card, device: torch.device, dtype: torch.dtype) -> None:
+        """Raises UnsuitedRouteError for a card or dtype that the route is not meant for. Touches no GPU."""
+        self.check_card(card)
+        if dtype not in self.dtypes:
+            raise UnsuitedRouteError(f"it computes in {' or '.join(map(str, self.dtypes))}, not {dtype}")
+        self.card, self.device, self.dtype = card, device, dtype
+        self.target = Target(self.architecture(), dtype, self.before_ampere)
+
+    @abc.abstractmethod
+    def check_card(self, card: Card) -> None: ...
+
+    def architecture(self) -> str:
+        return architecture_for(self.card)
+
+    @abc.abstractmethod
+    def choose_tile(self, problem: Problem) -> Tile:
+        """Or raise UnsuitedRouteError. The choice never depends on the size of the frames."""
+
+    @abc.abstractmethod
+    def variant(self, tile: Tile) -> Variant: ...
+
+    @abc.abstractmethod
+    def step_layout(self, tile: Tile) -> StepLayout: ...
+
+    @abc.abstractmethod
+    def launch(self, problem: Problem, tile: Tile, inputs: list[torch.Tensor], params: ProblemParams) -> None:
+        """`inputs` is a list of frames, or one whole clip, as `params.geometry.listed` says."""
+
+    def variants_for(self, layers: Iterable[ConvLayer]) -> frozenset[Variant]:
+        variants = {norm_variant(self.target), pack_variant(self.target)}
+        for layer in set(layers):
+            _check_layer(layer)
+            variants.add(self.variant(self.choose_tile(problem_of(layer))))
+        return frozenset(variants)
+
+    def prepare(self, layers: Iterable[ConvLayer]) -> None:
+        _load_all(self.variants_for(layers), self.device)
+
+    def pack(self, layer: ConvLayer, weights: ConvWeights) -> ConvWeights:
+        weight, bias, gain = weights
+        if layer.upsample:
+            weight, bias = fold_upsampling(weight), bias.repeat(4)
+        problem = problem_of(layer)
+        tile = self.choose_tile(problem)
+        packed = pack_weights(self.target, problem, tile, self.step_layout(tile), weight.to(self.dtype))
+        return ConvWeights(packed, pad_to_tiles(bias, problem, tile), pad_to_tiles(gain, problem, tile))
+
+    def convolve(
+        self,
+        layer: ConvLayer,
+        packed: ConvWeights,
+        history: list[torch.Tensor],
+        frames: list[torch.Tensor],
+        residuals: list[torch.Tensor],
+    ) -> ConvOutput:
+        inputs = [in_kernel_layout(frame, self.dtype) for frame in history + frames]
+        height, width, _ = inputs[0].shape
+        shape, count = layer.output_shape(height, width), len(frames) * layer.frame_split
+
+        def allocate(wanted: bool) -> list[torch.Tensor]:
+            if layer.float_output:
+                return [inputs[0].new_empty(shape, dtype=torch.float32) for _ in range(count * wanted)]
+            return [new_frame(shape, like=inputs[0]) for _ in range(count * wanted)]
+
+        problem = problem_of(layer, height, width, len(history), len(frames))
+        tile = self.choose_tile(problem)
+        output = ConvOutput(allocate(layer.keeps_raw), allocate(layer.norm))
+        sums = output.raw or output.normed
+        norm_apart = layer.norm and layer.out_channels > tile.channels
+        raw, normed = (sums, []) if norm_apart else output
+        geometry = geometry_of(problem, tile, (0, 0, 1, sums[0].stride(1)), listed=True, silu=layer.silu)
+        params = ProblemParams(geometry, addresses(residuals), addresses(raw), addresses(normed), *addresses(packed))
+        self.launch(problem, tile, inputs, params)
+        if norm_apart:
+            channel_norm(self.target, sums, output.normed, packed.gain, layer.silu)
+        return output
+
+    def scratch_bytes(self, layer: ConvLayer, height: int, width: int) -> int:
+        return 0
+
+    def prepare_clip(self, problem: Problem) -> Tile:
+        """Get ready for `convolve_clip`, or raise RouteError with the reason."""
+        tile = self.choose_tile(problem)
+        _check_counts(problem, tile)
+        variants = {self.variant(tile), pack_variant(self.target), channels_last_variant(self.target)}
+        _load_all(frozenset(variants), self.device)
+        return tile
+
+    def convolve_clip(
+        self,
+        problem: Problem,
+        clip: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        output: torch.Tensor,
+    ) -> None:
+        """Tensors have torch's shapes. `output` is dense, channels-first or channels-last."""
+        tile = self.choose_tile(problem)
+        packed = pack_weights(self.target, problem, tile, self.step_layout(tile), weight)
+        if bias is None:
+            bias = weight.new_zeros(tile.weight_tiles(problem) * tile.channels, dtype=torch.float32)
+        else:
+            bias = pad_to_tiles(bias, problem, tile)
+        item, channel, frame, _, pixel = output.stride()
+        geometry = geometry_of(problem, tile, (item, frame, channel, pixel), listed=False, silu=False)
+        params = ProblemParams(geometry, raw=addresses([output]), weights=packed.data_ptr(), bias=bias.data_ptr())
+        self.launch(problem, tile, [channels_last(self.target, clip, problem.groups)], params)

@@ -1,0 +1,43 @@
+"""A route's check against a known answer: a kernel that loads may still be wrong on a machine that we never saw."""
+
+import zlib
+
+import torch
+import torch.nn.functional as F
+
+from ..errors import RouteError
+from .conv import ConvLayer, ConvWeights, Route
+
+# Wan 2.1's main kernel, on frames that overhang its tiles in every direction.
+LAYER = ConvLayer(in_channels=40, out_channels=96, time_taps=3, space_taps=3, norm=True)
+_FRAMES, _HEIGHT, _WIDTH = 2, 19, 35
+_NORM_TOLERANCE = 0.02
+
+
+def check_known_answer(route: Route) -> None:
+    """Raise RouteError unless `route` convolves correctly. The answer comes from the CPU, not from cuDNN or cuBLAS."""
+    # Seeded by the route, or one that wrote nothing could pass on what another left in the same memory.
+    generator = torch.Generator("cpu").manual_seed(zlib.crc32(f"{route.name} {route.dtype}".encode()))
+
+    def trits(*shape: int) -> torch.Tensor:
+        return torch.randint(-1, 2, shape, generator=generator, dtype=torch.float64, device="cpu")
+
+    # The sums are integers below 256, which even bf16 holds exactly.
+    channels = LAYER.out_channels
+    clip, residuals = trits(LAYER.in_channels, _FRAMES, _HEIGHT, _WIDTH), trits(_FRAMES, _HEIGHT, _WIDTH, channels)
+    weights = ConvWeights(trits(channels, LAYER.in_channels, 3, 3, 3), trits(channels), 8 + trits(channels))
+    raw = F.conv3d(F.pad(clip, (1, 1, 1, 1, 2, 0)), weights.weight, weights.bias).permute(1, 2, 3, 0) + residuals
+    normed = F.silu(F.normalize(raw, dim=-1) * weights.gain)
+
+    def frames(clip: torch.Tensor) -> list[torch.Tensor]:
+        return list(clip.contiguous().to(route.dtype).to(route.device))
+
+    packed = route.pack(LAYER, ConvWeights(*(part.float().to(route.device) for part in weights)))
+    output = route.convolve(LAYER, packed, [], frames(clip.permute(1, 2, 3, 0)), frames(residuals))
+    got_raw, got_normed = (torch.stack([frame.cpu() for frame in part]).double() for part in output)
+    wrong = (got_raw != raw) | ~((got_normed - normed).abs() <= _NORM_TOLERANCE)
+    if wrong.any():
+        raise RouteError(
+            f"its self-test got {int(wrong.sum())} of {wrong.numel()} values wrong. "
+            "Update the driver, undo any overclocking, and report it with the output of `tacit doctor`"
+        )

@@ -1,0 +1,67 @@
+"""Runs the sm80, sm75 and simt kernels' own source on the CPU, so that their logic is tested without a GPU.
+
+Only the two headers of inline PTX are replaced. This shows nothing about timing, or about what NVRTC makes of them.
+"""
+
+import contextlib
+import ctypes
+import functools
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from comfyui_tacit.kernels import kernel_route, launch, routes
+from comfyui_tacit.kernels.card import Card
+
+STAND_INS = Path(__file__).parent / "emulated"
+RTX_4090 = Card("NVIDIA GeForce RTX 4090", (8, 9), 128)
+
+
+@functools.cache
+def _library(variant):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for file, text in (variant.headers | {"kernel.cu": variant.source}).items():
+            (folder / file).write_text(text)
+        shutil.copytree(STAND_INS, folder, dirs_exist_ok=True)
+        defines = [option for option in variant.options if option.startswith("-D")]
+        # Fortified builds refuse to jump between stacks.
+        flags = ["-std=c++17", "-O1", "-march=native", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-w"]
+        command = ["g++", *flags, *defines, "-shared", "-fPIC", "-Wl,-Bsymbolic", "-fno-gnu-unique", "launch.cpp"]
+        subprocess.run([*command, "-o", "kernel.so"], cwd=folder, check=True)
+        return ctypes.CDLL(str(folder / "kernel.so"))
+
+
+class EmulatedKernel:
+    def __init__(self, variant, device):
+        self._variant = variant
+
+    def launch(self, grid, threads, params):
+        _library(self._variant).launch(*grid, threads, ctypes.byref(params))
+        launch.launch_counts[self._variant.name] += 1
+
+
+def forget_routes():
+    for once in (routes._tested_route, kernel_route._load_all, launch.load_kernel):
+        once.forget()
+
+
+@contextlib.contextmanager
+def emulating(card=RTX_4090, self_test=False):
+    """Within the block, a forced route runs on CPU tensors as it would on `card`."""
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "Kernel", EmulatedKernel)
+        patch.setattr(kernel_route, "compile_all", lambda variants: None)
+        patch.setattr(routes, "card_of", lambda device: card)
+        if not self_test:
+            patch.setattr(routes.self_test, "check_known_answer", lambda route: None)
+        forget_routes()
+        try:
+            yield
+        finally:
+            forget_routes()
