@@ -1,6 +1,8 @@
 """The engine on the CPU, against diffusers in fp32."""
 
+import copy
 import gc
+import itertools
 import weakref
 
 import pytest
@@ -185,13 +187,56 @@ def test_damaged_weights_are_named(weights):
         Decoder(model_of(damaged)).decode(latent_of(1, 2, 2))
 
 
-def test_out_of_memory_says_how_much_is_needed(decoder, monkeypatch):
-    def full(*args):
-        raise torch.cuda.OutOfMemoryError
+def fail_convolutions(monkeypatch, error, when):
+    """Raise `error` wherever `when(number of the call, frames)` holds."""
+    convolve, calls = TorchRoute.convolve, itertools.count()
 
-    monkeypatch.setattr(TorchRoute, "convolve", full)
-    with pytest.raises(OutOfMemoryError, match=r"needs \d+\.\d GiB"):
-        decoder.decode(latent_of(1, 2, 2))
+    def failing(route, layer, packed, history, frames, residuals):
+        if when(next(calls), frames):
+            raise copy.copy(error)
+        return convolve(route, layer, packed, history, frames, residuals)
+
+    monkeypatch.setattr(TorchRoute, "convolve", failing)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.cuda.OutOfMemoryError(),
+        RuntimeError("CUDA error: out of memory"),
+        RuntimeError("MPS backend out of memory (MPS allocated: 8.9 GB)"),
+        RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 1024 bytes."),
+    ],
+    ids=["cuda", "pinned", "mps", "cpu"],
+)
+def test_out_of_memory_is_redone_a_frame_at_a_time_with_the_same_pixels(decoder, monkeypatch, caplog, error):
+    latent = latent_of(5, 2, 3)
+    expected = decoder.decode(latent)
+    fail_convolutions(monkeypatch, error, lambda _, frames: len(frames) > 1)
+    assert torch.equal(decoder.decode(latent), expected)
+    [warning] = tacit_warnings(caplog)
+    assert "one frame at a time" in warning
+
+
+def test_a_late_retry_neither_repeats_nor_loses_a_frame_and_can_be_cancelled(weights, monkeypatch, engine_calls):
+    model, latent, reports = model_of(weights), latent_of(10, 1, 2, batch=2), []
+    expected = Job(model, latent).collect(CPU)
+    last_call = len(engine_calls) - 1
+    fail_convolutions(monkeypatch, torch.cuda.OutOfMemoryError(), lambda call, _: call == last_call)
+    engine_calls.clear()
+    chunks = list(Job(model, latent).stream(CPU, lambda *_: reports.append(len(engine_calls))))
+    assert all(len(chunk) for chunk in chunks)
+    assert torch.equal(torch.cat(chunks), expected.flatten(0, 1))
+    assert max(b - a for a, b in itertools.pairwise(reports)) < 2 * len(model.description.layers)
+
+
+def test_when_nothing_fits_it_says_how_much_is_needed_and_holds_nothing(decoder, live_frames, monkeypatch):
+    fail_convolutions(monkeypatch, torch.cuda.OutOfMemoryError(), lambda call, _: call >= 20)
+    with pytest.raises(OutOfMemoryError, match=r"needs \d+\.\d GiB") as held:
+        decoder.decode(latent_of(3, 2, 2))
+    assert held.tb is not None
+    assert live_frames.peak
+    assert not live_frames
 
 
 def test_a_forced_route_does_not_fall_back(decoder):

@@ -143,7 +143,7 @@ def test_out_of_memory_hands_over_to_stock_so_the_sample_is_not_lost(host_vae, m
 
     monkeypatch.setattr(TorchRoute, "convolve", full)
     assert torch.equal(run(host_vae), stock(host_vae))
-    assert "Handing over" in tacit_warnings(caplog)[0]
+    assert "Handing over" in tacit_warnings(caplog)[-1]
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from ..errors import DecodeError, OutOfMemoryError
-from ..kernels.conv import Route
+from ..kernels.conv import MAX_FRAMES, Route
 from ..kernels.routes import open_route
 from ..log import warn
 from .delivery import Chunk, deliver
 from .devices import dtype_name, wider_dtype
 from .engine import run_clip
 from .latent import checked_latent
+from .memory import is_out_of_memory
 from .model import Model
 from .plan import Plan, plan_decode
 
@@ -42,13 +43,16 @@ class Job:
         """
         self._model, self._route_name, self._unit_range = model, route, unit_range
         self._latent = checked_latent(latent, model.description)
+        self._max_frames = MAX_FRAMES
         self._use_dtype(model.dtype)
 
     def _use_dtype(self, dtype: torch.dtype) -> None:
-        description = self._model.description
-        self.route = open_route(self._route_name, self._model.device, dtype, description.layers)
+        self.route = open_route(self._route_name, self._model.device, dtype, self._model.description.layers)
+        self._make_plan()
+
+    def _make_plan(self) -> None:
         _, _, frames, height, width = self._latent.shape
-        self.plan = plan_decode(description, (frames, height, width), self.route)
+        self.plan = plan_decode(self._model.description, (frames, height, width), self.route, self._max_frames)
 
     @property
     def shape(self) -> tuple[int, int, int, int, int]:
@@ -104,27 +108,30 @@ class Job:
         self, output_device: torch.device, progress: Progress | None
     ) -> Generator[torch.Tensor, None, None]:
         done = 0
-        while done < self.frame_count:
-            with contextlib.closing(self._chunks_from(done, self._crosses_to_host(output_device))) as chunks:
-                try:
+        while True:
+            try:
+                with contextlib.closing(self._chunks_from(done, self._crosses_to_host(output_device))) as chunks:
                     for chunk in chunks:
-                        yield chunk
+                        if len(chunk):
+                            yield chunk
                         done += len(chunk)
                         if progress:
                             progress(done, self.frame_count)
-                except _NotFiniteError:
-                    self._widen()
-                except torch.cuda.OutOfMemoryError:
-                    # Raised outside this block, so that no traceback keeps the decode's tensors alive.
-                    break
-        if done < self.frame_count:
-            raise OutOfMemoryError(
-                f"Out of memory on {self.route.device}: this decode needs {self.device_bytes / 2**30:.1f} GiB there. "
-                "Close other programs that use the card, or decode at a lower resolution."
-            )
+                return
+            except _NotFiniteError:
+                recover = self._widen
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                recover = self._shrink
+            # Outside the handlers, so that no traceback keeps the failed attempt's tensors alive.
+            recover()
 
     def _chunks_from(self, first_frame: int, to_host: bool) -> Generator[torch.Tensor, None, None]:
-        """Finished chunks from `first_frame` on. Its batch item restarts, since later frames need its history."""
+        """Finished chunks from `first_frame` on. Its batch item restarts, since later frames need its history.
+
+        Chunks before that frame come out empty, so that the caller can cancel meanwhile.
+        """
         first_item, to_skip = divmod(first_frame, self.shape[1])
         with (
             contextlib.closing(self._queued_chunks(first_item)) as queued,
@@ -133,8 +140,7 @@ class Job:
             for pixels, total in finished:
                 if not math.isfinite(total):
                     raise _NotFiniteError
-                if to_skip < len(pixels):
-                    yield pixels[to_skip:]
+                yield pixels[to_skip:]
                 to_skip = max(0, to_skip - len(pixels))
 
     def _queued_chunks(self, first_item: int) -> Generator[Chunk, None, None]:
@@ -144,16 +150,28 @@ class Job:
                 total = pixels.sum()
                 yield Chunk(pixels.add_(1).mul_(0.5).clamp_(0, 1) if self._unit_range else pixels, total)
 
+    def _shrink(self) -> None:
+        if max(self.plan.chunk_lengths) == 1:
+            raise OutOfMemoryError(
+                f"Out of memory on {self.route.device}: this decode needs {self.device_bytes / 2**30:.1f} GiB there. "
+                "Close other programs that use that memory, or decode at a lower resolution."
+            )
+        warn(
+            f"Out of memory on {self.route.device}, so the decode is redone one frame at a time. Pixels stay the same."
+        )
+        self._max_frames = 1
+        self._make_plan()
+
     def _widen(self) -> None:
         narrow = self.route.dtype
         for name, weight in self._model.weights.items():
             if not weight.float().isfinite().all():
-                raise DecodeError(f"The VAE is damaged: {name} holds NaN or infinity. Download it again.") from None
+                raise DecodeError(f"The VAE is damaged: {name} holds NaN or infinity. Download it again.")
         wider = wider_dtype(narrow, self.route.device)
         if wider is None:
             raise DecodeError(
                 f"The decoder overflowed {dtype_name(narrow)}. The latent's values reach "
                 f"{self._latent.abs().max():.3g}, where about 10 is usual. Check the sampler and the VAE file."
-            ) from None
+            )
         warn(f"The decoder overflowed {dtype_name(narrow)}, so the decode is redone in {dtype_name(wider)}.")
         self._use_dtype(wider)

@@ -30,8 +30,10 @@ def even_chunk(frames: int, limit: int) -> int:
     return ceil_div(frames, ceil_div(frames, limit))
 
 
-def plan_decode(description: Description, latent_size: tuple[int, int, int], route: Route) -> Plan:
-    """Plan for one batch item whose latent is (T, h, w)."""
+def plan_decode(
+    description: Description, latent_size: tuple[int, int, int], route: Route, max_frames: int = MAX_FRAMES
+) -> Plan:
+    """Plan for one batch item whose latent is (T, h, w), with at most `max_frames` in a launch."""
     clip_length, height, width = latent_size
     channels = description.latent_channels
 
@@ -41,7 +43,7 @@ def plan_decode(description: Description, latent_size: tuple[int, int, int], rou
     value_bytes = {LATENT: frame_bytes()}
     value_channels = {LATENT: channels}
     clip_lengths, chunk_lengths = [], []
-    arriving = min(clip_length, MAX_FRAMES)
+    arriving = min(clip_length, max_frames)
     history_bytes = waiting_bytes = busiest_bytes = 0
 
     for stage in description.stages:
@@ -55,7 +57,7 @@ def plan_decode(description: Description, latent_size: tuple[int, int, int], rou
         else:
             channels = value_channels[step.source] // 3
             scratch, elements = frame_bytes(_FLOAT_BYTES), height * width * channels
-        chunk = min(arriving, MAX_FRAMES, ceil_div(_ELEMENTS_THAT_FILL_A_CARD, elements))
+        chunk = min(arriving, max_frames, ceil_div(_ELEMENTS_THAT_FILL_A_CARD, elements))
         clip_lengths.append(clip_length)
         chunk_lengths.append(chunk)
 
