@@ -10,6 +10,7 @@ from ..kernels.routes import check_route_name
 from ..log import logger, warn
 from ..vae.job import Job
 from ..vae.latent import check_finite
+from ..vae.memory import ResultTooLargeError
 from ..vae.model import Model
 from . import host
 from .host_model import model_of
@@ -51,7 +52,7 @@ def decode(vae: host.VAE, latent: Any, route: str) -> torch.Tensor:
     try:
         return job.collect(output_device, dtype, host.progress_bar(job.frame_count))
     except OutOfMemoryError as error:
-        if route not in _ROUTES_THAT_ALLOW_STOCK:
+        if isinstance(error, ResultTooLargeError) or route not in _ROUTES_THAT_ALLOW_STOCK:
             raise
         warn(f"{error} Handing over to the stock decoder, which may blend tiles.")
     return vae.decode(latent.unsqueeze(2) if latent.ndim == 4 else latent)

@@ -1,5 +1,6 @@
 """The engine on the CPU, against diffusers in fp32."""
 
+import contextlib
 import copy
 import gc
 import itertools
@@ -15,7 +16,7 @@ from comfyui_tacit.benchmarks.seeded import seeded_wan21
 from comfyui_tacit.errors import DecodeError, InputError, OutOfMemoryError, RouteError
 from comfyui_tacit.kernels.card import Card
 from comfyui_tacit.kernels.conv_torch import TorchRoute
-from comfyui_tacit.vae import devices
+from comfyui_tacit.vae import devices, memory
 from comfyui_tacit.vae.job import Job
 
 from support.checks import assert_same_pixels, tacit_warnings
@@ -237,6 +238,35 @@ def test_when_nothing_fits_it_says_how_much_is_needed_and_holds_nothing(decoder,
     assert held.tb is not None
     assert live_frames.peak
     assert not live_frames
+
+
+GIB = 2**30
+MEMINFO = f"MemTotal: {64 * 2**20} kB\nMemAvailable: {{}} kB\nSwapFree: {{}} kB\nHugePages_Total: 0\n".format
+PLENTY = {"meminfo": MEMINFO(60 * 2**20, 0)}
+MACHINES = {
+    "plenty": (PLENTY | {"memory.max": "max\n"}, True),
+    "ram in use": ({"meminfo": MEMINFO(100, 0)}, False),
+    "swap": ({"meminfo": MEMINFO(100, 100)}, True),
+    "full container": (PLENTY | {"memory.max": f"{GIB}\n", "memory.stat": f"anon {GIB - 1000}\n"}, False),
+    "container full of cache": (PLENTY | {"memory.max": f"{GIB}\n", "memory.stat": f"anon 9\nfile {GIB}\n"}, True),
+    "cgroup v1": (PLENTY | {"memory/memory.limit_in_bytes": "9000\n", "memory/memory.stat": "total_rss 9\n"}, False),
+    "not linux": ({}, True),
+}
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_frames_that_ram_cannot_hold_are_refused_at_once(decoder, engine_calls, monkeypatch, tmp_path, machine):
+    files, fits = MACHINES[machine]
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(memory, "_MEMINFO", tmp_path / "meminfo")
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    latent = latent_of(3, 4, 6)  # 162 KiB of frames
+    with contextlib.nullcontext() if fits else pytest.raises(OutOfMemoryError, match=r"of RAM.*tacit decode"):
+        decoder.decode(latent)
+    assert bool(engine_calls) == fits
+    assert next(decoder.stream(latent)).numel()
 
 
 def test_a_forced_route_does_not_fall_back(decoder):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS
-from comfyui_tacit.errors import InputError, RouteError
+from comfyui_tacit.errors import InputError, OutOfMemoryError, RouteError
 from comfyui_tacit.kernels.conv_torch import TorchRoute
 from comfyui_tacit.nodes import host
 
@@ -144,6 +144,14 @@ def test_out_of_memory_hands_over_to_stock_so_the_sample_is_not_lost(host_vae, m
     monkeypatch.setattr(TorchRoute, "convolve", full)
     assert torch.equal(run(host_vae), stock(host_vae))
     assert "Handing over" in tacit_warnings(caplog)[-1]
+
+
+def test_frames_that_ram_cannot_hold_are_refused_and_not_handed_to_stock(host_vae, engine_calls, monkeypatch):
+    monkeypatch.setattr("comfyui_tacit.vae.memory._free_host_bytes", lambda: 1000)
+    monkeypatch.delattr("comfy.ldm.wan.vae.WanVAE.decode")
+    with pytest.raises(OutOfMemoryError, match=r"of RAM.*tacit decode"):
+        run(host_vae)
+    assert not engine_calls
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from .delivery import Chunk, deliver
 from .devices import dtype_name, wider_dtype
 from .engine import run_clip
 from .latent import checked_latent
-from .memory import is_out_of_memory
+from .memory import is_out_of_memory, new_result
 from .model import Model
 from .plan import Plan, plan_decode
 
@@ -87,13 +87,7 @@ class Job:
         self, output_device: torch.device, dtype: torch.dtype = torch.float32, progress: Progress | None = None
     ) -> torch.Tensor:
         """The whole result, (B, F, H, W, C)."""
-        try:
-            result = torch.empty(self.shape, dtype=dtype, device=output_device)
-        except RuntimeError as error:
-            raise OutOfMemoryError(
-                f"The decoded frames need {math.prod(self.shape) * dtype.itemsize / 2**30:.1f} GiB on {output_device}, "
-                "which is not free. Stream them to a file instead, with `tacit decode` or Decoder.stream."
-            ) from error
+        result = new_result(self.shape, dtype, output_device)
         frames, done = result.flatten(0, 1), 0
         with contextlib.closing(self._borrowed_chunks(output_device, progress)) as chunks:
             for chunk in chunks:
