@@ -10,7 +10,8 @@ from ..kernels.routes import check_route_name
 from ..log import logger, warn
 from ..vae.job import Job
 from ..vae.latent import check_finite
-from ..vae.memory import ResultTooLargeError
+from ..vae.latent_file import save_latent
+from ..vae.memory import ResultTooLargeError, is_out_of_memory
 from ..vae.model import Model
 from . import host
 from .host_model import model_of
@@ -52,10 +53,26 @@ def decode(vae: host.VAE, latent: Any, route: str) -> torch.Tensor:
     try:
         return job.collect(output_device, dtype, host.progress_bar(job.frame_count))
     except OutOfMemoryError as error:
-        if isinstance(error, ResultTooLargeError) or route not in _ROUTES_THAT_ALLOW_STOCK:
-            raise
-        warn(f"{error} Handing over to the stock decoder, which may blend tiles.")
-    return vae.decode(latent.unsqueeze(2) if latent.ndim == 4 else latent)
+        shortage = str(error)
+        stock_may_fit = route in _ROUTES_THAT_ALLOW_STOCK and not isinstance(error, ResultTooLargeError)
+    if stock_may_fit:
+        warn(f"{shortage} Handing over to the stock decoder, which may blend tiles.")
+        try:
+            return vae.decode(job.latent)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+    raise OutOfMemoryError(f"{shortage} {_rescue(job.latent)}")
+
+
+def _rescue(latent: torch.Tensor) -> str:
+    """Save what may have taken an hour to sample, and say where."""
+    try:
+        path = host.new_output_path("latents/Tacit", ".latent")
+        save_latent(latent, path)
+    except OSError as error:
+        return f"The latent could not be saved ({error}); add a SaveLatent node to keep it."
+    return f"The latent is saved as {path}, for `tacit decode` or Load Latent."
 
 
 def _make_room(device: torch.device, needed: int) -> None:

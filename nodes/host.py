@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -55,6 +56,14 @@ def request_memory(device: torch.device, size: int) -> int:
 
     model_management.free_memory(size + model_management.extra_reserved_memory(), device)
     return int(model_management.get_free_memory(device))
+
+
+def new_output_path(prefix: str, suffix: str) -> Path:
+    """A name that is not taken in the host's output folder, numbered as its own save nodes do."""
+    import folder_paths  # type: ignore[import-not-found]
+
+    folder, name, number, *_ = folder_paths.get_save_image_path(prefix, folder_paths.get_output_directory())
+    return Path(folder, f"{name}_{number:05}_{suffix}")
 
 
 def raise_if_cancelled() -> None:

@@ -1,6 +1,7 @@
 """TacitVAEDecode, with ComfyUI's real VAE class."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from comfyui_tacit import NODE_CLASS_MAPPINGS
 from comfyui_tacit.errors import InputError, OutOfMemoryError, RouteError
 from comfyui_tacit.kernels.conv_torch import TorchRoute
 from comfyui_tacit.nodes import host
+from comfyui_tacit.vae.latent_file import load_latent
 
 from support.checks import assert_same_pixels, tacit_warnings
 from support.models import latent_of
@@ -137,21 +139,50 @@ def test_another_packs_changes_are_not_ignored(host_vae, caplog, alter):
     assert "another node has changed" in warning
 
 
-def test_out_of_memory_hands_over_to_stock_so_the_sample_is_not_lost(host_vae, monkeypatch, caplog):
-    def full(*args):
-        raise torch.cuda.OutOfMemoryError
+def run_out_of_memory(*args):
+    raise torch.cuda.OutOfMemoryError
 
-    monkeypatch.setattr(TorchRoute, "convolve", full)
+
+@pytest.fixture
+def output_folder(comfyui, tmp_path, monkeypatch):
+    monkeypatch.setattr("folder_paths.output_directory", str(tmp_path / "output"))
+    return tmp_path / "output"
+
+
+def test_out_of_memory_hands_over_to_stock(host_vae, output_folder, monkeypatch, caplog):
+    monkeypatch.setattr(TorchRoute, "convolve", run_out_of_memory)
     assert torch.equal(run(host_vae), stock(host_vae))
     assert "Handing over" in tacit_warnings(caplog)[-1]
+    assert not output_folder.exists()
 
 
-def test_frames_that_ram_cannot_hold_are_refused_and_not_handed_to_stock(host_vae, engine_calls, monkeypatch):
+def test_when_nothing_fits_each_latent_is_saved_and_the_error_names_it(host_vae, output_folder, monkeypatch):
+    import nodes
+
+    monkeypatch.setattr(TorchRoute, "convolve", run_out_of_memory)
+    monkeypatch.setattr("comfy.ldm.wan.vae.WanVAE.decode", run_out_of_memory)
+    latents = {"latents/Tacit_00001_.latent": LATENT, "latents/Tacit_00002_.latent": LATENT.transpose(3, 4)}
+    for name, latent in latents.items():
+        with pytest.raises(OutOfMemoryError, match=f"needs .* GiB.*{re.escape(str(output_folder / name))}"):
+            run(host_vae, latent)
+    for name, latent in latents.items():
+        assert torch.equal(load_latent(output_folder / name), latent)
+        assert torch.equal(nodes.LoadLatent().load(f"{name} [output]")[0]["samples"], latent)
+
+
+def test_frames_that_ram_cannot_hold_are_refused_at_once(host_vae, output_folder, engine_calls, monkeypatch):
     monkeypatch.setattr("comfyui_tacit.vae.memory._free_host_bytes", lambda: 1000)
     monkeypatch.delattr("comfy.ldm.wan.vae.WanVAE.decode")
-    with pytest.raises(OutOfMemoryError, match=r"of RAM.*tacit decode"):
+    with pytest.raises(OutOfMemoryError, match=r"of RAM.*tacit decode.*saved as .*Tacit_00001_\.latent"):
         run(host_vae)
     assert not engine_calls
+
+
+def test_a_latent_that_cannot_be_saved_does_not_hide_the_cause(host_vae, output_folder, monkeypatch):
+    monkeypatch.setattr("comfyui_tacit.vae.memory._free_host_bytes", lambda: 1000)
+    output_folder.touch()
+    with pytest.raises(OutOfMemoryError, match=r"of RAM.*could not be saved"):
+        run(host_vae)
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ class Job:
         Pixels are clamped to 0..1, or without `unit_range` left as the network gives them, in about -1..1.
         """
         self._model, self._route_name, self._unit_range = model, route, unit_range
-        self._latent = checked_latent(latent, model.description)
+        self.latent = checked_latent(latent, model.description)
         self._max_frames = MAX_FRAMES
         self._use_dtype(model.dtype)
 
@@ -51,13 +51,13 @@ class Job:
         self._make_plan()
 
     def _make_plan(self) -> None:
-        _, _, frames, height, width = self._latent.shape
+        _, _, frames, height, width = self.latent.shape
         self.plan = plan_decode(self._model.description, (frames, height, width), self.route, self._max_frames)
 
     @property
     def shape(self) -> tuple[int, int, int, int, int]:
         """(B, F, H, W, C) of the whole result."""
-        return (len(self._latent), *self.plan.output_shape)
+        return (len(self.latent), *self.plan.output_shape)
 
     @property
     def frame_count(self) -> int:
@@ -139,7 +139,7 @@ class Job:
 
     def _queued_chunks(self, first_item: int) -> Generator[Chunk, None, None]:
         packed = self._model.packed_for(self.route)
-        for item in self._latent[first_item:]:
+        for item in self.latent[first_item:]:
             for pixels in run_clip(self._model.description.stages, packed, self.route, self.plan, item):
                 total = pixels.sum()
                 yield Chunk(pixels.add_(1).mul_(0.5).clamp_(0, 1) if self._unit_range else pixels, total)
@@ -165,7 +165,7 @@ class Job:
         if wider is None:
             raise DecodeError(
                 f"The decoder overflowed {dtype_name(narrow)}. The latent's values reach "
-                f"{self._latent.abs().max():.3g}, where about 10 is usual. Check the sampler and the VAE file."
+                f"{self.latent.abs().max():.3g}, where about 10 is usual. Check the sampler and the VAE file."
             )
         warn(f"The decoder overflowed {dtype_name(narrow)}, so the decode is redone in {dtype_name(wider)}.")
         self._use_dtype(wider)

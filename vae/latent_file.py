@@ -1,9 +1,12 @@
-"""Reads saved latents."""
+"""Reads and writes saved latents."""
 
 import os
+from pathlib import Path
 
+import safetensors.torch
 import torch
 
+from ..atomic import replacing
 from ..errors import InputError
 from .tensor_file import TensorFile
 
@@ -28,3 +31,10 @@ def load_latent(path: str | os.PathLike[str]) -> torch.Tensor:
     if keys == [_LATENT_KEY] and _VERSION_MARKER not in file.shapes:
         return latent.float() * (1 / _UNMARKED_SCALE)
     return latent.float()
+
+
+def save_latent(latent: torch.Tensor, path: Path) -> None:
+    """Write a `.latent` that both `load_latent` and ComfyUI's LoadLatent read."""
+    tensors = {_LATENT_KEY: latent.detach().cpu().contiguous(), _VERSION_MARKER: torch.empty(0)}
+    with replacing(path) as scratch:
+        scratch.write_bytes(safetensors.torch.save(tensors))
