@@ -69,9 +69,12 @@ class _Accelerated:
         return _with_class(self, self.stock_class)
 
     def decode(self, samples_in: Any, vae_options: dict[str, Any] | None = None) -> torch.Tensor:
+        stock = self.without_tacit()
+        # Another node's wrapper around this method has run already, and would call it again without end.
+        stock.__dict__.pop("decode", None)
         if _needs_stock(samples_in, vae_options):
-            return self.without_tacit().decode(samples_in, vae_options or {})
-        return decode(self, samples_in, self.tacit_route)
+            return stock.decode(samples_in, vae_options or {})
+        return decode(stock, samples_in, self.tacit_route)
 
     def _network(self) -> torch.nn.Module:
         stock = self.without_tacit()

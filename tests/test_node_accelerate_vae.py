@@ -66,6 +66,15 @@ def test_copies_and_repeats_decode_alike(host_vae, caplog):
     assert not tacit_warnings(caplog)
 
 
+@pytest.mark.parametrize("decode", [stock_node, tacit_node])
+@torch.inference_mode()
+def test_another_node_can_wrap_the_copys_decode(host_vae, decode):
+    accelerated = run(host_vae)
+    inner = accelerated.decode
+    accelerated.decode = lambda latent: 1 - inner(latent)
+    assert torch.equal(decode(accelerated), 1 - tacit_node(host_vae))
+
+
 @torch.inference_mode()
 def test_encode_keeps_working(host_vae):
     pixels = torch.rand(5, 16, 24, 3, generator=torch.Generator().manual_seed(0))
