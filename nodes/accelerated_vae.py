@@ -38,7 +38,7 @@ def _decode_as_network(vae: host.VAE, route: str, latent: torch.Tensor, *args: A
         return vae.first_stage_model.decode(latent, *args, **kwargs)
     job = Job(model, latent, route, unit_range=False)
     try:
-        return job.collect(latent.device, progress=lambda *_: host.raise_if_cancelled()).movedim(-1, 1)
+        return job.collect(latent.device, latent.dtype, lambda *_: host.raise_if_cancelled()).movedim(-1, 1)
     except OutOfMemoryError as error:
         # Callers at this level recover from torch's own error only.
         raise torch.cuda.OutOfMemoryError(str(error)) from None

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS
+from comfyui_tacit.benchmarks.rivals import comfyui_vae
 from comfyui_tacit.errors import RouteError
 
 from support.checks import assert_same_pixels, tacit_warnings
-from support.models import latent_of
+from support.models import CPU, latent_of, whole_wan21
 
 Node = NODE_CLASS_MAPPINGS["TacitAccelerateVAE"]
 LATENT = latent_of(3, 10, 12)
@@ -81,6 +82,13 @@ def test_encode_keeps_working(host_vae):
     latent = run(host_vae).encode(pixels)
     assert latent.shape == (1, 16, 2, 2, 3)
     assert torch.equal(latent, host_vae.encode(pixels))
+
+
+@torch.inference_mode()
+def test_the_network_can_encode_what_it_decoded_in_bf16(comfyui):
+    network = run(comfyui_vae(whole_wan21(), CPU, torch.bfloat16)).first_stage_model
+    latent = latent_of(1, 2, 3).bfloat16()
+    assert network.encode(network.decode(latent)).shape == latent.shape
 
 
 def test_the_input_is_left_as_it_was(host_vae):
