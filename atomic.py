@@ -8,7 +8,9 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path beside `path`. It takes `path`'s place only if the block succeeds."""
+    """Yield an absolute scratch path beside `path`. It takes `path`'s place only if the block succeeds."""
+    # A link stays a link, and FFmpeg cannot take a folder such as "take:1" for a protocol.
+    path = path.resolve()
     scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         yield scratch

@@ -1,6 +1,8 @@
 """Frames written as video, pictures or a tensor."""
 
+import os
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
@@ -92,6 +94,21 @@ def test_a_failed_run_leaves_the_earlier_output_and_nothing_else(tmp_path, suffi
     with pytest.raises(KeyboardInterrupt):
         destination.write(interrupted(), (1, 5, 24, 40, 3), Fraction(16))
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows allows no colon in a name")
+def test_a_colon_in_a_relative_path_is_no_protocol(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(Destination(Path("2025-01-31T12:30", "a.mp4")))
+    assert (tmp_path / "2025-01-31T12:30" / "a.mp4").stat().st_size
+
+
+@pytest.mark.skipif(os.name == "nt", reason="links need privileges on Windows")
+def test_output_goes_through_a_link(tmp_path):
+    (tmp_path / "real").write_text("earlier")
+    (tmp_path / "link.safetensors").symlink_to("real")
+    frames = write(Destination(tmp_path / "link.safetensors"))
+    assert torch.equal(load_file(tmp_path / "real")["frames"], frames[None])
 
 
 def test_what_cannot_be_written_is_refused_beforehand(tmp_path):
