@@ -119,3 +119,5 @@ def test_what_cannot_be_written_is_refused_beforehand(tmp_path):
         Destination(tmp_path / "a.mp4").check((1, 1, 8, 8, 12))
     with pytest.raises(InputError, match="16383"):
         Destination(tmp_path / "a.webp").check((1, 1, 8, 16384, 3))
+    with pytest.raises(InputError, match="16384"):
+        Destination(tmp_path / "a.mp4").check((1, 1, 16392, 8, 3))

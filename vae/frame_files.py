@@ -20,7 +20,7 @@ Chunks = Iterable[torch.Tensor]
 """(f, H, W, C) fp32 in 0..1 on the CPU."""
 
 _BT709, _LIMITED_RANGE = 1, 1  # FFmpeg's numbers for the colour tags
-_WEBP_MAX_SIDE = 16383
+_MAX_SIDES = {".mp4": 16384, ".webp": 16383}
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ class Destination:
         *_, height, width, channels = shape
         if self._suffix != _TENSOR_SUFFIX and channels not in (1, 3, 4):
             raise InputError(f"This VAE gives {channels} channels, which no picture holds. Write a .safetensors file.")
-        if self._suffix == ".webp" and max(height, width) > _WEBP_MAX_SIDE:
-            raise InputError(f"WebP holds at most {_WEBP_MAX_SIDE} pixels a side, not {width}x{height}. Write PNGs.")
+        if max(height, width) > (limit := _MAX_SIDES.get(self._suffix, math.inf)):
+            raise InputError(f"{self._suffix} holds at most {limit} pixels a side, not {width}x{height}. Write PNGs.")
         if self.png_stem is None and self.path.is_dir():
             raise InputError(f"Cannot write {self.path}: a folder has that name. Choose another.")
         folder = self.path.parent if self.png_stem is None else self.path
