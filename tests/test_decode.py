@@ -1,6 +1,9 @@
 """The engine on the CPU, against diffusers in fp32."""
 
+import contextlib
+import copy
 import gc
+import itertools
 import weakref
 
 import pytest
@@ -13,7 +16,7 @@ from comfyui_tacit.benchmarks.seeded import seeded_wan21
 from comfyui_tacit.errors import DecodeError, InputError, OutOfMemoryError, RouteError
 from comfyui_tacit.kernels.card import Card
 from comfyui_tacit.kernels.conv_torch import TorchRoute
-from comfyui_tacit.vae import devices
+from comfyui_tacit.vae import devices, memory
 from comfyui_tacit.vae.job import Job
 
 from support.checks import assert_same_pixels, tacit_warnings
@@ -185,13 +188,85 @@ def test_damaged_weights_are_named(weights):
         Decoder(model_of(damaged)).decode(latent_of(1, 2, 2))
 
 
-def test_out_of_memory_says_how_much_is_needed(decoder, monkeypatch):
-    def full(*args):
-        raise torch.cuda.OutOfMemoryError
+def fail_convolutions(monkeypatch, error, when):
+    """Raise `error` wherever `when(number of the call, frames)` holds."""
+    convolve, calls = TorchRoute.convolve, itertools.count()
 
-    monkeypatch.setattr(TorchRoute, "convolve", full)
-    with pytest.raises(OutOfMemoryError, match=r"needs \d+\.\d GiB"):
-        decoder.decode(latent_of(1, 2, 2))
+    def failing(route, layer, packed, history, frames, residuals):
+        if when(next(calls), frames):
+            raise copy.copy(error)
+        return convolve(route, layer, packed, history, frames, residuals)
+
+    monkeypatch.setattr(TorchRoute, "convolve", failing)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.cuda.OutOfMemoryError(),
+        RuntimeError("CUDA error: out of memory"),
+        RuntimeError("MPS backend out of memory (MPS allocated: 8.9 GB)"),
+        RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 1024 bytes."),
+    ],
+    ids=["cuda", "pinned", "mps", "cpu"],
+)
+def test_out_of_memory_is_redone_a_frame_at_a_time_with_the_same_pixels(decoder, monkeypatch, caplog, error):
+    latent = latent_of(5, 2, 3)
+    expected = decoder.decode(latent)
+    fail_convolutions(monkeypatch, error, lambda _, frames: len(frames) > 1)
+    assert torch.equal(decoder.decode(latent), expected)
+    [warning] = tacit_warnings(caplog)
+    assert "one frame at a time" in warning
+
+
+def test_a_late_retry_neither_repeats_nor_loses_a_frame_and_can_be_cancelled(weights, monkeypatch, engine_calls):
+    model, latent, reports = model_of(weights), latent_of(10, 1, 2, batch=2), []
+    expected = Job(model, latent).collect(CPU)
+    last_call = len(engine_calls) - 1
+    fail_convolutions(monkeypatch, torch.cuda.OutOfMemoryError(), lambda call, _: call == last_call)
+    engine_calls.clear()
+    chunks = list(Job(model, latent).stream(CPU, lambda *_: reports.append(len(engine_calls))))
+    assert all(len(chunk) for chunk in chunks)
+    assert torch.equal(torch.cat(chunks), expected.flatten(0, 1))
+    assert max(b - a for a, b in itertools.pairwise(reports)) < 2 * len(model.description.layers)
+
+
+def test_when_nothing_fits_it_says_how_much_is_needed_and_holds_nothing(decoder, live_frames, monkeypatch):
+    fail_convolutions(monkeypatch, torch.cuda.OutOfMemoryError(), lambda call, _: call >= 20)
+    with pytest.raises(OutOfMemoryError, match=r"needs \d+\.\d GiB") as held:
+        decoder.decode(latent_of(3, 2, 2))
+    assert held.tb is not None
+    assert live_frames.peak
+    assert not live_frames
+
+
+GIB = 2**30
+MEMINFO = f"MemTotal: {64 * 2**20} kB\nMemAvailable: {{}} kB\nSwapFree: {{}} kB\nHugePages_Total: 0\n".format
+PLENTY = {"meminfo": MEMINFO(60 * 2**20, 0)}
+MACHINES = {
+    "plenty": (PLENTY | {"memory.max": "max\n"}, True),
+    "ram in use": ({"meminfo": MEMINFO(100, 0)}, False),
+    "swap": ({"meminfo": MEMINFO(100, 100)}, True),
+    "full container": (PLENTY | {"memory.max": f"{GIB}\n", "memory.stat": f"anon {GIB - 1000}\n"}, False),
+    "container full of cache": (PLENTY | {"memory.max": f"{GIB}\n", "memory.stat": f"anon 9\nfile {GIB}\n"}, True),
+    "cgroup v1": (PLENTY | {"memory/memory.limit_in_bytes": "9000\n", "memory/memory.stat": "total_rss 9\n"}, False),
+    "not linux": ({}, True),
+}
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_frames_that_ram_cannot_hold_are_refused_at_once(decoder, engine_calls, monkeypatch, tmp_path, machine):
+    files, fits = MACHINES[machine]
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(memory, "_MEMINFO", tmp_path / "meminfo")
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    latent = latent_of(3, 4, 6)  # 162 KiB of frames
+    with contextlib.nullcontext() if fits else pytest.raises(OutOfMemoryError, match=r"of RAM.*tacit decode"):
+        decoder.decode(latent)
+    assert bool(engine_calls) == fits
+    assert next(decoder.stream(latent)).numel()
 
 
 def test_a_forced_route_does_not_fall_back(decoder):

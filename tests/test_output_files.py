@@ -1,6 +1,8 @@
 """Frames written as video, pictures or a tensor."""
 
+import os
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
@@ -94,6 +96,21 @@ def test_a_failed_run_leaves_the_earlier_output_and_nothing_else(tmp_path, suffi
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows allows no colon in a name")
+def test_a_colon_in_a_relative_path_is_no_protocol(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(Destination(Path("2025-01-31T12:30", "a.mp4")))
+    assert (tmp_path / "2025-01-31T12:30" / "a.mp4").stat().st_size
+
+
+@pytest.mark.skipif(os.name == "nt", reason="links need privileges on Windows")
+def test_output_goes_through_a_link(tmp_path):
+    (tmp_path / "real").write_text("earlier")
+    (tmp_path / "link.safetensors").symlink_to("real")
+    frames = write(Destination(tmp_path / "link.safetensors"))
+    assert torch.equal(load_file(tmp_path / "real")["frames"], frames[None])
+
+
 def test_what_cannot_be_written_is_refused_beforehand(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match="Cannot write in"):
@@ -102,3 +119,5 @@ def test_what_cannot_be_written_is_refused_beforehand(tmp_path):
         Destination(tmp_path / "a.mp4").check((1, 1, 8, 8, 12))
     with pytest.raises(InputError, match="16383"):
         Destination(tmp_path / "a.webp").check((1, 1, 8, 16384, 3))
+    with pytest.raises(InputError, match="16384"):
+        Destination(tmp_path / "a.mp4").check((1, 1, 16392, 8, 3))
