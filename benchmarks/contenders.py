@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..kernels.routes import open_route
 from ..nodes import TacitVAEDecode
 from ..vae.decoder import Decoder
 from ..vae.families import recognise
@@ -49,6 +50,9 @@ def available_contenders(weights: rivals.Weights, device: torch.device, with_com
         Contender("Tacit", "GPU", lambda: tacit(device)),
         Contender("Tacit, route torch", "host", lambda: tacit("cpu", "torch")),
     ]
+    if open_route("auto", device, DTYPE, []).name == "sm90":
+        # What most other cards run.
+        contenders.append(Contender("Tacit, route sm80", "host", lambda: tacit("cpu", "sm80")))
     if with_comfyui:
         contenders += [
             Contender("Tacit node in ComfyUI", "host", tacit_node),

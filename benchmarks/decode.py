@@ -3,23 +3,18 @@
 import collections
 import importlib.metadata
 import importlib.util
-import json
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from ..atomic import replacing
-from ..errors import InputError, OutOfMemoryError
 from ..kernels.routes import open_route
 from ..vae import wan21
-from ..vae.devices import choose_device
 from . import rivals
 from .contenders import DTYPE, Contender, available_contenders, tacit_decoder
 from .first_decode import first_decode_rows
-from .measure import empty_the_gpu, error_against, median_seconds, peaks, seconds_of
-from .report import Row, markdown_table
+from .measure import empty_the_gpu, error_against, measured_row, median_seconds, peaks, seconds_of
+from .report import Report, Row
 from .seeded import seeded_latent, seeded_wan21
 
 Size = tuple[int, int, int]
@@ -32,14 +27,6 @@ _CLIP_RUNS, _STILL_RUNS = 3, 9
 
 def _label(size: Size) -> str:
     return "x".join(map(str, size))
-
-
-def _row(labels: Row, measure: Callable[..., Row], *args: object) -> Row:
-    empty_the_gpu()
-    try:
-        return {**labels, **measure(*args)}
-    except (torch.cuda.OutOfMemoryError, OutOfMemoryError):
-        return {**labels, "note": "out of memory"}
 
 
 def _speed(contender: Contender, size: Size, device: torch.device) -> Row:
@@ -71,7 +58,7 @@ def _error_rows(
     except torch.cuda.OutOfMemoryError:
         return [{"size": _label(size), "note": "the fp32 reference ran out of memory; try a smaller --size"}]
     return [
-        _row({"size": _label(size), "decoder": contender.name}, _error, contender, latent, reference)
+        measured_row({"size": _label(size), "decoder": contender.name}, _error, contender, latent, reference)
         for contender in contenders
         if contender.frames_on == "host"
     ]
@@ -82,11 +69,7 @@ def _setup_row(device: torch.device, comfyui: Path | None) -> Row:
         return importlib.metadata.version(package) if importlib.util.find_spec(package) else "not installed"
 
     return {
-        "card": torch.cuda.get_device_name(device),
-        "CPU cores": os.cpu_count(),
         "route": open_route("auto", device, DTYPE, wan21.describe().layers).name,
-        "torch": str(torch.__version__),
-        "cuDNN": torch.backends.cudnn.version(),
         "ComfyUI": rivals.import_comfyui(comfyui) if comfyui else "none given (--comfyui)",
         "diffusers": version("diffusers"),
         "fastvae": version("fastvae"),
@@ -95,32 +78,22 @@ def _setup_row(device: torch.device, comfyui: Path | None) -> Row:
 
 @torch.inference_mode()
 def run(sizes: Sequence[Size] | None, comfyui: Path | None, json_path: Path | None) -> None:
-    if not torch.cuda.is_available():
-        raise InputError("The benchmark needs a CUDA GPU, and torch sees none. Check the driver and torch's build.")
-    if json_path and (json_path.is_dir() or not json_path.parent.is_dir()):
-        raise InputError(f"Cannot write {json_path}: name a file in a folder that exists.")
-    sizes, device, weights = sizes or _SIZES, choose_device("cuda"), seeded_wan21()
-    results: dict[str, Sequence[Row]] = {}
-
-    def report(title: str, rows: Sequence[Row]) -> None:
-        print(f"\n{title}\n\n{markdown_table(rows)}", flush=True)
-        results[title] = rows
-        if json_path:
-            with replacing(json_path) as scratch:
-                scratch.write_text(json.dumps(results, indent=2), encoding="utf-8")
-
-    report("Setup", [_setup_row(device, comfyui)])
+    report = Report(json_path)
+    sizes, device, weights = sizes or _SIZES, report.device, seeded_wan21()
+    report.add("Setup", [{**report.machine(), **_setup_row(device, comfyui)}])
     contenders = available_contenders(weights, device, with_comfyui=comfyui is not None)
     for size in sizes:
-        rows = [_row({"decoder": c.name, "frames on": c.frames_on}, _speed, c, size, device) for c in contenders]
-        report(f"Decode {_label(size)}", rows)
+        rows = [
+            measured_row({"decoder": c.name, "frames on": c.frames_on}, _speed, c, size, device) for c in contenders
+        ]
+        report.add(f"Decode {_label(size)}", rows)
 
     # Three more frames round ten times 4n+1 up to a length that a latent can have.
     clips = [(width, height, n) for width, height, frames in sizes if frames > 1 for n in (frames, 10 * frames + 3)]
     if clips:
-        rows = [_row({"size": _label(size)}, _streamed, weights, size, device) for size in clips]
-        report("Decoder.stream to the host, and ten times the frames", rows)
+        rows = [measured_row({"size": _label(size)}, _streamed, weights, size, device) for size in clips]
+        report.add("Decoder.stream to the host, and ten times the frames", rows)
     if importlib.util.find_spec("diffusers"):
-        report("Error against diffusers in fp32", _error_rows(contenders, weights, sizes[0], device))
+        report.add("Error against diffusers in fp32", _error_rows(contenders, weights, sizes[0], device))
     empty_the_gpu()
-    report("First decode of a process, 832x480x17", first_decode_rows())
+    report.add("First decode of a process, 832x480x17", first_decode_rows())

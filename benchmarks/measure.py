@@ -1,16 +1,21 @@
 """Time, memory and error, measured the same way for every contender."""
 
+import collections
 import gc
+import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
 
+from ..errors import OutOfMemoryError
+from .report import Row
 from .rivals import unload_comfyui_models
 
 GIB = 2**30
+_TURNS, _TURN_SECONDS = 5, 0.02
 
 
 class Error(NamedTuple):
@@ -56,3 +61,32 @@ def peaks() -> dict[str, float]:
         "peak GiB": torch.cuda.max_memory_allocated() / GIB,
         "reserved GiB": torch.cuda.max_memory_reserved() / GIB,
     }
+
+
+def measured_row(labels: Row, measure: Callable[..., Row], *args: object) -> Row:
+    empty_the_gpu()
+    try:
+        return {**labels, **measure(*args)}
+    except (torch.cuda.OutOfMemoryError, OutOfMemoryError):
+        return {**labels, "note": "out of memory"}
+
+
+def interleaved_ms(runs: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """Median milliseconds of back-to-back calls. The rivals take turns, so that a card that heats up slows all alike."""
+
+    def seconds_each(run: Callable[[], object], calls: int) -> float:
+        return seconds_of(lambda: collections.deque((run() for _ in range(calls)), maxlen=0)) / calls
+
+    for run in runs.values():
+        run()
+    calls = {name: math.ceil(_TURN_SECONDS / seconds_each(run, 1)) for name, run in runs.items()}
+    turns = [{name: seconds_each(run, calls[name]) for name, run in runs.items()} for _ in range(_TURNS)]
+    return {name: 1000 * statistics.median(turn[name] for turn in turns) for name in runs}
+
+
+def extra_mib(run: Callable[[], torch.Tensor]) -> float:
+    """The peak of one call, beyond what was there before and its result."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    result = run()
+    return (torch.cuda.max_memory_allocated() - before - result.nbytes) / 2**20
