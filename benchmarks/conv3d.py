@@ -25,6 +25,8 @@ _LLAMA_SHAPES = (
 _WAN_LAYERS, _WAN_FRAMES = ((96, 832, 480), (192, 416, 240), (384, 208, 120)), 4
 _SPEED_UPS = ("speed-up", "speed-up, last")
 
+_Operands = tuple[torch.Tensor, torch.Tensor]
+
 
 class _Case(NamedTuple):
     label: str
@@ -56,12 +58,13 @@ def _noise(shape: tuple[int, ...], dtype: torch.dtype, scale: float = 1) -> torc
     return torch.randn(shape, dtype=dtype, device="cuda").mul_(scale)
 
 
-def _operands(x_shape: tuple[int, ...], weight_shape: tuple[int, ...], dtype: torch.dtype) -> list[torch.Tensor]:
-    return [_noise(x_shape, dtype), _noise(weight_shape, dtype, torch.Size(weight_shape[1:]).numel() ** -0.5)]
+def _operands(x_shape: tuple[int, ...], weight_shape: tuple[int, ...], dtype: torch.dtype) -> _Operands:
+    return _noise(x_shape, dtype), _noise(weight_shape, dtype, torch.Size(weight_shape[1:]).numel() ** -0.5)
 
 
-def _channels_last(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [tensor.movedim(1, -1).contiguous().movedim(-1, 1) for tensor in tensors]
+def _channels_last(operands: _Operands) -> _Operands:
+    x, weight = (tensor.movedim(1, -1).contiguous().movedim(-1, 1) for tensor in operands)
+    return x, weight
 
 
 def _cudnn(x: torch.Tensor, weight: torch.Tensor, padding: Any, autotuned: bool) -> torch.Tensor:
@@ -138,7 +141,7 @@ def _wan_row(name: str, device: torch.device, dtype: torch.dtype, channels: int,
 
 
 def _wan_rows(device: torch.device) -> list[Row]:
-    rows = []
+    rows: list[Row] = []
     for name, route in KERNEL_ROUTES.items():
         dtype = route.dtypes[0]
         labels = {"route": name, "dtype": str(dtype).removeprefix("torch.")}

@@ -72,7 +72,7 @@ def measured_row(labels: Row, measure: Callable[..., Row], *args: object) -> Row
 
 
 def interleaved_ms(runs: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-    """Median milliseconds of back-to-back calls. The rivals take turns, so that a card that heats up slows all alike."""
+    """Median milliseconds of back-to-back calls. Rivals take turns, so that a card that heats up slows all alike."""
 
     def seconds_each(run: Callable[[], object], calls: int) -> float:
         return seconds_of(lambda: collections.deque((run() for _ in range(calls)), maxlen=0)) / calls
