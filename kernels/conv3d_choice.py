@@ -1,12 +1,39 @@
-"""When `auto` leaves a convolution to cuDNN. `tacit bench conv3d` measures both sides of each rule."""
+"""When `auto` leaves a convolution to cuDNN. `tacit bench conv3d` measures both sides of these rules."""
+
+import math
 
 import torch
 
 from .card import Card
+from .frames import round_up
 from .problem import Problem
+
+# With less than this for each multiprocessor, the card finishes before the host has packed and launched.
+_LEAST_FLOPS_16_BIT, _LEAST_FLOPS_FP32 = 5e8, 5e7
+_MOST_TAPS_OF_A_PLANE = 9
+# cuDNN is itself slow on groups.
+_LEAST_FILL, _LEAST_FILL_WITH_GROUPS = 0.8, 0.25
+
+
+def _fill(problem: Problem, square: int) -> float:
+    """About what share of the tiles' work is not padding."""
+    sides = (
+        (problem.in_channels, 32),
+        (problem.out_channels, 32),
+        (problem.y.output, square),
+        (problem.x.output, square),
+    )
+    return math.prod(count / round_up(count, unit) for count, unit in sides)
 
 
 def why_torch_is_faster(problem: Problem, card: Card, dtype: torch.dtype) -> str | None:
-    if min(problem.in_channels, problem.out_channels) < 8 and problem.groups > 1:
-        return "its groups are too narrow to fill a tile"
+    on_sm90 = card.capability == (9, 0) and dtype != torch.float32 and problem.padding_mode == "zeros"
+    if problem.flops < card.multiprocessors * (_LEAST_FLOPS_FP32 if dtype == torch.float32 else _LEAST_FLOPS_16_BIT):
+        return "it is too small to repay packing the weights"
+    if problem.kernel_taps <= _MOST_TAPS_OF_A_PLANE:
+        return "cuDNN is faster on pointwise and 2-D kernels"
+    if _fill(problem, 8 if on_sm90 else 16) < (_LEAST_FILL if problem.groups == 1 else _LEAST_FILL_WITH_GROUPS):
+        return "its frames or channels would leave too much of each tile empty"
+    if problem.patch_taps == 1 and not on_sm90:
+        return "the kernels reuse a patch of input only for 3x3 taps without stride or dilation"
     return None

@@ -11,8 +11,6 @@ MAX_TIME_TAPS, MAX_FRAME_SPLIT = 3, 2
 """Limits for frames that come as a list, since each takes a place in the kernel's argument."""
 MAX_INPUTS, MAX_OUTPUTS = MAX_FRAMES + MAX_TIME_TAPS - 1, MAX_FRAMES * MAX_FRAME_SPLIT
 
-_WEIGHTS_THAT_STAY_IN_L2 = 8_000_000
-
 
 def fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
@@ -23,8 +21,8 @@ class Geometry(ctypes.Structure):
         *fields(ctypes.c_int64, "item_stride frame_stride channel_stride"),
         ("pixel_stride", ctypes.c_int),
         *fields(ctypes.c_int * len(Axis._fields), "time y x"),
-        *fields(ctypes.c_int, "items groups phases in_runs k_blocks out_channels channel_tiles"),
-        *fields(ctypes.c_int, "band listed padding_mode silu"),
+        *fields(ctypes.c_int, "groups phases in_runs k_blocks out_channels channel_tiles"),
+        *fields(ctypes.c_int, "listed padding_mode silu"),
     )
 
 
@@ -50,14 +48,6 @@ def tile_defines(tile: Tile, params: type[ctypes.Structure]) -> dict[str, int]:
     }
 
 
-def _band(problem: Problem, tile: Tile) -> int:
-    """Weight tiles that run side by side share their input, but their weights have to stay in L2 together."""
-    # Groups share no input.
-    tiles = tile.weight_tiles(problem) // problem.groups
-    most = min(tiles, max(1, _WEIGHTS_THAT_STAY_IN_L2 // tile.weights_in_tile(problem)))
-    return next(band for band in range(most, 0, -1) if tiles % band == 0)
-
-
 @functools.lru_cache(maxsize=1024)
 def geometry_of(problem: Problem, tile: Tile, strides: tuple[int, int, int, int], listed: bool, silu: bool) -> Geometry:
     """`strides` are the output's, by item, frame, channel and pixel."""
@@ -66,14 +56,12 @@ def geometry_of(problem: Problem, tile: Tile, strides: tuple[int, int, int, int]
         time=tuple(problem.time),
         y=tuple(problem.y),
         x=tuple(problem.x),
-        items=problem.items,
         groups=problem.groups,
         phases=problem.phases,
         in_runs=ceil_div(problem.in_channels, RUN),
         k_blocks=tile.k_blocks(problem),
         out_channels=problem.out_channels,
         channel_tiles=tile.channel_tiles(problem),
-        band=_band(problem, tile),
         listed=listed,
         padding_mode=PADDING_MODES.index(problem.padding_mode),
         silu=silu,

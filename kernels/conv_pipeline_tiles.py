@@ -48,5 +48,5 @@ def _fitting_tile(pipeline: Pipeline, channels: int, taps: int, storage: Storage
 
 
 SM80 = Pipeline(shapes=((4, 32), (4, 16)), slot_bytes=16)
-SM75 = Pipeline(shapes=((3, 16), (2, 16)), slot_bytes=16)
+SM75 = Pipeline(shapes=((2, 16),), slot_bytes=16)
 SIMT = Pipeline(shapes=((2, 8),), slot_bytes=32)

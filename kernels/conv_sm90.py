@@ -9,7 +9,7 @@ from ..errors import UnsuitedRouteError
 from .card import Card
 from .compiler import Variant
 from .conv_params import MAX_INPUTS, ProblemParams, tile_defines
-from .conv_sm90_tiles import HOPPER_SHARED_BYTES, choose_tile, ring_stages
+from .conv_sm90_tiles import HOPPER_SHARED_BYTES, block_count, choose_tile, ring_stages
 from .frames import RUN, round_up
 from .kernel_route import KernelRoute
 from .launch import load_kernel
@@ -97,5 +97,5 @@ class Sm90Route(KernelRoute):
         clip = _boxed_clip(problem, tile, params.geometry.listed)
         maps = tuple(tensor_map_of(tensor.data_ptr(), clip) for tensor in inputs)
         kernel = load_kernel(self.variant(tile), self.device)
-        # One block for each multiprocessor, and each loops over its share of the tiles.
-        kernel.launch((self.card.multiprocessors, 1), _THREADS, _Params(maps, params, tile.count(problem)))
+        blocks = block_count(problem, tile, self.card)
+        kernel.launch((blocks, 1), _THREADS, _Params(maps, params, tile.count(problem)))

@@ -1,6 +1,7 @@
 """Which tile the Hopper convolution uses, and how its rings share the card's shared memory."""
 
 from ..errors import UnsuitedRouteError
+from .card import Card
 from .frames import round_up
 from .problem import Problem, Storage, Tile, cheapest_channels
 
@@ -11,6 +12,7 @@ _BLOCK_K, _TILE_HEIGHT = 32, 16
 _TILE_WIDTHS = {32: 32, 64: 32, 96: 32, 128: 24, 160: 16, 192: 16}
 _NARROW_CHANNELS, _NARROW_WIDTH = 8, 32
 _MAX_STRIDE = 4
+_MULTIPLY_ADDS_OF_A_LONG_TILE = 3e8  # about 0.1 ms
 _ROW_BYTES = _BLOCK_K * 2
 _ALIGNMENT = 1024
 _ALIGNMENT_AND_BARRIER_BYTES = 2048
@@ -24,6 +26,15 @@ def ring_stages(tile: Tile) -> tuple[int, int]:
     room = HOPPER_SHARED_BYTES - _ALIGNMENT_AND_BARRIER_BYTES
     patches = max(_MIN_PATCH_STAGES, room // (patch_bytes + tile.taps * tap_row_bytes))
     return patches, min(_MAX_WEIGHT_STAGES, (room - patches * patch_bytes) // tap_row_bytes)
+
+
+def block_count(problem: Problem, tile: Tile, card: Card) -> int:
+    """Short tiles go to blocks that stay, and load the next while they store the last.
+
+    Long ones get a block each. Tiles at an edge are quicker, and the card's own scheduler then evens that out.
+    """
+    is_long = tile.width * tile.height * tile.weights_in_tile(problem) >= _MULTIPLY_ADDS_OF_A_LONG_TILE
+    return tile.count(problem) if is_long else card.multiprocessors
 
 
 def choose_tile(problem: Problem) -> Tile:

@@ -118,6 +118,7 @@ class Tile:
         return places * problem.items * problem.time.output * self.weight_tiles(problem)
 
 
+@functools.cache
 def cheapest_channels(out_channels: int, choices: tuple[int, ...]) -> int:
     """The tile width that wastes least. Each tile loads the input anew, which costs about as much as 16 channels."""
     return min(choices, key=lambda channels: ceil_div(out_channels, channels) * (channels + 16))

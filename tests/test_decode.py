@@ -19,8 +19,9 @@ from comfyui_tacit.kernels.conv_torch import TorchRoute
 from comfyui_tacit.vae import devices, memory
 from comfyui_tacit.vae.job import Job
 
-from support.checks import assert_same_pixels, tacit_warnings
+from support.checks import assert_same_pixels, on_route, poisoned_allocations, tacit_warnings
 from support.models import CPU, latent_of, model_of, overflowing_fp16
+from support.routes import CPU_WAYS
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +113,19 @@ def test_bf16_is_no_further_from_fp32_than_stock(weights):
     stock = torch.nn.Module.to(diffusers_vae(weights), torch.bfloat16).decode(latent.bfloat16()).sample
     ours = error_against(reference, Decoder(model_of(weights, dtype=torch.bfloat16)).decode(latent))
     assert ours.whole <= error_against(reference, as_frames(stock)).whole
+
+
+@pytest.mark.parametrize("way", CPU_WAYS[1:], indirect=True)
+def test_the_emulated_kernels_decode(weights, way):
+    latent = latent_of(2, 1, 3)
+    with on_route(way.name), poisoned_allocations():
+        frames = Decoder(model_of(weights, dtype=way.dtype)).decode(latent, route=way.name)
+    reference = reference_frames(weights, latent)
+    if way.dtype == torch.float32:
+        assert_same_pixels(frames, reference)
+    else:
+        stock = torch.nn.Module.to(diffusers_vae(weights), way.dtype).decode(latent.to(way.dtype)).sample
+        assert error_against(reference, frames).whole <= error_against(reference, as_frames(stock)).whole
 
 
 def test_memory_does_not_grow_with_the_clip_and_stays_within_the_plan(weights, live_frames):
@@ -270,7 +284,7 @@ def test_frames_that_ram_cannot_hold_are_refused_at_once(decoder, engine_calls, 
 
 
 def test_a_forced_route_does_not_fall_back(decoder):
-    with pytest.raises(RouteError, match="Hopper"):
+    with pytest.raises(RouteError, match="NVIDIA card"):
         decoder.decode(latent_of(1, 2, 2), route="sm90")
 
 

@@ -45,10 +45,9 @@ struct Geometry {
   i64 item_stride, frame_stride, channel_stride;  // of the output, in elements
   int pixel_stride;
   Axis time, y, x;
-  int items, groups;
+  int groups;
   int phases;         // pixel parities when upsampling, else output frames to an input frame
   int in_runs, k_blocks, out_channels, channel_tiles;  // to a group
-  int band;           // weight tiles that run side by side; it divides their number
   int listed;         // 1 if each frame has its own address, 0 if all follow the first
   PaddingMode padding_mode;
   int silu;
@@ -85,13 +84,13 @@ struct Tile {
       index = rest;
       return digit;
     };
-    weight_tile = take(g.band);
+    weight_tile = take(g.groups * g.phases * g.channel_tiles);
     frame = take(g.time.output);
     x = take(ceil_div(g.x.output, TILE_WIDTH)) * TILE_WIDTH;
     y = take(ceil_div(g.y.output, TILE_HEIGHT)) * TILE_HEIGHT;
-    item = take(g.items);
-    index = weight_tile += index * g.band;
+    item = index;
 
+    index = weight_tile;
     channel = take(g.channel_tiles) * TILE_CHANNELS;
     const int phase = take(g.phases);
     group = index;

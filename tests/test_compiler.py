@@ -1,8 +1,6 @@
-"""Compiling the kernels, and their disk cache. None of it needs a GPU."""
+"""The compiler and its disk cache. None of it needs a GPU."""
 
 import dataclasses
-import itertools
-import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,63 +9,14 @@ import torch
 
 from comfyui_tacit.errors import RouteError
 from comfyui_tacit.kernels import compiler
+from comfyui_tacit.kernels.card import Card
 from comfyui_tacit.kernels.channel_norm import norm_variant
-from comfyui_tacit.kernels.conv import ConvLayer
-from comfyui_tacit.kernels.conv_sm90 import variants_for
-from comfyui_tacit.kernels.conv_sm90_tiles import choose_tile
+from comfyui_tacit.kernels.target import Target
 
 from support.checks import tacit_warnings
 
-SMALL = norm_variant("sm_90a", torch.bfloat16)
+SMALL = norm_variant(Target("sm_90a", torch.bfloat16, False))
 ELF = b"\x7fELF"
-
-
-def every_variant():
-    shapes = [{"space_taps": 1}, {"space_taps": 3}, {"space_taps": 3, "upsample": True}]
-    layers = [
-        ConvLayer(32, channels, 1, float_output=float_output, **shape)
-        for channels, shape, float_output in itertools.product(range(1, 800), shapes, (False, True))
-    ]
-    return sorted(variants_for(layers, torch.bfloat16) | variants_for(layers, torch.float16), key=repr)
-
-
-@pytest.fixture(scope="module")
-def reports():
-    variants = every_variant()
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(variants, pool.map(compiler.run_nvrtc, variants), strict=True))
-
-
-@pytest.mark.parametrize(
-    "variant", every_variant(), ids=lambda v: "-".join([v.name, *(str(x) for _, x in v.defines[:5])])
-)
-def test_every_kernel_compiles_to_fast_code(reports, variant):
-    cubin, report = reports[variant]
-    assert cubin.startswith(ELF)
-    # ptxas warns when it runs wgmma one at a time or ignores the register split.
-    assert "Performance Loss" not in report
-    assert "warning" not in report
-    # A few addresses spill between tiles; spilled sums would show as hundreds of bytes.
-    assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 32
-
-
-def test_sources_need_no_toolkit_header():
-    for path in compiler.SOURCE_FOLDER.iterdir():
-        assert "#include <" not in path.read_text(encoding="utf-8")
-
-
-@pytest.mark.parametrize(
-    ("layer", "reason"),
-    [
-        (ConvLayer(8, 8, 1, 5), "1x5x5"),
-        (ConvLayer(8, 8, 4, 3), "4x3x3"),
-        (ConvLayer(8, 8, 3, 1, frame_split=4), "at most 2"),
-        (ConvLayer(8, 8, 1, 1, upsample=True), "upsampling"),
-    ],
-)
-def test_a_layer_without_a_tile_is_refused_with_the_reason(layer, reason):
-    with pytest.raises(RouteError, match=reason):
-        choose_tile(layer)
 
 
 @pytest.fixture
@@ -114,8 +63,8 @@ def test_an_unwritable_cache_only_warns(compilations, caplog):
 def test_the_key_covers_all_that_shapes_the_code(monkeypatch):
     variants = [
         SMALL,
-        norm_variant("sm_90a", torch.float16),
-        norm_variant("sm_80", torch.bfloat16),
+        norm_variant(Target("sm_90a", torch.float16, False)),
+        norm_variant(Target("sm_80", torch.bfloat16, False)),
         dataclasses.replace(SMALL, generated_headers=(("numerics.cuh", ""),)),
     ]
     paths = {compiler.cache_path(variant) for variant in variants}
@@ -134,3 +83,24 @@ def test_without_cupy_the_error_gives_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy.cuda", None)
     with pytest.raises(RouteError, match=r"-m pip install cupy-cuda1\dx"):
         compiler.compile_all([SMALL])
+
+
+@pytest.mark.parametrize(
+    ("card", "architecture"),
+    [
+        (Card("RTX 3060", (8, 6), 28), "sm_86"),
+        (Card("a card newer than NVRTC", (12, 0), 170), "compute_90"),
+        (Card("AMD Radeon RX 7900 XT [ZLUDA]", (8, 8), 42), "compute_75"),
+    ],
+)
+def test_a_card_gets_its_own_machine_code_or_else_ptx(monkeypatch, card, architecture):
+    monkeypatch.setattr(compiler.cupy_cuda().nvrtc, "getSupportedArchs", lambda: (75, 80, 86, 89, 90))
+    assert compiler.architecture_for(card) == architecture
+    code, _ = compiler.run_nvrtc(norm_variant(Target(architecture, torch.float32, True)))
+    assert code.startswith(ELF) if architecture.startswith("sm_") else b".entry channel_norm" in code
+
+
+def test_a_card_older_than_nvrtc_is_sent_to_cuda_12(monkeypatch):
+    monkeypatch.setattr(compiler.cupy_cuda().nvrtc, "getSupportedArchs", lambda: (75, 80))
+    with pytest.raises(RouteError, match=r"GTX 1080.*CUDA 12 build of torch"):
+        compiler.architecture_for(Card("GTX 1080", (6, 1), 20))

@@ -1,4 +1,4 @@
-"""Whole decodes on the Hopper kernels, against diffusers in fp32."""
+"""Whole decodes on the kernels, against diffusers in fp32."""
 
 import contextlib
 import gc
@@ -18,9 +18,11 @@ from comfyui_tacit.vae.job import Job
 
 from support.checks import on_route, poisoned_allocations, tacit_warnings
 from support.models import CPU, latent_of, model_of, overflowing_fp16
+from support.routes import GPU, GPU_WAYS, ONE_GPU_WAY_EACH, Way, opened
 
-pytestmark = pytest.mark.gpu("sm90")
-GPU = torch.device("cuda", 0)
+pytestmark = pytest.mark.gpu("sm80")
+# What `auto` takes in bf16.
+BEST = "sm90" if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0) else "sm80"
 
 
 @pytest.fixture(scope="module")
@@ -39,9 +41,11 @@ def allocated():
     return torch.cuda.memory_allocated()
 
 
-def assert_no_worse_than_stock(weights, latent, dtype, route="sm90"):
-    with on_route(route), poisoned_allocations():
-        frames = Decoder(model_of(weights, GPU, dtype)).decode(latent, route=route)
+def assert_no_worse_than_stock(weights, latent, way):
+    dtype = way.dtype
+    opened(way, [])
+    with on_route(way.name), poisoned_allocations():
+        frames = Decoder(model_of(weights, GPU, dtype)).decode(latent, route=way.name)
     # With one pixel to a frame, diffusers' strides make torch's fused attention raise.
     with sdpa_kernel(SDPBackend.MATH) if latent.shape[-2:] == (1, 1) else contextlib.nullcontext():
         reference = rivals.reference_frames(weights, latent.to(GPU)).cpu()
@@ -49,29 +53,35 @@ def assert_no_worse_than_stock(weights, latent, dtype, route="sm90"):
         stock = error_against(reference, rivals.as_frames(stock_vae.decode(latent.to(GPU, dtype)).sample))
     ours = error_against(reference, frames)
     assert frames.shape == reference.shape
+    if dtype == torch.float32:
+        # The reference is this stock decode without TF32, so only rounding separates the two.
+        assert ours.worst_pixel <= 1e-4
     assert ours.whole <= stock.whole
     assert ours.worst_frame <= stock.worst_frame
     # The largest of many random errors varies too much to compare exactly.
     assert ours.worst_pixel <= 1.5 * stock.worst_pixel
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("way", GPU_WAYS, indirect=True)
 @pytest.mark.parametrize("size", [(1, 17, 45), (2, 1, 1), (3, 2, 3), (4, 45, 17), (11, 3, 17)], ids=str)
-def test_no_further_from_fp32_than_stock(full_weights, size, dtype):
-    assert_no_worse_than_stock(full_weights, latent_of(*size), dtype)
+def test_no_further_from_fp32_than_stock(full_weights, size, way):
+    assert_no_worse_than_stock(full_weights, latent_of(*size), way)
 
 
 def test_route_torch_is_no_further_from_fp32_than_stock(full_weights):
-    assert_no_worse_than_stock(full_weights, latent_of(3, 17, 22), torch.bfloat16, route="torch")
+    assert_no_worse_than_stock(full_weights, latent_of(3, 17, 22), Way("torch", GPU, torch.bfloat16))
 
 
 @pytest.mark.parametrize(("width", "image_channels"), [(12, 3), (24, 4), (96, 4)])
-def test_narrow_and_rgba_variants(width, image_channels):
-    assert_no_worse_than_stock(seeded_wan21(width, image_channels), latent_of(3, 9, 13), torch.bfloat16)
+@pytest.mark.parametrize("way", ONE_GPU_WAY_EACH, indirect=True)
+def test_narrow_and_rgba_variants(way, width, image_channels):
+    assert_no_worse_than_stock(seeded_wan21(width, image_channels), latent_of(3, 9, 13), way)
 
 
 def test_auto_takes_the_kernel_and_calls_no_torch_convolution(decoder):
-    with on_route("sm90"), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    # The self-test convolves on the CPU.
+    decoder.decode(latent_of(1, 1, 1))
+    with on_route(BEST), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         decoder.decode(latent_of(2, 5, 7))
     operations = {event.key for event in profile.key_averages()}
     assert "aten::scaled_dot_product_attention" in operations
@@ -80,12 +90,21 @@ def test_auto_takes_the_kernel_and_calls_no_torch_convolution(decoder):
 
 def test_same_bits_however_the_frames_are_asked_for(decoder):
     latent = latent_of(9, 17, 23, batch=2)
-    with on_route("sm90"):
+    with on_route(BEST):
         frames = decoder.decode(latent)
     assert torch.equal(decoder.decode(latent.to(GPU), output_device="cuda").cpu(), frames)
     assert torch.equal(torch.cat(list(decoder.stream(latent)), dim=1), frames.flatten(0, 1)[None])
     assert torch.equal(decoder.decode(latent[1:]), frames[1:])
     assert torch.equal(decoder.decode(latent[:, :, :3]), frames[:, :9])
+
+
+@pytest.mark.parametrize("way", ONE_GPU_WAY_EACH, indirect=True)
+def test_same_bits_one_frame_at_a_time(full_weights, way, monkeypatch):
+    decoder, latent = Decoder(model_of(full_weights, GPU, way.dtype)), latent_of(6, 9, 13)
+    expected = decoder.decode(latent, route=way.name)
+    monkeypatch.setattr("comfyui_tacit.vae.job.MAX_FRAMES", 1)
+    with on_route(way.name):
+        assert torch.equal(decoder.decode(latent, route=way.name), expected)
 
 
 def test_on_another_thread_and_stream(decoder):
@@ -95,7 +114,7 @@ def test_on_another_thread_and_stream(decoder):
         with torch.cuda.stream(torch.cuda.Stream()):
             results.append(decoder.decode(latent))
 
-    with on_route("sm90"):
+    with on_route(BEST):
         threads = [threading.Thread(target=decode) for _ in range(2)]
         for thread in threads:
             thread.start()
@@ -107,21 +126,21 @@ def test_on_another_thread_and_stream(decoder):
 def test_a_new_resolution_compiles_nothing(decoder):
     decoder.decode(latent_of(2, 4, 4))
     kernels = cubin_of.cache_info().currsize
-    with on_route("sm90"):
+    with on_route(BEST):
         decoder.decode(latent_of(5, 37, 29))
     assert cubin_of.cache_info().currsize == kernels
 
 
 def test_fp16_overflow_is_redone_in_bf16(full_weights, caplog):
     weights, latent = overflowing_fp16(full_weights), latent_of(3, 5, 7)
-    with on_route("sm90"):
+    with on_route(BEST):
         frames = Decoder(model_of(weights, GPU, torch.float16)).decode(latent)
     [warning] = tacit_warnings(caplog)
     assert "redone in bf16" in warning
     assert error_against(rivals.reference_frames(weights, latent.to(GPU)), frames).worst_frame < 0.03
 
 
-@pytest.mark.parametrize("route", ["sm90", "torch"])
+@pytest.mark.parametrize("route", [BEST, "torch"])
 @pytest.mark.parametrize("size", [(1, 166, 166), (9, 60, 104), (30, 20, 32)], ids=str)
 def test_the_memory_request_covers_the_peak(full_weights, size, route):
     job = Job(model_of(full_weights, GPU, torch.bfloat16), latent_of(*size), route)
@@ -135,7 +154,7 @@ def test_the_memory_request_covers_the_peak(full_weights, size, route):
 
 def test_cancelling_frees_the_memory(full_weights):
     model, latent = model_of(full_weights, GPU, torch.bfloat16), latent_of(9, 30, 52)
-    with on_route("sm90"):
+    with on_route(BEST):
         expected = Job(model, latent).collect(CPU)
     before = allocated()
 
@@ -157,7 +176,7 @@ def test_out_of_memory_says_how_much_is_needed_and_frees_it(decoder):
     total = torch.cuda.get_device_properties(GPU).total_memory
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**30) / total)
     try:
-        with on_route("sm90"), pytest.raises(OutOfMemoryError, match=r"needs \d+\.\d GiB"):
+        with on_route(BEST), pytest.raises(OutOfMemoryError, match=r"needs \d+\.\d GiB"):
             decoder.decode(latent_of(5, 90, 160))
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
@@ -169,7 +188,7 @@ def test_out_of_memory_says_how_much_is_needed_and_frees_it(decoder):
 def test_the_last_frame_of_a_result_past_2_to_the_32_elements(decoder):
     # Beyond the decoder's reach in time, a latent that repeats gives frames that repeat.
     period = latent_of(8, 90, 160)
-    with on_route("sm90"):
+    with on_route(BEST):
         frames = decoder.decode(period.repeat(1, 1, 49, 1, 1), output_device="cuda")
     assert frames.numel() > 2**32
     assert torch.equal(frames[0, -32:], frames[0, -32 * 41 : -32 * 40])

@@ -1,0 +1,138 @@
+"""Every kernel compiles for every card that its route serves, and fits there. None of it needs a GPU."""
+
+import itertools
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from comfyui_tacit.errors import UnsuitedRouteError
+from comfyui_tacit.kernels import compiler
+from comfyui_tacit.kernels.card import Card
+from comfyui_tacit.kernels.channel_norm import norm_variant
+from comfyui_tacit.kernels.channels_last import channels_last_variant
+from comfyui_tacit.kernels.pack_weights import pack_variant
+from comfyui_tacit.kernels.problem import Axis, Problem, Storage
+from comfyui_tacit.kernels.routes import KERNEL_ROUTES
+
+from support.nvrtc import compile_with
+from support.routes import GPU
+
+# The most shared memory that a block may have, in KiB, from NVIDIA's table of compute capabilities.
+CARDS = {
+    Card("RTX 2060", (7, 5), 30): 64,
+    Card("A100", (8, 0), 108): 163,
+    Card("RTX 3060", (8, 6), 28): 99,
+    Card("RTX 4090", (8, 9), 128): 99,
+    Card("H100", (9, 0), 132): 227,
+    Card("B200", (10, 0), 148): 227,
+    Card("RTX 5090", (12, 0), 170): 99,
+}
+# (taps to a side, upsampling, storage): all that the engine's layers and conv3d can ask for.
+KINDS = [
+    *((taps, False, storage) for taps in (1, 3) for storage in (Storage.RUNS, Storage.ELEMENTS)),
+    (2, True, Storage.RUNS),
+    *((taps, taps == 2, Storage.FLOATS) for taps in (1, 2, 3)),
+]
+
+
+def every_tile(route):
+    tiles = set()
+    for (taps, upsample, storage), channels in itertools.product(KINDS, range(1, 800)):
+        axis = Axis(64, 64, taps)
+        tiles.add(route.choose_tile(Problem(axis, axis, axis, 32, channels, storage=storage, upsample=upsample)))
+    return sorted(tiles, key=repr)
+
+
+def helpers_of(route):
+    return [variant(route.target) for variant in (norm_variant, pack_variant, channels_last_variant)]
+
+
+def routes_of(name, card):
+    try:
+        return [KERNEL_ROUTES[name](card, GPU, dtype) for dtype in KERNEL_ROUTES[name].dtypes]
+    except UnsuitedRouteError:
+        return []
+
+
+def variants_of(routes):
+    """Every tile. The dtypes take turns, as they change only conversions; TACIT_TEST_EVERY_VARIANT tries them all."""
+    variants = [variant for route in routes for variant in helpers_of(route)]
+    for index, tile in enumerate(every_tile(routes[0])):
+        chosen = routes if os.environ.get("TACIT_TEST_EVERY_VARIANT") else [routes[index % len(routes)]]
+        variants += [route.variant(tile) for route in chosen]
+    return variants
+
+
+def on_all_cores(work, items):
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return zip(items, list(pool.map(work, items)), strict=True)
+
+
+SERVED = [(name, card) for name in KERNEL_ROUTES for card in CARDS if routes_of(name, card)]
+
+
+def test_which_cards_each_route_serves():
+    served = {name: [card.capability for route, card in SERVED if route == name] for name in KERNEL_ROUTES}
+    every = [card.capability for card in CARDS]
+    assert served == {"sm90": [(9, 0)], "sm80": every[1:], "sm75": every, "simt": every}
+
+
+@pytest.mark.parametrize(("name", "card"), SERVED, ids=lambda value: getattr(value, "name", value))
+def test_every_kernel_compiles_to_fast_code_that_fits(name, card):
+    own_limit = {"sm80": 99, "sm75": 64, "simt": 48}.get(name, CARDS[card])
+    for variant, (cubin, report) in on_all_cores(compiler.run_nvrtc, variants_of(routes_of(name, card))):
+        assert variant.architecture.rstrip("a") == "sm_{}{}".format(*card.capability)
+        assert cubin.startswith(b"\x7fELF"), variant
+        assert variant.shared_bytes <= min(CARDS[card], own_limit) * 1024, variant
+        # Static shared memory would come on top. ptxas warns when it runs wgmma one at a time.
+        assert not re.search("smem|Performance Loss|warning", report), report
+        # A few addresses spill; spilled sums, or a copy of the argument, would show as hundreds of bytes.
+        assert int(re.search(r"(\d+) bytes stack frame", report)[1]) <= 64, (variant.options, report)
+
+
+@pytest.fixture(scope="module")
+def cuda12_nvrtc():
+    folder = Path(os.environ.get("NVRTC12_DIR") or Path(__file__).parents[1] / ".venv" / "nvrtc12")
+    libraries = [*folder.rglob("libnvrtc.so.12"), *folder.rglob("nvrtc64_120_0.dll")]
+    if not libraries:
+        pytest.fail(f"No CUDA 12 NVRTC in {folder}. Run `make test`, or set NVRTC12_DIR.", pytrace=False)
+    return libraries[0]
+
+
+def test_simt_compiles_for_gtx_10_and_needs_nothing_that_zluda_lacks(cuda12_nvrtc, monkeypatch):
+    # The installed NVRTC may be too new to know the card.
+    monkeypatch.setattr(compiler.cupy_cuda().nvrtc, "getSupportedArchs", lambda: (61,))
+    variants = variants_of(routes_of("simt", Card("GTX 1080", (6, 1), 20)))
+    for variant, (cubin, ptx) in on_all_cores(lambda variant: compile_with(cuda12_nvrtc, variant), variants):
+        assert cubin.startswith(b"\x7fELF")
+        assert ".target sm_61" in ptx
+        assert not re.search(r"mma\.|ldmatrix|cp\.async|bf16|tanh", ptx), variant
+        assert variant.shared_bytes <= 48 * 1024
+
+
+def test_sm75_needs_no_async_copy():
+    [route] = routes_of("sm75", Card("a card newer than NVRTC", (99, 0), 1))
+    ptx, _ = compiler.run_nvrtc(route.variant(every_tile(route)[0]))
+    assert b"mma.sync.aligned.m16n8k8" in ptx
+    assert not re.search(rb"cp\.async|m16n8k16", ptx)
+
+
+def test_sources_need_no_toolkit_header():
+    for path in compiler.SOURCE_FOLDER.iterdir():
+        assert "#include <" not in path.read_text(encoding="utf-8")
+
+
+def test_tiles_follow_the_cards_shared_memory():
+    axis = Axis(64, 64, 3)
+    depths = {
+        card.name: KERNEL_ROUTES["sm80"](card, GPU, torch.bfloat16)
+        .choose_tile(Problem(axis, axis, axis, 96, 96))
+        .block_k
+        for card in CARDS
+        if card.name in ("A100", "RTX 4090")
+    }
+    assert depths == {"A100": 32, "RTX 4090": 16}
