@@ -23,17 +23,19 @@ lint: .venv/installed-dev
 	folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && ln -s "$(CURDIR)" "$$folder/comfyui_tacit" && cd "$$folder" \
 		&& "$(BIN)/mypy" --config-file comfyui_tacit/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" -p comfyui_tacit
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml install.py
 	$(PYTHON) -m venv .venv
 	$(PIP) install -e .
-	$(PIP) install -e ".[cuda$$("$(BIN)/python" -I -c 'import torch; print((torch.version.cuda or "12")[:2])')]"
+	"$(BIN)/python" install.py
 	touch $@
 
 .venv/installed-dev: .venv/installed
 	$(PIP) install -e ".[dev]"
 	touch $@
 
+# The tests compile every kernel, which needs CuPy and NVRTC even where torch has no CUDA.
 .venv/installed-host: .venv/installed-dev
+	"$(BIN)/python" install.py --fallback-cuda 12
 	test -f "$(COMFYUI_DIR)/main.py" || $(MAKE) .venv/ComfyUI
 	grep -v -e '^comfyui-' "$(COMFYUI_DIR)/requirements.txt" > .venv/host-requirements.txt
 	$(PIP) install -r .venv/host-requirements.txt
