@@ -1,12 +1,41 @@
 """Fast implicit conv3d VAE decoding, as a ComfyUI node pack and as a library."""
 
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
 from .errors import TacitError
-from .nodes import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
-from .nodes.warm_up import start_warm_up as _start_warm_up
-from .vae.decoder import Decoder, load_vae
+
+if TYPE_CHECKING:
+    from .nodes import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
+    from .vae.decoder import Decoder, load_vae
 
 WEB_DIRECTORY = "nodes/web"
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "WEB_DIRECTORY", "Decoder", "TacitError", "load_vae"]
 
-_start_warm_up()
+# These need torch. They are imported on first use, so that `tacit doctor` starts where torch does not.
+_MODULE_OF = {
+    "NODE_CLASS_MAPPINGS": ".nodes",
+    "NODE_DISPLAY_NAME_MAPPINGS": ".nodes",
+    "Decoder": ".vae.decoder",
+    "load_vae": ".vae.decoder",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return getattr(importlib.import_module(_MODULE_OF[name], __name__), name)
+    except AttributeError as error:  # `hasattr` and `from ... import` would take it for a missing name.
+        raise ImportError(f"Cannot import {name}: {error}") from error
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+# Inside ComfyUI the nodes are imported at once, so that any error reaches its log.
+if "comfy" in sys.modules:
+    importlib.import_module(".nodes.warm_up", __name__).start_warm_up()

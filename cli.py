@@ -1,160 +1,63 @@
-"""The `tacit` command."""
+"""The `tacit` command: picks a sub-command, and turns its errors into one line and an exit status."""
 
 import argparse
+import importlib
 import logging
-import os
-import re
 import signal
 import sys
-import time
 import traceback
 from collections.abc import Sequence
-from fractions import Fraction
-from pathlib import Path
-
-import torch
-from tqdm import tqdm
-from tqdm.contrib.logging import logging_redirect_tqdm
+from types import ModuleType
 
 from .errors import InputError, RouteError, TacitError
-from .kernels.routes import ROUTE_NAMES
-from .vae.checkpoint import load_model
-from .vae.devices import DTYPES
-from .vae.frame_files import FILE_SUFFIXES, Destination
-from .vae.job import Job
-from .vae.latent_file import load_latent
-from .vae.model import Model
 
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
-_MIN_FPS, _MAX_FPS = Fraction(1, 100), 1000
+_COMMANDS = {
+    "decode": "decode saved latents to video or pictures",
+    "bench": "measure this GPU beside the rivals that are installed",
+}
 
 
-def _frame_rate(text: str) -> Fraction:
+def _import_command(name: str) -> ModuleType:
     try:
-        fps = Fraction(text).limit_denominator(1001)
-    except (ValueError, ZeroDivisionError):
-        fps = Fraction(0)
-    if not _MIN_FPS <= fps <= _MAX_FPS:
-        raise argparse.ArgumentTypeError(f"{text!r} is no frame rate from 0.01 to 1000, such as 16 or 30000/1001")
-    return fps
+        return importlib.import_module(f".commands.{name}", __package__)
+    except Exception as error:  # A broken torch fails in many ways.
+        raise TacitError(f"Cannot start ({type(error).__name__}: {error}). `tacit doctor` gives the fix.") from error
 
 
-def _clip_size(text: str) -> tuple[int, int, int]:
-    match = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", text)
-    width, height, frames = map(int, match.groups()) if match else (0, 0, 0)
-    if width % 8 or height % 8 or frames % 4 != 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not WIDTHxHEIGHTxFRAMES with sides of 8n and 4n+1 frames")
-    return width, height, frames
-
-
-def _parser() -> argparse.ArgumentParser:
+def _parse(words: Sequence[str]) -> argparse.Namespace:
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument("--verbose", action="store_true", default=argparse.SUPPRESS, help="show tracebacks")
     parser = argparse.ArgumentParser("tacit", description="Fast video VAE decoding.", parents=[common])
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    decode = commands.add_parser("decode", parents=[common], help="decode saved latents to video or pictures")
-    decode.set_defaults(run=_decode)
-    decode.add_argument("latents", nargs="+", type=Path, metavar="LATENT", help="a .latent or single-tensor file")
-    decode.add_argument("--vae", required=True, metavar="FILE", help="a Wan 2.1 or Qwen-Image VAE")
-    decode.add_argument(
-        "-o", "--output", required=True, metavar="OUT",
-        help=f"a file ({', '.join(FILE_SUFFIXES)}) or a folder for PNGs; several latents give OUT-<latent name> each",
-    )  # fmt: skip
-    decode.add_argument("--fps", type=_frame_rate, default=Fraction(16), metavar="N", help="default: 16")
-    decode.add_argument("--route", choices=ROUTE_NAMES, default="auto", help="default: the fastest that works")
-    decode.add_argument("--device", help="such as cuda:1 or cpu; default: the GPU if there is one")
-    decode.add_argument("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on the CPU")
-
-    bench = commands.add_parser("bench", parents=[common], help="measure this GPU beside the rivals that are installed")
-    bench.set_defaults(run=_bench)
-    bench.add_argument("suite", nargs="?", choices=["decode"], default="decode")
-    bench.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
-    bench.add_argument(
-        "--size", type=_clip_size, action="append", metavar="WxHxF",
-        help="may be repeated; default: 832x480x81, 1280x720x81 and 1328x1328x1",
-    )  # fmt: skip
-    bench.add_argument(
-        "--comfyui", type=Path, default=os.environ.get("COMFYUI_DIR") or None, metavar="DIR",
-        help="the ComfyUI checkout to compare with; default: $COMFYUI_DIR",
-    )  # fmt: skip
-    return parser
-
-
-def _destinations(output: str, latents: Sequence[Path]) -> list[Destination]:
-    path = Path(output).expanduser()
-    if output.endswith(("/", os.sep)) or path.is_dir() or not path.suffix:
-        return [Destination(path, latent.stem) for latent in latents]
-    if path.suffix.lower() not in FILE_SUFFIXES:
-        raise InputError(
-            f"Cannot write {path.suffix} files. End the output in {', '.join(FILE_SUFFIXES)}, "
-            f"or in {os.sep} for a folder of PNGs."
-        )
-    if len(latents) == 1:
-        return [Destination(path)]
-    return [Destination(path.with_stem(f"{path.stem}-{latent.stem}")) for latent in latents]
-
-
-def _check_nothing_is_overwritten(destinations: Sequence[Destination], inputs: Sequence[Path]) -> None:
-    # Names that differ only in case are one file on Windows and macOS.
-    if len({str(destination).casefold() for destination in destinations}) < len(destinations):
-        raise InputError("Two latents have the same name, so one's output would replace the other's. Rename one.")
-    for destination in destinations:
-        if destination.path.is_file() and any(path.exists() and destination.path.samefile(path) for path in inputs):
-            raise InputError(f"The output {destination} is one of the inputs. Choose another name.")
-
-
-def _job_for(model: Model, path: Path, route: str) -> Job:
-    latent = load_latent(path)
-    try:
-        return Job(model, latent, route)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-
-
-def _write(job: Job, destination: Destination, fps: Fraction) -> None:
-    started = time.perf_counter()
-    with logging_redirect_tqdm(), tqdm(total=job.frame_count, unit="frame", desc=destination.path.name) as bar:
-
-        def show(done: int, total: int) -> None:
-            bar.update(done - bar.n)
-
-        destination.write(job.stream(torch.device("cpu"), show), job.shape, fps)
-    print(f"Wrote {destination} in {time.perf_counter() - started:.1f} s: {job}.")
-
-
-def _decode(args: argparse.Namespace) -> None:
-    destinations = _destinations(args.output, args.latents)
-    _check_nothing_is_overwritten(destinations, [Path(path).expanduser() for path in (*args.latents, args.vae)])
-    model = load_model(args.vae, args.device, DTYPES.get(args.dtype))
-    # Everything is checked before anything is decoded. Latents are read twice so that only one is in memory.
-    for path, destination in zip(args.latents, destinations, strict=True):
-        destination.check(_job_for(model, path, args.route).shape)
-    for path, destination in zip(args.latents, destinations, strict=True):
-        _write(_job_for(model, path, args.route), destination, args.fps)
-
-
-def _bench(args: argparse.Namespace) -> None:
-    from .benchmarks.decode import run
-
-    run(args.size, args.comfyui, args.json)
+    chosen = next((word for word in words if not word.startswith("-")), None)
+    for name, summary in _COMMANDS.items():
+        subparser = commands.add_parser(name, parents=[common], help=summary)
+        # The others stay unimported, so that the doctor does not depend on what they need.
+        if name == chosen:
+            command = _import_command(name)
+            command.add_arguments(subparser)
+            subparser.set_defaults(run=command.run)
+    return parser.parse_args(words)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    verbose = "--verbose" in words
     try:
-        args.run(args)
+        args = _parse(words)
+        verbose = getattr(args, "verbose", False)
+        return args.run(args)
     except KeyboardInterrupt:
         print("tacit: interrupted.", file=sys.stderr)
         return _INTERRUPTED
     except Exception as error:
-        if getattr(args, "verbose", False):
+        if verbose:
             traceback.print_exc()
         known = isinstance(error, TacitError | OSError)
         message = str(error) if known else f"{type(error).__name__}: {error} (--verbose shows where)"
         print(f"tacit: {message}", file=sys.stderr)
         return _BAD_INPUT if isinstance(error, InputError | RouteError) else _FAILED
-    return 0
 
 
 def console_script() -> None:

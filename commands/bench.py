@@ -1,0 +1,34 @@
+"""`tacit bench`."""
+
+import argparse
+import os
+import re
+from pathlib import Path
+
+
+def _clip_size(text: str) -> tuple[int, int, int]:
+    match = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", text)
+    width, height, frames = map(int, match.groups()) if match else (0, 0, 0)
+    if width % 8 or height % 8 or frames % 4 != 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not WIDTHxHEIGHTxFRAMES with sides of 8n and 4n+1 frames")
+    return width, height, frames
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("suite", nargs="?", choices=["decode"], default="decode")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    parser.add_argument(
+        "--size", type=_clip_size, action="append", metavar="WxHxF",
+        help="may be repeated; default: 832x480x81, 1280x720x81 and 1328x1328x1",
+    )  # fmt: skip
+    parser.add_argument(
+        "--comfyui", type=Path, default=os.environ.get("COMFYUI_DIR") or None, metavar="DIR",
+        help="the ComfyUI checkout to compare with; default: $COMFYUI_DIR",
+    )  # fmt: skip
+
+
+def run(args: argparse.Namespace) -> int:
+    from ..benchmarks import decode
+
+    decode.run(args.size, args.comfyui, args.json)
+    return 0

@@ -1,0 +1,100 @@
+"""`tacit decode`."""
+
+import argparse
+import os
+import time
+from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from ..errors import InputError
+from ..kernels.routes import ROUTE_NAMES
+from ..vae.checkpoint import load_model
+from ..vae.devices import DTYPES
+from ..vae.frame_files import FILE_SUFFIXES, Destination
+from ..vae.job import Job
+from ..vae.latent_file import load_latent
+from ..vae.model import Model
+
+_MIN_FPS, _MAX_FPS = Fraction(1, 100), 1000
+
+
+def _frame_rate(text: str) -> Fraction:
+    try:
+        fps = Fraction(text).limit_denominator(1001)
+    except (ValueError, ZeroDivisionError):
+        fps = Fraction(0)
+    if not _MIN_FPS <= fps <= _MAX_FPS:
+        raise argparse.ArgumentTypeError(f"{text!r} is no frame rate from 0.01 to 1000, such as 16 or 30000/1001")
+    return fps
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("latents", nargs="+", type=Path, metavar="LATENT", help="a .latent or single-tensor file")
+    parser.add_argument("--vae", required=True, metavar="FILE", help="a Wan 2.1 or Qwen-Image VAE")
+    parser.add_argument(
+        "-o", "--output", required=True, metavar="OUT",
+        help=f"a file ({', '.join(FILE_SUFFIXES)}) or a folder for PNGs; several latents give OUT-<latent name> each",
+    )  # fmt: skip
+    parser.add_argument("--fps", type=_frame_rate, default=Fraction(16), metavar="N", help="default: 16")
+    parser.add_argument("--route", choices=ROUTE_NAMES, default="auto", help="default: the fastest that works")
+    parser.add_argument("--device", help="such as cuda:1 or cpu; default: the GPU if there is one")
+    parser.add_argument("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on the CPU")
+
+
+def _destinations(output: str, latents: Sequence[Path]) -> list[Destination]:
+    path = Path(output).expanduser()
+    if output.endswith(("/", os.sep)) or path.is_dir() or not path.suffix:
+        return [Destination(path, latent.stem) for latent in latents]
+    if path.suffix.lower() not in FILE_SUFFIXES:
+        raise InputError(
+            f"Cannot write {path.suffix} files. End the output in {', '.join(FILE_SUFFIXES)}, "
+            f"or in {os.sep} for a folder of PNGs."
+        )
+    if len(latents) == 1:
+        return [Destination(path)]
+    return [Destination(path.with_stem(f"{path.stem}-{latent.stem}")) for latent in latents]
+
+
+def _check_nothing_is_overwritten(destinations: Sequence[Destination], inputs: Sequence[Path]) -> None:
+    # Names that differ only in case are one file on Windows and macOS.
+    if len({str(destination).casefold() for destination in destinations}) < len(destinations):
+        raise InputError("Two latents have the same name, so one's output would replace the other's. Rename one.")
+    for destination in destinations:
+        if destination.path.is_file() and any(path.exists() and destination.path.samefile(path) for path in inputs):
+            raise InputError(f"The output {destination} is one of the inputs. Choose another name.")
+
+
+def _job_for(model: Model, path: Path, route: str) -> Job:
+    latent = load_latent(path)
+    try:
+        return Job(model, latent, route)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _write(job: Job, destination: Destination, fps: Fraction) -> None:
+    started = time.perf_counter()
+    with logging_redirect_tqdm(), tqdm(total=job.frame_count, unit="frame", desc=destination.path.name) as bar:
+
+        def show(done: int, total: int) -> None:
+            bar.update(done - bar.n)
+
+        destination.write(job.stream(torch.device("cpu"), show), job.shape, fps)
+    print(f"Wrote {destination} in {time.perf_counter() - started:.1f} s: {job}.")
+
+
+def run(args: argparse.Namespace) -> int:
+    destinations = _destinations(args.output, args.latents)
+    _check_nothing_is_overwritten(destinations, [Path(path).expanduser() for path in (*args.latents, args.vae)])
+    model = load_model(args.vae, args.device, DTYPES.get(args.dtype))
+    # Everything is checked before anything is decoded. Latents are read twice so that only one is in memory.
+    for path, destination in zip(args.latents, destinations, strict=True):
+        destination.check(_job_for(model, path, args.route).shape)
+    for path, destination in zip(args.latents, destinations, strict=True):
+        _write(_job_for(model, path, args.route), destination, args.fps)
+    return 0
