@@ -38,7 +38,7 @@ def _decode_as_network(vae: host.VAE, route: str, latent: torch.Tensor, *args: A
         return vae.first_stage_model.decode(latent, *args, **kwargs)
     job = Job(model, latent, route, unit_range=False)
     try:
-        return job.collect(latent.device, progress=lambda *_: host.raise_if_cancelled()).movedim(-1, 1)
+        return job.collect(latent.device, latent.dtype, lambda *_: host.raise_if_cancelled()).movedim(-1, 1)
     except OutOfMemoryError as error:
         # Callers at this level recover from torch's own error only.
         raise torch.cuda.OutOfMemoryError(str(error)) from None
@@ -69,9 +69,12 @@ class _Accelerated:
         return _with_class(self, self.stock_class)
 
     def decode(self, samples_in: Any, vae_options: dict[str, Any] | None = None) -> torch.Tensor:
+        stock = self.without_tacit()
+        # Another node's wrapper around this method has run already, and would call it again without end.
+        stock.__dict__.pop("decode", None)
         if _needs_stock(samples_in, vae_options):
-            return self.without_tacit().decode(samples_in, vae_options or {})
-        return decode(self, samples_in, self.tacit_route)
+            return stock.decode(samples_in, vae_options or {})
+        return decode(stock, samples_in, self.tacit_route)
 
     def _network(self) -> torch.nn.Module:
         stock = self.without_tacit()
