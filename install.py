@@ -5,6 +5,7 @@ only the standard library, and the pack imports from it the commands that its me
 """
 
 import argparse
+import contextlib
 import importlib.metadata
 import importlib.util
 import os
@@ -43,9 +44,12 @@ def major(version: str) -> int:
 
 
 def _installed_packages() -> list[str]:
-    # What an interrupted pip leaves behind may have no name.
-    names = ((package.metadata or {}).get("Name") or "" for package in importlib.metadata.distributions())
-    return sorted({re.sub(r"[-_.]+", "-", name).lower() for name in names if name})
+    names = set()
+    for package in importlib.metadata.distributions():
+        # What an interrupted pip leaves behind has no name, and each Python reports that in its own way.
+        with contextlib.suppress(OSError, KeyError, TypeError, ValueError):
+            names.add(re.sub(r"[-_.]+", "-", package.name).lower())
+    return sorted(names)
 
 
 def installed_cupys() -> list[str]:

@@ -15,9 +15,10 @@ from .nvrtc_library import preload_nvrtc
 class CupyError(RouteError):
     """CuPy cannot be used until the user does what `fix` says."""
 
-    def __init__(self, cause: str, fix: str) -> None:
-        self.cause, self.fix = cause, f"{fix}, and restart"
-        super().__init__(f"{self.cause}. {self.fix}")
+    def __init__(self, cause: str, fix: str = "") -> None:
+        """The loader raises errors again from their text alone, which then holds the fix."""
+        self.cause, self.fix = cause, fix and f"{fix}, and restart"
+        super().__init__(f"{cause}. {self.fix}" if fix else cause)
 
 
 class NvrtcError(CupyError):

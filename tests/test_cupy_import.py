@@ -3,10 +3,14 @@
 import sys
 
 import pytest
+import torch
 
+from comfyui_tacit.errors import RouteError
 from comfyui_tacit.kernels import cupy_import
 from comfyui_tacit.kernels.nvrtc_library import find_nvrtc
+from comfyui_tacit.kernels.routes import open_route
 
+from support.emulator import emulating
 from support.sandbox import NVRTC_FILE, Sandbox
 
 LOAD_CUPY = """
@@ -85,6 +89,14 @@ def test_a_missing_driver_is_not_blamed_on_a_package(sandbox):
     failing = "class nvrtc:\n def getVersion(): raise RuntimeError('cudaErrorInsufficientDriver')"
     sandbox.add("cupy-cuda12x", "13.6.0", {"cupy/cuda.py": failing})
     assert "newest NVIDIA driver" in complaint(sandbox)
+
+
+def test_the_commands_reach_the_user_through_the_loader_every_time(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy.cuda", None)
+    with emulating():
+        for _ in range(2):
+            with pytest.raises(RouteError, match=r"sm80 cannot run: .* install cupy-cuda[^`]*`, and restart\. Route"):
+                open_route("sm80", torch.device("cpu"), torch.float16, [])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's loader")
