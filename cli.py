@@ -14,6 +14,7 @@ from .errors import InputError, RouteError, TacitError
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 _COMMANDS = {
     "decode": "decode saved latents to video or pictures",
+    "doctor": "say what works on this machine, what does not, and the fix",
     "bench": "measure this GPU beside the rivals that are installed",
 }
 

@@ -4,11 +4,22 @@ from ..kernels.routes import ROUTE_NAMES
 
 CATEGORY = "Tacit"
 
+TENSOR = "TENSOR"
+"""The type of a link that carries a bare torch tensor."""
+
+REPORT_TOOLTIP = "A description of what was done. Wire it to Preview as Text."
+
 ROUTE_INPUT = (
     list(ROUTE_NAMES),
     {
         "default": "auto",
-        "tooltip": "Leave on auto: it takes the fastest route that works on this machine. "
-        "sm90 forces the kernels for H100 and H200 cards, and torch forces plain PyTorch.",
+        "tooltip": "Leave on auto: it takes the fastest route that works on this machine. The others force a route, "
+        "and fail if it cannot run. sm90: H100 and H200. sm80: RTX 30, 40 and 50, A100, B200. sm75: RTX 20, in fp16. "
+        "simt: any NVIDIA card, without tensor cores. torch: plain PyTorch, on any device.",
     },
 )
+
+
+def always_changed() -> float:
+    """For IS_CHANGED. It must be a new NaN each time: the host takes `math.nan` for equal to itself."""
+    return float("nan")

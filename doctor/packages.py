@@ -1,0 +1,66 @@
+"""Checks of this Python and its packages, which need no torch."""
+
+import importlib
+import platform
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from .. import install
+from .advice import install_torch
+from .finding import Finding, gist
+
+_ROOT = Path(__file__).parents[1]
+_PACKAGE_OF = {"numpy": "numpy", "safetensors": "safetensors", "av": "av", "PIL.Image": "Pillow", "tqdm": "tqdm"}
+
+
+def _own_version() -> str | None:
+    project = _ROOT / "pyproject.toml"
+    match = re.search(r'^version = "(.+)"', project.read_text(encoding="utf-8"), re.M) if project.is_file() else None
+    return match[1] if match else install.version_of("comfyui-tacit")
+
+
+def check_python() -> Iterator[Finding]:
+    yield Finding("Tacit", "ok", f"{_own_version()} in {_ROOT}")
+    yield Finding("Python", "ok", f"{platform.python_version()} on {platform.platform()}, {sys.executable}")
+
+
+def check_libraries() -> Iterator[Finding]:
+    sound = []
+    for module, package in _PACKAGE_OF.items():
+        version = install.version_of(package)
+        try:
+            importlib.import_module(module)
+        except Exception as error:  # A damaged package fails in many ways.
+            commands = (
+                install.pip_commands([f"{package}=={version}"], uninstall=[package])
+                if version
+                else install.pip_commands([package])
+            )
+            yield Finding(package, "fault", f"cannot be imported: {gist(error)}", f"{install.as_advice(commands)}.")
+        else:
+            sound.append(f"{package} {version}")
+    if sound:
+        yield Finding("Libraries", "ok", ", ".join(sound))
+
+
+def check_torch_import() -> Finding | None:
+    """The fault, if there is one."""
+    try:
+        importlib.import_module("torch.cuda")
+    except Exception as error:  # A missing library is an OSError, an ImportError or a ValueError.
+        version = install.version_of("torch")
+        if version is None:
+            fix = f"Use the Python that runs ComfyUI. If this is the one: {install_torch('for this machine')}"
+        else:
+            fix = install_torch("afresh")
+            if sys.platform == "win32":
+                fix = f"If a DLL is not found, install Microsoft's Visual C++ Redistributable. Otherwise: {fix}"
+        return Finding("torch", "fault", f"{version or ''} cannot be imported: {gist(error)}".lstrip(), fix)
+    return None
+
+
+def list_cupys() -> Finding:
+    names = ", ".join(f"{name} {install.version_of(name)}" for name in install.installed_cupys())
+    return Finding("CuPy", "note", f"{names or 'not installed'}. It and the cards cannot be tested without torch")

@@ -1,0 +1,32 @@
+"""The TacitDoctor node."""
+
+from typing import Any
+
+from ..doctor.examination import examine
+from ..doctor.finding import as_text
+from ..log import logger
+from .inputs import CATEGORY, always_changed
+from .reports import with_report
+
+
+class TacitDoctor:
+    DESCRIPTION = "Tests the card, the driver, torch, CuPy and each of Tacit's routes, and gives a fix for each fault."
+    CATEGORY = CATEGORY
+    FUNCTION = "examine"
+    OUTPUT_NODE = True
+    RETURN_TYPES = ("STRING",)
+    RETURN_NAMES = ("report",)
+    OUTPUT_TOOLTIPS = ("Wire it to Preview as Text. It is also printed in the console.",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {}}
+
+    @classmethod
+    def IS_CHANGED(cls) -> float:
+        return always_changed()
+
+    def examine(self) -> dict[str, Any]:
+        report = as_text(list(examine()))
+        logger.info("[Tacit] The doctor's report:\n%s", report)
+        return with_report(report=report)
