@@ -60,7 +60,7 @@ def request_memory(device: torch.device, size: int) -> int:
 
 def new_output_path(prefix: str, suffix: str) -> Path:
     """A name that is not taken in the host's output folder, numbered as its own save nodes do."""
-    import folder_paths  # type: ignore[import-not-found]
+    import folder_paths
 
     folder, name, number, *_ = folder_paths.get_save_image_path(prefix, folder_paths.get_output_directory())
     return Path(folder, f"{name}_{number:05}_{suffix}")
@@ -83,3 +83,22 @@ def progress_bar(total: int) -> Progress:
         bar.update_absolute(done, total)
 
     return update
+
+
+def input_folder() -> Path:
+    import folder_paths
+
+    return Path(folder_paths.get_input_directory())
+
+
+def compute_device() -> torch.device:
+    from comfy import model_management
+
+    return model_management.get_torch_device()
+
+
+def intermediate_device() -> torch.device:
+    """Where results wait between nodes."""
+    from comfy import model_management
+
+    return model_management.intermediate_device()

@@ -1,4 +1,4 @@
-"""LoadLatent -> our nodes -> SaveImage in a real ComfyUI server, beside the stock node."""
+"""Graphs of our nodes in a real ComfyUI server. Decodes run beside the stock node."""
 
 import numpy as np
 import pytest
@@ -102,6 +102,32 @@ def test_same_pixels_as_stock_on_the_cpu(cpu_server, node_id):
 def test_an_error_reaches_the_user_with_its_cause(cpu_server):
     messages = dict(history_of(cpu_server, OURS["TacitVAEDecode"], "broken.latent")["status"]["messages"])
     assert "Look at the sampler" in messages["execution_error"]["exception_message"]
+
+
+def test_the_tensor_nodes_and_the_doctor_run_and_are_cached_only_while_nothing_changes(cpu_server):
+    graph = {
+        "x": node("TacitRandomTensor", shape="1x4x3x8x8", dtype="fp32"),
+        "weight": node("TacitLoadTensor", file="weight.safetensors"),
+        "conv": node("TacitConv3d", x=["x", 0], weight=["weight", 0], stride="1,2,2", padding="causal"),
+        "shown": node("PreviewAny", source=["conv", 1]),
+        "doctor": node("TacitDoctor"),
+    }
+
+    def run():
+        history = cpu_server.run(graph)
+        assert history["status"]["status_str"] == "success", cpu_server.log
+        return history["outputs"], set(dict(history["status"]["messages"])["execution_cached"]["nodes"])
+
+    save_file({"w": torch.ones(6, 4, 3, 3, 3)}, cpu_server.base / "input" / "weight.safetensors")
+    outputs, _ = run()
+    assert "-> 1x6x3x4x4 fp32\nroute: torch on cpu" in outputs["shown"]["text"][0]
+    assert outputs["doctor"]["text"][0].endswith("Nothing is at fault.")
+    assert run()[1] == set(graph) - {"doctor"}
+
+    save_file({"w": torch.ones(2, 4, 3, 3, 3)}, cpu_server.base / "input" / "weight.safetensors")
+    outputs, cached = run()
+    assert "-> 1x2x3x4x4 fp32" in outputs["shown"]["text"][0]
+    assert cached == {"x"}
 
 
 @pytest.mark.gpu("sm90")

@@ -1,0 +1,137 @@
+"""The TacitConv3d node."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from ..errors import InputError
+from ..kernels.conv3d import conv3d_with_report
+from ..vae.devices import choose_device
+from . import host
+from .inputs import CATEGORY, REPORT_TOOLTIP, ROUTE_INPUT, TENSOR
+from .reports import describe, with_report
+from .sizes import parse_padding, parse_per_axis
+
+Result = TypeVar("Result")
+
+
+def _check_operands(**operands: Any) -> None:
+    for name, operand in operands.items():
+        if not isinstance(operand, torch.Tensor):
+            raise InputError(
+                f"{name} is a {type(operand).__name__}, not a tensor. Wire it to Load Tensor or Random Tensor."
+            )
+        if not operand.is_floating_point():
+            raise InputError(f"{name} is {describe(operand)}. Save it as fp16, bf16 or fp32.")
+    if operands["weight"].ndim not in (4, 5):
+        raise InputError(
+            f"weight is {describe(operands['weight'])}. Give it the axes (out channels, in channels / groups, time, "
+            "height, width), or leave out time for a 2-D convolution."
+        )
+
+
+def _rough_bytes(x: torch.Tensor, weight: torch.Tensor, groups: int, stride: Sequence[int]) -> int:
+    """The operands and the result, each with room for a copy in another layout."""
+    pixels = x.numel() // max(1, weight.shape[1] * groups)
+    return 2 * x.element_size() * (x.numel() + weight.numel() + pixels * len(weight) // math.prod(stride))
+
+
+def _timed(run: Callable[[], Result], device: torch.device) -> tuple[Result, float]:
+    """The result, and the seconds that it took."""
+    on_a_card = device.type == "cuda"
+    if on_a_card:
+        run()  # The first call may compile and self-test the kernels.
+        torch.cuda.synchronize(device)
+    started = time.perf_counter()
+    result = run()
+    if on_a_card:
+        torch.cuda.synchronize(device)
+    elif device.type != "cpu":
+        torch.zeros(1, device=device).item()  # Waits for the queue on any kind of device.
+    return result, time.perf_counter() - started
+
+
+class TacitConv3d:
+    DESCRIPTION = "Convolves a tensor on Tacit's implicit conv3d kernels, and reports the route and the time."
+    CATEGORY = CATEGORY
+    FUNCTION = "convolve"
+    RETURN_TYPES = (TENSOR, "STRING")
+    RETURN_NAMES = ("tensor", "report")
+    OUTPUT_TOOLTIPS = ("Batch, out channels, frames, height, width, in the dtype of x.", REPORT_TOOLTIP)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        weight = "Out channels, in channels / groups, time, height, width. Without time, the convolution is 2-D."
+        per_axis = "One number, or one each for time, height and width, such as 1,2,2."
+        padding = (
+            "same keeps the size. causal does too, but pads only before the first frame. "
+            "Also valid, one number, one per axis, or (before, after) pairs such as (2,0),(1,1),(1,1)."
+        )
+        groups = "Splits the channels into this many independent convolutions."
+        padding_mode = "What the padding holds: zeros, copies of the edge, or its mirror image."
+        return {
+            "required": {
+                "x": (TENSOR, {"tooltip": "Batch, channels, frames, height, width. Its dtype is the one computed in."}),
+                "weight": (TENSOR, {"tooltip": weight}),
+            },
+            "optional": {
+                "bias": (TENSOR, {"tooltip": "One value for each out channel."}),
+                "stride": ("STRING", {"default": "1", "tooltip": f"The step between outputs. {per_axis}"}),
+                "padding": ("STRING", {"default": "0", "tooltip": padding}),
+                "dilation": ("STRING", {"default": "1", "tooltip": f"The step between the kernel's taps. {per_axis}"}),
+                "groups": ("INT", {"default": 1, "min": 1, "max": 2**20, "tooltip": groups}),
+                "padding_mode": (["zeros", "replicate", "reflect"], {"default": "zeros", "tooltip": padding_mode}),
+                "route": ROUTE_INPUT,
+            },
+        }
+
+    def convolve(
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        stride: str = "1",
+        padding: str = "0",
+        dilation: str = "1",
+        groups: int = 1,
+        padding_mode: str = "zeros",
+        route: str = "auto",
+    ) -> dict[str, Any]:
+        _check_operands(x=x, weight=weight, **({} if bias is None else {"bias": bias}))
+        kernel = weight.shape[2:]
+        strides = parse_per_axis("stride", stride, len(kernel))
+        dilations = parse_per_axis("dilation", dilation, len(kernel))
+        pads = parse_padding(padding, kernel, dilations)
+
+        device = choose_device(host.compute_device())
+        if device.type != "cpu":
+            host.request_memory(device, _rough_bytes(x, weight, groups, strides))
+        x, weight = x.to(device), weight.to(device, x.dtype)
+        bias = None if bias is None else bias.to(device, x.dtype)
+        run = functools.partial(
+            conv3d_with_report,
+            x,
+            weight,
+            bias,
+            strides,
+            pads,
+            dilations,
+            groups,
+            padding_mode=padding_mode,
+            route=route,
+        )
+        (result, report), seconds = _timed(run, device)
+
+        operations = 2 * result.numel() * math.prod(weight.shape[1:])
+        lines = [
+            f"{describe(x)} with weight {describe(weight)} -> {describe(result)}",
+            f"route: {report.route} on {device}" + (f", because {report.reason}" if report.reason else ""),
+            f"padding: {pads}, {padding_mode}",
+            f"channel padding: {report.channel_padding}",
+            f"time: {seconds * 1e3:.3f} ms, {operations / seconds / 1e12:.3g} TFLOP/s",
+        ]
+        return with_report(result.to(host.intermediate_device()), report="\n".join(lines))
