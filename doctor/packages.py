@@ -1,6 +1,7 @@
 """Checks of this Python and its packages, which need no torch."""
 
 import importlib
+import importlib.util
 import platform
 import re
 import sys
@@ -27,6 +28,8 @@ def check_python() -> Iterator[Finding]:
 
 
 def check_libraries() -> Iterator[Finding]:
+    if importlib.util.find_spec("torch") is None:
+        return  # This is most likely the wrong Python, so installing into it would not help.
     sound = []
     for module, package in _PACKAGE_OF.items():
         version = install.version_of(package)

@@ -114,7 +114,7 @@ def test_it_reports_where_torch_cannot_be_imported(tmp_path, torch_code):
     assert report["ok"] is False
     assert ("libcudnn.so.9" if torch_code else "No module named 'torch'") in findings["torch"]["detail"]
     assert ("afresh" if torch_code else "the Python that runs ComfyUI") in findings["torch"]["fix"]
-    assert "pip install safetensors" in findings["safetensors"]["fix"]
+    assert ("pip install safetensors" in result.stdout) == bool(torch_code)
     assert "cupy-cuda12x 13.6.0" in findings["CuPy"]["detail"]
 
     other_command = sandbox.run("-m", "comfyui_tacit", "decode")
