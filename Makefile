@@ -34,11 +34,13 @@ lint: .venv/installed-dev
 	touch $@
 
 # The tests compile every kernel, which needs CuPy and NVRTC even where torch has no CUDA.
+# CUDA 13 no longer compiles for GTX 10 cards, so they also get a copy of CUDA 12's NVRTC.
 .venv/installed-host: .venv/installed-dev
 	"$(BIN)/python" install.py --fallback-cuda 12
 	test -f "$(COMFYUI_DIR)/main.py" || $(MAKE) .venv/ComfyUI
 	grep -v -e '^comfyui-' "$(COMFYUI_DIR)/requirements.txt" > .venv/host-requirements.txt
 	$(PIP) install -r .venv/host-requirements.txt
+	$(PIP) install --upgrade --no-deps --target .venv/nvrtc12 'nvidia-cuda-nvrtc-cu12==12.1.105'
 	touch $@
 
 .venv/ComfyUI:

@@ -7,18 +7,28 @@ from typing import TYPE_CHECKING, Any
 from .errors import TacitError
 
 if TYPE_CHECKING:
+    from .kernels.conv3d import conv3d
     from .nodes import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
     from .vae.decoder import Decoder, load_vae
 
 WEB_DIRECTORY = "nodes/web"
 
-__all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "WEB_DIRECTORY", "Decoder", "TacitError", "load_vae"]
+__all__ = [
+    "NODE_CLASS_MAPPINGS",
+    "NODE_DISPLAY_NAME_MAPPINGS",
+    "WEB_DIRECTORY",
+    "Decoder",
+    "TacitError",
+    "conv3d",
+    "load_vae",
+]
 
 # These need torch. They are imported on first use, so that `tacit doctor` starts where torch does not.
 _MODULE_OF = {
     "NODE_CLASS_MAPPINGS": ".nodes",
     "NODE_DISPLAY_NAME_MAPPINGS": ".nodes",
     "Decoder": ".vae.decoder",
+    "conv3d": ".kernels.conv3d",
     "load_vae": ".vae.decoder",
 }
 

@@ -3,7 +3,6 @@
 import functools
 import statistics
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -169,13 +168,11 @@ def _other_row(case: _Case, device: torch.device) -> Row:
 
 
 @torch.inference_mode()
-def run(json_path: Path | None) -> None:
-    report = Report(json_path)
+def run(report: Report) -> None:
     device, route = report.device, _best_route(report.device, torch.float16)
     torch.manual_seed(0)
-    report.add("Setup", [report.machine() | {"route": route}])
     report.add(
-        "3x3x3 in fp16: ms / MiB beyond the operands and the output. "
+        f"3x3x3 in fp16 on route {route}: ms / MiB beyond the operands and the output. "
         '"last" is channels-last, where cuDNN is also autotuned',
         _llama_rows(route),
     )

@@ -77,10 +77,9 @@ def _setup_row(device: torch.device, comfyui: Path | None) -> Row:
 
 
 @torch.inference_mode()
-def run(sizes: Sequence[Size] | None, comfyui: Path | None, json_path: Path | None) -> None:
-    report = Report(json_path)
+def run(report: Report, sizes: Sequence[Size] | None, comfyui: Path | None) -> None:
     sizes, device, weights = sizes or _SIZES, report.device, seeded_wan21()
-    report.add("Setup", [{**report.machine(), **_setup_row(device, comfyui)}])
+    report.add("Decoders", [_setup_row(device, comfyui)])
     contenders = available_contenders(weights, device, with_comfyui=comfyui is not None)
     for size in sizes:
         rows = [

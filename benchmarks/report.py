@@ -38,14 +38,13 @@ class Report:
             raise InputError(f"Cannot write {json_path}: name a file in a folder that exists.")
         self.device, self._json_path = choose_device("cuda"), json_path
         self._tables: dict[str, Sequence[Row]] = {}
-
-    def machine(self) -> dict[str, object]:
-        return {
+        machine = {
             "card": torch.cuda.get_device_name(self.device),
             "CPU cores": os.cpu_count(),
             "torch": str(torch.__version__),
             "cuDNN": torch.backends.cudnn.version(),
         }
+        self.add("Machine", [machine])
 
     def add(self, title: str, rows: Sequence[Row]) -> None:
         print(f"\n{title}\n\n{markdown_table(rows)}", flush=True)

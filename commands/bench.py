@@ -5,6 +5,8 @@ import os
 import re
 from pathlib import Path
 
+from ..errors import InputError
+
 
 def _clip_size(text: str) -> tuple[int, int, int]:
     match = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", text)
@@ -15,11 +17,11 @@ def _clip_size(text: str) -> tuple[int, int, int]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("suite", nargs="?", choices=["decode"], default="decode")
+    parser.add_argument("suite", nargs="?", choices=["conv3d", "decode"], help="default: both")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument(
         "--size", type=_clip_size, action="append", metavar="WxHxF",
-        help="may be repeated; default: 832x480x81, 1280x720x81 and 1328x1328x1",
+        help="a clip to decode; may be repeated; default: 832x480x81, 1280x720x81 and 1328x1328x1",
     )  # fmt: skip
     parser.add_argument(
         "--comfyui", type=Path, default=os.environ.get("COMFYUI_DIR") or None, metavar="DIR",
@@ -28,7 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..benchmarks import decode
+    from ..benchmarks import conv3d, decode
+    from ..benchmarks.report import Report
 
-    decode.run(args.size, args.comfyui, args.json)
+    if args.suite == "conv3d" and args.size:
+        raise InputError("--size is for the decode suite. The conv3d suite has its own shapes, so leave it out.")
+    report = Report(args.json)
+    if args.suite != "decode":
+        conv3d.run(report)
+    if args.suite != "conv3d":
+        decode.run(report, args.size, args.comfyui)
     return 0

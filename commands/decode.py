@@ -48,6 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _destinations(output: str, latents: Sequence[Path]) -> list[Destination]:
     path = Path(output).expanduser()
+    if not output or path.name.lower() in FILE_SUFFIXES:
+        raise InputError("The output has no name. Give a file such as clip.mp4, or a folder.")
     if output.endswith(("/", os.sep)) or path.is_dir() or not path.suffix:
         return [Destination(path, latent.stem) for latent in latents]
     if path.suffix.lower() not in FILE_SUFFIXES:

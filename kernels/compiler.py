@@ -80,8 +80,8 @@ def run_nvrtc(variant: Variant) -> tuple[bytes, str]:
     except nvrtc.NVRTCError as error:
         version = ".".join(map(str, nvrtc.getVersion()))
         raise RouteError(
-            f"NVRTC {version} could not compile {variant.name} for {variant.architecture} "
-            f"(the kernels need CUDA 12 or newer): {nvrtc.getProgramLog(program).strip() or error}"
+            f"NVRTC {version} could not compile {variant.name} for {variant.architecture}: "
+            f"{nvrtc.getProgramLog(program).strip() or error}"
         ) from error
     finally:
         nvrtc.destroyProgram(program)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from ..log import warn_once
 from .conv import ConvLayer, ConvOutput, ConvWeights
+from .frames import bytes_of
 from .launch import launch_counts
 
 _CUDNN_FAULTS = ("cudnn", "unable to find an engine")
@@ -87,8 +88,8 @@ class TorchRoute:
 
     def scratch_bytes(self, layer: ConvLayer, height: int, width: int) -> int:
         out_height, out_width, out_channels = layer.output_shape(height, width)
-        window = out_height * out_width * layer.in_channels * layer.time_taps * self.dtype.itemsize
-        sums = math.prod((out_height, out_width, out_channels, layer.frame_split)) * self._wide_dtype.itemsize
+        window = out_height * out_width * layer.in_channels * layer.time_taps * bytes_of(self.dtype)
+        sums = math.prod((out_height, out_width, out_channels, layer.frame_split)) * bytes_of(self._wide_dtype)
         return window + 2 * sums
 
     def _convolve_window(self, layer: ConvLayer, packed: ConvWeights, window: list[torch.Tensor]) -> torch.Tensor:

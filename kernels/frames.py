@@ -16,6 +16,11 @@ def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
 
 
+def bytes_of(dtype: torch.dtype) -> int:
+    """`dtype.itemsize`, which torch 2.0 lacks."""
+    return torch.finfo(dtype).bits // 8
+
+
 def new_frame(shape: tuple[int, int, int], like: torch.Tensor) -> torch.Tensor:
     """An uninitialised frame. Whoever fills it writes the padding too."""
     height, width, channels = shape

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..errors import OutOfMemoryError, RouteError, UnknownVAEError
+from ..kernels.frames import bytes_of
 from ..kernels.routes import check_route_name
 from ..log import logger, warn
 from ..vae.job import Job
@@ -47,7 +48,7 @@ def decode(vae: host.VAE, latent: Any, route: str) -> torch.Tensor:
     job = Job(model, latent, route)
     output_device, dtype = torch.device(vae.output_device), host.output_dtype(vae)
     if model.device.type != "cpu":
-        result_bytes = math.prod(job.shape) * dtype.itemsize if output_device.type != "cpu" else 0
+        result_bytes = math.prod(job.shape) * bytes_of(dtype) if output_device.type != "cpu" else 0
         _make_room(model.device, job.device_bytes + result_bytes)
     logger.info("[Tacit] Decoding %s.", job)
     try:

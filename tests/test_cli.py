@@ -50,7 +50,9 @@ def test_several_latents_get_an_output_each(decode, tmp_path):
         (["a.latent", "-o", "out.avi"], "Cannot write .avi"),
         (["a.latent", "./a.latent", "-o", "out.mp4"], "same name"),
         (["wide.safetensors", "-o", "wide.safetensors"], "one of the inputs"),
-        (["a.latent", "-o", "out.mp4", "--route", "sm90"], "Hopper"),
+        (["a.latent", "-o", "out.mp4", "--route", "sm90"], "NVIDIA card"),
+        (["a.latent", "-o", ""], "no name"),
+        (["a.latent", "-o", ".mp4"], "no name"),
     ],
 )
 def test_bad_input_gets_one_line_and_status_2_before_anything_is_written(decode, tmp_path, capsys, args, words):

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from comfyui_tacit import conv3d
 from comfyui_tacit.errors import InputError, RouteError, UnsuitedRouteError
-from comfyui_tacit.kernels.conv3d import conv3d, conv3d_with_report
+from comfyui_tacit.kernels.conv3d import conv3d_with_report
 
 from support.checks import assert_within_rounding, on_route, poisoned_allocations, tacit_warnings
 from support.routes import BF16, CPU, FP16, FP32, GPU, GPU_WAYS, ONE_GPU_WAY_EACH, WAYS, Way, opened

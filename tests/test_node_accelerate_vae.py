@@ -120,5 +120,5 @@ def test_an_unknown_vae_passes_through_with_one_line(unknown_vae, caplog):
 
 
 def test_a_forced_route_fails_here_and_not_after_sampling(host_vae):
-    with pytest.raises(RouteError, match="Hopper"):
+    with pytest.raises(RouteError, match="NVIDIA card"):
         run(host_vae, route="sm90")

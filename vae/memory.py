@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from ..errors import OutOfMemoryError
+from ..kernels.frames import bytes_of
 
 _MEMINFO, _CGROUP = Path("/proc/meminfo"), Path("/sys/fs/cgroup")
 # For cgroup v2 and v1: the file with a container's limit, and the statistic that counts what it cannot reclaim.
@@ -27,7 +28,7 @@ def is_out_of_memory(error: RuntimeError) -> bool:
 
 def new_result(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """An empty tensor that can really be filled. Linux grants more than it has, and kills the process later."""
-    size = math.prod(shape) * dtype.itemsize
+    size = math.prod(shape) * bytes_of(dtype)
     if device.type != "cpu" or size <= _free_host_bytes():
         with contextlib.suppress(RuntimeError):
             return torch.empty(shape, dtype=dtype, device=device)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from ..kernels.conv import ConvWeights, Route
+from ..kernels.frames import bytes_of
 from .steps import Description
 
 Packed = list[ConvWeights | None]
@@ -26,7 +27,7 @@ class Model:
         self._packed: dict[tuple[str, torch.dtype], Packed] = {}
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        return sum(weight.numel() for weight in self.weights.values()) * dtype.itemsize
+        return sum(weight.numel() for weight in self.weights.values()) * bytes_of(dtype)
 
     def packed_for(self, route: Route) -> Packed:
         """The weights on the device, packed for `route`. Only the latest packing is kept."""

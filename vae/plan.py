@@ -3,8 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
+import torch
+
 from ..kernels.conv import MAX_FRAMES, Route
-from ..kernels.frames import RUN, ceil_div, round_up
+from ..kernels.frames import RUN, bytes_of, ceil_div, round_up
 from .delivery import CHUNKS_AHEAD
 from .steps import LATENT, Description
 
@@ -37,8 +39,8 @@ def plan_decode(
     clip_length, height, width = latent_size
     channels = description.latent_channels
 
-    def frame_bytes(itemsize: int = route.dtype.itemsize) -> int:
-        return height * width * round_up(channels, RUN) * itemsize
+    def frame_bytes(dtype: torch.dtype = route.dtype) -> int:
+        return height * width * round_up(channels, RUN) * bytes_of(dtype)
 
     value_bytes = {LATENT: frame_bytes()}
     value_channels = {LATENT: channels}
@@ -56,7 +58,7 @@ def plan_decode(
             elements = height * width * min(layer.in_channels, channels)
         else:
             channels = value_channels[step.source] // 3
-            scratch, elements = frame_bytes(_FLOAT_BYTES), height * width * channels
+            scratch, elements = frame_bytes(torch.float32), height * width * channels
         chunk = min(arriving, max_frames, ceil_div(_ELEMENTS_THAT_FILL_A_CARD, elements))
         clip_lengths.append(clip_length)
         chunk_lengths.append(chunk)

@@ -17,6 +17,7 @@ from .steps import Shape
 _DOWNLOAD_AGAIN = "Download or copy it again."
 _ZIP_MAGIC, _PICKLE_MAGIC = b"PK\x03\x04", b"\x80"
 _HEADER_LENGTH_BYTES, _MAX_HEADER_BYTES = 8, 100_000_000  # safetensors' own limit
+_TORCH_CAN_MAP = torch.__version__ >= "2.1"
 _OTHER_FORMATS = {b"GGUF": "a GGUF file", b"\x89PNG": "a PNG image", b"\x93NUMPY": "a NumPy array"}
 
 
@@ -78,8 +79,8 @@ class TensorFile:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 # torch picks its reader by extension when given a name, so a misnamed file goes in as a file object.
-                if zipped and self.path.suffix != ".safetensors":
-                    return torch.load(self.path, map_location="cpu", weights_only=True, mmap=True)
+                if zipped and self.path.suffix != ".safetensors" and _TORCH_CAN_MAP:
+                    return torch.load(str(self.path), map_location="cpu", weights_only=True, mmap=True)
                 with self.path.open("rb") as file:
                     return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # torch reports damage with whatever its reader happened to hit.
