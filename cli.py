@@ -14,6 +14,7 @@ from .errors import InputError, RouteError, TacitError
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 _COMMANDS = {
     "decode": "decode saved latents to video or pictures",
+    "run": "run a ComfyUI workflow without the browser",
     "doctor": "say what works on this machine, what does not, and the fix",
     "bench": "measure this GPU beside the rivals that are installed",
 }
@@ -65,6 +66,9 @@ def console_script() -> None:
     logging.basicConfig(format="%(message)s")
     # Unwinding, as Ctrl-C does, removes a half-written output.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # It also stops a ComfyUI that we started, which a closing terminal does not reach. `nohup` is respected.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     # A Windows pipe's code page cannot encode every path.
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")

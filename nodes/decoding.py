@@ -56,7 +56,7 @@ def decode(vae: host.VAE, latent: Any, route: str) -> torch.Tensor:
     except OutOfMemoryError as error:
         shortage = str(error)
         stock_may_fit = route in _ROUTES_THAT_ALLOW_STOCK and not isinstance(error, ResultTooLargeError)
-    if stock_may_fit:
+    if stock_may_fit and not hasattr(vae, "tacit_model"):
         warn(f"{shortage} Handing over to the stock decoder, which may blend tiles.")
         try:
             return vae.decode(job.latent)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..vae.job import Progress
+from .stand_in import replaceable
 
 VAE = Any
 """A `comfy.sd.VAE`."""
@@ -50,6 +51,7 @@ def effective_weights(vae: VAE, keys: Iterable[str]) -> dict[str, torch.Tensor]:
     return weights
 
 
+@replaceable
 def request_memory(device: torch.device, size: int) -> int:
     """Have the host move models off `device` until `size` bytes are free. Returns how many are."""
     from comfy import model_management
@@ -58,6 +60,7 @@ def request_memory(device: torch.device, size: int) -> int:
     return int(model_management.get_free_memory(device))
 
 
+@replaceable
 def new_output_path(prefix: str, suffix: str) -> Path:
     """A name that is not taken in the host's output folder, numbered as its own save nodes do."""
     import folder_paths
@@ -66,12 +69,27 @@ def new_output_path(prefix: str, suffix: str) -> Path:
     return Path(folder, f"{name}_{number:05}_{suffix}")
 
 
+@replaceable
+def output_folder() -> Path:
+    import folder_paths
+
+    return Path(folder_paths.get_output_directory())
+
+
+def output_entry(path: Path) -> dict[str, str]:
+    """How a node tells the browser of a file that it saved."""
+    subfolder = "/".join(path.parent.relative_to(output_folder()).parts)
+    return {"filename": path.name, "subfolder": subfolder, "type": "output"}
+
+
+@replaceable
 def raise_if_cancelled() -> None:
     from comfy import model_management
 
     model_management.throw_exception_if_processing_interrupted()
 
 
+@replaceable
 def progress_bar(total: int) -> Progress:
     """Shows progress on the running node, and stops the run once Cancel is pressed."""
     from comfy.utils import ProgressBar
@@ -85,18 +103,21 @@ def progress_bar(total: int) -> Progress:
     return update
 
 
+@replaceable
 def input_folder() -> Path:
     import folder_paths
 
     return Path(folder_paths.get_input_directory())
 
 
+@replaceable
 def compute_device() -> torch.device:
     from comfy import model_management
 
     return model_management.get_torch_device()
 
 
+@replaceable
 def intermediate_device() -> torch.device:
     """Where results wait between nodes."""
     from comfy import model_management

@@ -41,6 +41,8 @@ def _check_unaltered(vae: host.VAE, stored_keys: dict[str, str]) -> None:
 
 def model_of(vae: host.VAE) -> Model:
     """Raises UnknownVAEError, whose text completes "... because"."""
+    if hasattr(vae, "tacit_model"):  # The headless runner's VAE.
+        return vae.tacit_model
     if not host.is_stock_vae(vae):
         raise UnknownVAEError("another pack provides its decoding")
     network = vae.first_stage_model

@@ -1,0 +1,20 @@
+"""File names that come from a workflow, and so from anyone."""
+
+from pathlib import PureWindowsPath
+
+
+def leaves_its_folder(name: str) -> bool:
+    """Whether `name`, joined to a folder, could point outside it on any system."""
+    path = PureWindowsPath(name)  # It splits at both kinds of slash, and knows drives.
+    return bool(path.anchor) or any(part.rstrip(" ") == ".." for part in path.parts)
+
+
+def prefix_fault(prefix: str) -> str | None:
+    """Why `prefix` cannot start the name of a file in the output folder."""
+    if leaves_its_folder(prefix):
+        return f"{prefix!r} points outside the output folder. Use a relative name, such as video/clip."
+    parts = PureWindowsPath(prefix).parts
+    # File systems allow 255 bytes, and a number and a suffix are still to come.
+    if not parts or "\0" in prefix or any(len(part.encode(errors="replace")) > 230 for part in parts):
+        return f"{prefix[:80]!r} cannot name a file. Use a short name, such as video/clip."
+    return None

@@ -1,0 +1,77 @@
+"""Where a run finds its files and writes its results. No name in a workflow leads out of these folders."""
+
+import re
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...errors import InputError
+from ...file_names import leaves_its_folder, prefix_fault
+from .graph import nearest
+
+_TIME_FIELDS = {"year": "%Y", "month": "%m", "day": "%d", "hour": "%H", "minute": "%M", "second": "%S"}
+
+
+def _find(name: str, folders: Sequence[Path], option: str) -> Path:
+    if leaves_its_folder(name):
+        raise InputError(f"{name!r} is outside {folders[-1]}. Give the file's name, and its folder with {option}.")
+    relative = name.replace("\\", "/")
+    try:
+        for folder in folders:
+            if (folder / relative).is_file():
+                return folder / relative
+        match = nearest(relative, (path.name for folder in folders for path in folder.glob("*")))
+    except OSError:  # A name too long for any file.
+        match = None
+    hint = f" The nearest name is {match}." if match else ""
+    raise InputError(
+        f"there is no file {name!r} in {folders[-1]}. Put it there, or name its folder with {option}.{hint}"
+    )
+
+
+@dataclass(frozen=True)
+class Folders:
+    input: Path
+    models: Path
+    output: Path
+
+    def input_file(self, name: str) -> Path:
+        """ComfyUI marks a file that is among the results by ending its name in " [output]"."""
+        if name.endswith(" [output]"):
+            return _find(name.removesuffix(" [output]"), [self.output], "--output-dir")
+        return _find(name.removesuffix(" [input]"), [self.input], "--input-dir")
+
+    def model_file(self, kind: str, name: str) -> Path:
+        return _find(name, [self.models / kind, self.models], "--models-dir")
+
+    def check_output(self) -> None:
+        existing = next(path for path in (self.output, *self.output.absolute().parents) if path.exists())
+        try:
+            tempfile.TemporaryFile(dir=existing).close()
+        except OSError as error:
+            raise InputError(f"Cannot write in {existing}: {error.strerror}. Choose another --output-dir.") from error
+
+    def output_path(self, name: str) -> Path:
+        """Makes the folder for it."""
+        if fault := prefix_fault(name):
+            raise InputError(fault)
+        path = self.output / name.replace("\\", "/")
+        if not path.parent.resolve().is_relative_to(self.output.resolve()):
+            raise InputError(f"{path.parent} is a link to outside the output folder. Use another name.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def new_output_paths(self, prefix: str, suffix: str, count: int = 1) -> list[Path]:
+        """Names that are not taken, numbered as ComfyUI's save nodes number theirs."""
+        for field, code in _TIME_FIELDS.items():
+            prefix = prefix.replace(f"%{field}%", time.strftime(code))
+        start = self.output_path(prefix)
+        stem = re.escape(start.name).replace("%batch_num%", r"\d+")
+        matches = (re.match(rf"{stem}_(\d+)[_.]", path.name, re.IGNORECASE) for path in start.parent.iterdir())
+        first = 1 + max((int(match[1]) for match in matches if match), default=0)
+        return [
+            start.with_name(f"{start.name.replace('%batch_num%', str(index))}_{first + index:05}_{suffix}")
+            for index in range(count)
+        ]

@@ -1,0 +1,209 @@
+"""Runs a graph on a ComfyUI server: queues it, follows its progress, and fetches what it saved."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import time
+import uuid
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from ...atomic import replacing
+from ...errors import InputError, TacitError
+from ...log import warn
+from .catalog import Catalog, NodeSpec
+from .folders import Folders
+from .graph import Graph, GraphError, Problem, to_api
+from .report import Report, saved_names
+
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=300)
+_POLL_SECONDS, _CANCEL_SECONDS, _HISTORY_SECONDS = 0.1, 5, 60
+_ADVICE = "this ComfyUI has no such node. Install the pack that provides it, or update ComfyUI."
+
+
+class ConnectionLostError(TacitError):
+    """A server that does not answer, or not as ComfyUI does."""
+
+
+def _base_url(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}"
+    raise InputError(f"{text!r} is not a server's address. Give one such as http://127.0.0.1:8188.")
+
+
+def _refusal(answer: dict[str, Any]) -> InputError:
+    problems = [
+        Problem(
+            node_id,
+            entry.get("class_type"),
+            (error.get("extra_info") or {}).get("input_name"),
+            f"{error.get('message')}: {error.get('details')}",
+        )
+        for node_id, entry in (answer.get("node_errors") or {}).items()
+        for error in entry["errors"]
+    ]
+    error = answer.get("error")
+    reason = f"{error.get('message')} {error.get('details') or ''}".strip() if isinstance(error, dict) else error
+    return GraphError(problems) if problems else InputError(f"ComfyUI refused the workflow: {reason}")
+
+
+def _untaken(path: Path) -> Path:
+    names = itertools.chain([path], (path.with_stem(f"{path.stem} ({number})") for number in itertools.count(2)))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+class Client:
+    def __init__(self, url: str) -> None:
+        self._url = _base_url(url)
+
+    @contextlib.asynccontextmanager
+    async def session(self) -> AsyncIterator[aiohttp.ClientSession]:
+        try:
+            async with aiohttp.ClientSession(f"{self._url}/", timeout=_TIMEOUT) as session:
+                yield session
+        except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+            raise self.lost(getattr(error, "message", None) or str(error) or "it timed out") from error
+
+    def lost(self, cause: str) -> ConnectionLostError:
+        address = urlsplit(self._url).netloc.rpartition("@")[2]  # Without a password.
+        return ConnectionLostError(f"No ComfyUI answers at {address} ({cause}). Check that it is running there.")
+
+    def get(self, path: str) -> Any:
+        async def request() -> Any:
+            async with self.session() as session, session.get(path, raise_for_status=True) as response:
+                return await response.json()
+
+        return asyncio.run(request())
+
+    def post(self, path: str, body: dict[str, Any]) -> None:
+        async def request() -> None:
+            async with self.session() as session, session.post(path, json=body, raise_for_status=True):
+                pass
+
+        asyncio.run(request())
+
+    def download(self, subfolder: str, name: str, path: Path) -> None:
+        async def request(scratch: Path) -> None:
+            query = {"filename": name, "subfolder": subfolder, "type": "output"}
+            async with self.session() as session, session.get("view", params=query, raise_for_status=True) as response:
+                with scratch.open("wb") as file:
+                    async for block in response.content.iter_chunked(2**20):
+                        file.write(block)
+
+        with replacing(path) as scratch:
+            asyncio.run(request(scratch))
+
+
+class ServerRunner:
+    def __init__(self, client: Client, folders: Folders, report: Report, fetches: bool = True) -> None:
+        """Without `fetches`, the server itself writes into the output folder."""
+        self._client, self._folders, self._report, self._fetches = client, folders, report, fetches
+        self._prompt_id = str(uuid.uuid4())
+        self._graph: Graph = {}
+        infos = client.get("object_info")
+        self.catalog = Catalog(infos, lambda name: NodeSpec.from_info(infos[name], {}), _ADVICE)
+
+    def run(self, graph: Graph, ui_workflow: dict[str, Any] | None) -> None:
+        self._graph = graph
+        try:
+            failure = asyncio.run(self._queue_and_follow(ui_workflow))
+        except (KeyboardInterrupt, GraphError):
+            self._cancel()
+            raise
+        # What was saved before a failure is still worth having.
+        for node_id, shown in self._history().get("outputs", {}).items():
+            self._report.results(node_id, self._class_of(node_id), shown, list(self._files(shown)))
+        if failure:
+            raise TacitError(failure)
+
+    def _class_of(self, node_id: str) -> str:
+        return self._graph[node_id].class_type if node_id in self._graph else "made by another node"
+
+    async def _queue_and_follow(self, ui_workflow: dict[str, Any] | None) -> str | None:
+        """Returns why the run failed, if it did."""
+        client_id = uuid.uuid4().hex
+        body = {"prompt": to_api(self._graph), "client_id": client_id, "prompt_id": self._prompt_id}
+        if ui_workflow:
+            body["extra_data"] = {"extra_pnginfo": {"workflow": ui_workflow}}
+        async with (
+            self._client.session() as session,
+            session.ws_connect("ws", params={"clientId": client_id}, max_msg_size=0) as socket,
+        ):
+            async with session.post("prompt", json=body) as response:
+                if response.status != 400:
+                    response.raise_for_status()
+                answer = await response.json()
+            self._prompt_id = answer.get("prompt_id", self._prompt_id)
+            # ComfyUI accepts a graph of which only some outputs are valid.
+            if response.status == 400 or answer.get("node_errors"):
+                raise _refusal(answer)
+            async for message in socket:
+                event = message.json() if message.type == aiohttp.WSMsgType.TEXT else {}
+                kind, data = event.get("type"), event.get("data")
+                if isinstance(data, dict) and data.get("prompt_id") == self._prompt_id:
+                    if kind in ("execution_success", "execution_error", "execution_interrupted"):
+                        return self._ending(kind, data)
+                    self._show(kind, data)
+        raise self._client.lost("it closed the connection during the run")
+
+    def _show(self, kind: str | None, data: dict[str, Any]) -> None:
+        if kind == "executing" and data.get("node") is not None:
+            self._report.start(data["node"], self._class_of(data["node"]))
+        elif kind == "progress":
+            self._report.progress(data["value"], data["max"])
+        elif kind == "execution_cached":
+            for node_id in data["nodes"]:
+                self._report.cached(node_id, self._class_of(node_id))
+
+    def _ending(self, kind: str, data: dict[str, Any]) -> str | None:
+        if kind == "execution_success":
+            self._report.finish()
+            return None
+        self._report.close_bar()
+        node = f"node {data.get('node_id')} ({data.get('node_type')})"
+        if kind == "execution_interrupted":
+            return f"The run was cancelled on the server, at {node}."
+        return f"{node}: {str(data.get('exception_message')).strip() or data.get('exception_type')}"
+
+    def _history(self) -> dict[str, Any]:
+        # It is written a moment after the last message.
+        deadline = time.monotonic() + _HISTORY_SECONDS
+        while self._prompt_id not in (history := self._client.get(f"history/{self._prompt_id}")):
+            if time.monotonic() > deadline:
+                raise TacitError("ComfyUI kept no record of the run. Its results are in the server's output folder.")
+            time.sleep(_POLL_SECONDS)
+        return history[self._prompt_id]
+
+    def _files(self, shown: dict[str, Any]) -> Iterator[Path]:
+        for subfolder, name in saved_names(shown):
+            if not self._fetches:
+                yield self._folders.output / subfolder / name
+                continue
+            try:
+                path = _untaken(self._folders.output_path(f"{subfolder}/{name}" if subfolder else name))
+            except InputError as error:
+                warn(f"A result stays on the server: {error}")
+                continue
+            self._client.download(subfolder, name, path)
+            yield path
+
+    def _is_running(self) -> bool:
+        return any(item[1] == self._prompt_id for item in self._client.get("queue")["queue_running"])
+
+    def _cancel(self) -> None:
+        with contextlib.suppress(ConnectionLostError):
+            self._client.post("queue", {"delete": [self._prompt_id]})
+            # Older servers interrupt whatever runs, which may be someone else's.
+            if self._is_running():
+                self._client.post("interrupt", {"prompt_id": self._prompt_id})
+            # Gives the node time to remove a half-written file.
+            deadline = time.monotonic() + _CANCEL_SECONDS
+            while self._is_running() and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)

@@ -1,0 +1,182 @@
+"""Stand-ins for the few ComfyUI nodes that surround ours, with the same ids, inputs and widget order."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
+from ...atomic import replacing
+from ...errors import InputError
+from ...nodes import host
+from ...nodes.decoding import decode
+from ...nodes.reports import with_report
+from ...vae.checkpoint import load_model
+from ...vae.latent import video_member
+from ...vae.latent_file import load_latent
+from ...vae.model import Model
+from ...vae.tensor_file import TensorFile
+from .folders import Folders
+
+_WEBP_METHODS = {"default": 4, "fastest": 0, "slowest": 6}
+_IMAGES_AND_PREFIX = {"images": ("IMAGE",), "filename_prefix": ("STRING", {"default": "ComfyUI"})}
+_UNPICKLING_IS_SAFE = torch.__version__ >= "2.6"
+
+
+class FileVAE:
+    """What our nodes need of a ComfyUI VAE."""
+
+    output_device = "cpu"
+
+    def __init__(self, model: Model) -> None:
+        self.tacit_model = model
+
+    def decode(self, latent: torch.Tensor) -> torch.Tensor:
+        return decode(self, latent, "auto")
+
+
+class _UntrustedFile(TensorFile):
+    def _unpickle(self, zipped: bool) -> Any:
+        # The file may have come with the workflow, and older torch runs code from it despite `weights_only`.
+        if not _UNPICKLING_IS_SAFE:
+            raise InputError(f"{self.path} is a torch file, which is safe to open from torch 2.6 on. Use safetensors.")
+        return super()._unpickle(zipped)
+
+
+class StockNode:
+    FUNCTION = "run"
+    FILE_INPUT: str | None = None
+    """The input that `find` takes."""
+
+    def __init__(self, folders: Folders, metadata: dict[str, Any]) -> None:
+        """`metadata` is the workflow, to be saved inside pictures."""
+        self._folders, self._metadata = folders, metadata
+
+    def _new_paths(self, prefix: str, images: torch.Tensor, suffix: str, count: int = 1) -> list[Path]:
+        prefix = prefix.replace("%width%", str(images.shape[2])).replace("%height%", str(images.shape[1]))
+        return self._folders.new_output_paths(prefix, suffix, count)
+
+
+def _saved(paths: Sequence[Path], images: torch.Tensor) -> dict[str, Any]:
+    return {"ui": {"images": [host.output_entry(path) for path in paths]}, "result": (images,)}
+
+
+def _pictures(images: torch.Tensor) -> Iterator[Image.Image]:
+    progress = host.progress_bar(len(images))
+    for index, image in enumerate(images):
+        # Rounded down, as ComfyUI does, so that both give the same pixels.
+        yield Image.fromarray((image.float().cpu() * 255).clamp(0, 255).byte().squeeze(-1).numpy())
+        progress(index + 1, len(images))
+
+
+class LoadLatent(StockNode):
+    RETURN_TYPES = ("LATENT",)
+    FILE_INPUT = "latent"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"latent": ([],)}}
+
+    def find(self, name: str) -> Path:
+        return _UntrustedFile(self._folders.input_file(name)).path
+
+    def run(self, latent: str) -> tuple[dict[str, torch.Tensor]]:
+        return ({"samples": load_latent(self.find(latent))},)
+
+
+class VAELoader(StockNode):
+    RETURN_TYPES = ("VAE",)
+    FILE_INPUT = "vae_name"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"vae_name": ([],)}}
+
+    def find(self, name: str) -> Path:
+        return _UntrustedFile(self._folders.model_file("vae", name)).path
+
+    def run(self, vae_name: str) -> tuple[FileVAE]:
+        return (FileVAE(load_model(self.find(vae_name), host.compute_device())),)
+
+
+class VAEDecode(StockNode):
+    RETURN_TYPES = ("IMAGE",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"samples": ("LATENT",), "vae": ("VAE",)}}
+
+    def run(self, samples: dict[str, Any], vae: FileVAE) -> tuple[torch.Tensor]:
+        return (vae.decode(video_member(samples["samples"])).flatten(0, 1),)
+
+
+class SaveImage(StockNode):
+    OUTPUT_NODE = True
+    RETURN_TYPES = ("IMAGE",)
+    RETURN_NAMES = ("images",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": _IMAGES_AND_PREFIX}
+
+    def run(self, images: torch.Tensor, filename_prefix: str) -> dict[str, Any]:
+        texts = PngInfo()
+        for key, value in self._metadata.items():
+            texts.add_text(key, json.dumps(value))
+        paths = self._new_paths(filename_prefix, images, ".png", len(images))
+        for picture, path in zip(_pictures(images), paths, strict=True):
+            with replacing(path) as scratch:
+                picture.save(scratch, "PNG", pnginfo=texts, compress_level=4)
+        return _saved(paths, images)
+
+
+class SaveAnimatedWEBP(StockNode):
+    OUTPUT_NODE = True
+    RETURN_TYPES = ("IMAGE",)
+    RETURN_NAMES = ("images",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        encoding = {
+            "fps": ("FLOAT", {"default": 6.0, "min": 0.01, "max": 1000.0}),
+            "lossless": ("BOOLEAN", {"default": True}),
+            "quality": ("INT", {"default": 80, "min": 0, "max": 100}),
+            "method": (list(_WEBP_METHODS),),
+        }
+        return {"required": _IMAGES_AND_PREFIX | encoding}
+
+    def run(
+        self, images: torch.Tensor, filename_prefix: str, fps: float, lossless: bool, quality: int, method: str
+    ) -> dict[str, Any]:
+        [path] = self._new_paths(filename_prefix, images, ".webp")
+        first, *rest = _pictures(images)
+        encoding = {"duration": int(1000 / fps), "lossless": lossless, "quality": quality}
+        with replacing(path) as scratch:
+            first.save(scratch, "WEBP", save_all=True, append_images=rest, method=_WEBP_METHODS[method], **encoding)
+        return _saved([path], images)
+
+
+class PreviewAny(StockNode):
+    OUTPUT_NODE = True
+    RETURN_TYPES = ("STRING",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"source": ("*",)}}
+
+    def run(self, source: Any) -> dict[str, Any]:
+        return with_report(report=str(source))
+
+
+STOCK_NODES = {
+    "Load Latent": LoadLatent,
+    "Load VAE": VAELoader,
+    "VAE Decode": VAEDecode,
+    "Save Image": SaveImage,
+    "Save Animated WEBP": SaveAnimatedWEBP,
+    "Preview as Text": PreviewAny,
+}
+"""By display name."""

@@ -1,0 +1,206 @@
+"""Converts the UI format, which Save writes, to the graph that the browser would export."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ...errors import InputError
+from ...log import warn
+from .catalog import Catalog, InputSpec, types_match
+from .graph import Graph, GraphError, Link, Node, Problem
+from .limits import MAX_HOPS
+from .ui_canvas import SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS, Canvas, SavedNode, Wire, unfold
+from .ui_text import expand_file_name, expand_prompt
+from .ui_widgets import named_values
+from .values import wrapped
+
+_PRIMITIVE, _REROUTE, _SET, _GET = "PrimitiveNode", "Reroute", "SetNode", "GetNode"
+_BROWSER_ONLY = (_PRIMITIVE, _REROUTE, _SET, _GET, "Note", "MarkdownNote")
+_ENOUGH_PROBLEMS = 100
+
+
+@dataclass(frozen=True)
+class _Constant:
+    """Where a wire ends in a value: a primitive's, or that of a widget on a subgraph's node."""
+
+    value: Any
+    is_from_primitive: bool = False
+
+
+def _bypass_input(node: SavedNode, slot: int, wanted: Any) -> dict[str, Any] | None:
+    """The input that a bypassed node hands on: the one opposite, else the first of the right type."""
+    inputs, given = node.inputs, node.outputs[slot].get("type")
+    opposite = inputs[slot : slot + 1]
+    if wanted in ("*", ""):
+        return next(iter(opposite + inputs), None)
+    fitting = [item for item in inputs if types_match(item["type"], given) and types_match(item["type"], wanted)]
+    exact = [item for item in inputs if item["type"] == wanted]
+    return next(iter([item for item in opposite if item in fitting] + exact + fitting), None)
+
+
+def _setter_for(getter: SavedNode) -> SavedNode:
+    canvas: Canvas | None = getter.canvas
+    while canvas:
+        for node in canvas.nodes.values():
+            if node.type == _SET and node.values[:1] == getter.values[:1]:
+                return node
+        canvas = canvas.owner.canvas if canvas.owner else None
+    raise InputError(f"it comes from GetNode {getter.id}, which has no SetNode of that name. Add one.")
+
+
+class _Converter:
+    def __init__(self, workflow: dict[str, Any], catalog: Catalog) -> None:
+        self._top, self._catalog = unfold(workflow), catalog
+        self._values: dict[SavedNode, dict[str, Any]] = {}
+
+    def convert(self) -> Graph:
+        graph, problems = {}, []
+        for node in self._top.all_nodes():
+            if node.is_muted or node.is_bypassed or node.inside or node.type in _BROWSER_ONLY:
+                continue
+            try:
+                if node.type in self._catalog:
+                    graph[node.id] = self._converted(node)
+                elif any(slot.get("link") is not None or slot.get("links") for slot in node.inputs + node.outputs):
+                    raise InputError(self._why_unknown(node))
+                else:
+                    warn(f"Node {node.id} ({node.type}) is unknown and linked to nothing, so it is left out.")
+            except InputError as error:
+                problems.append(Problem(node.id, node.type, None, str(error)))
+            if len(problems) >= _ENOUGH_PROBLEMS:
+                break
+        if problems:
+            raise GraphError(problems)
+        return graph
+
+    def _why_unknown(self, node: SavedNode) -> str:
+        if node.type.startswith(("workflow>", "workflow/")):
+            return "it is a group node, which only the browser unpacks. Make it a subgraph, or use Export (API)."
+        return self._catalog.why_unknown(node.type)
+
+    def _converted(self, node: SavedNode) -> Node:
+        spec = self._catalog[node.type]
+        values = dict(self._widget_values(node))
+        specs = spec.inputs_given(values)
+        final: dict[str, Any] = {}
+        for slot in node.inputs:
+            name = slot["name"]
+            source = self._source(node.canvas, node.canvas.wire_of(slot), slot.get("type"))
+            if isinstance(source, Link):
+                final[name] = source
+            elif source and not source.is_from_primitive:
+                final[name] = wrapped(source.value)
+            elif source and name in values:
+                values[name] = source.value
+        inputs = {name: self._exported(node, specs.get(name), value) for name, value in values.items()}
+        return Node(node.id, node.type, inputs | final, node.saved.get("title") or spec.display_name)
+
+    def _exported(self, node: SavedNode, spec: InputSpec | None, value: Any) -> Any:
+        if spec and isinstance(value, str):
+            if spec.options.get("dynamicPrompts"):
+                return expand_prompt(value)
+            # The browser does this for ComfyUI's own save nodes only.
+            if spec.name == "filename_prefix" and (node.type.startswith("Save") or node.type.endswith("Save")):
+                return expand_file_name(value, self._value_by_names)
+        return wrapped(value)
+
+    def _value_by_names(self, node_name: str, widget: str) -> Any:
+        nodes = list(self._top.all_nodes())
+        named = [node for node in nodes if node.properties.get("Node name for S&R") == node_name]
+        for node in named or nodes:
+            default_title = self._catalog[node.type].display_name if node.type in self._catalog else None
+            if named or (node.saved.get("title") or default_title) == node_name:
+                return self._widget_values(node).get(widget)
+        return None
+
+    def _widget_values(self, node: SavedNode) -> dict[str, Any]:
+        if node not in self._values:
+            if node.inside:
+                values = self._subgraph_values(node, node.inside)
+            elif node.type in self._catalog:
+                names = [slot["name"] for slot in node.inputs if slot.get("widget")]
+                values = named_values(self._catalog[node.type], node.values, names)
+            else:
+                values = {"value": node.values[0]} if node.type == _PRIMITIVE and node.values else {}
+            owner = node.canvas.owner
+            self._values[node] = values | (_proxied_values(owner, str(node.saved["id"])) if owner else {})
+        return self._values[node]
+
+    def _subgraph_values(self, node: SavedNode, inside: Canvas) -> dict[str, Any]:
+        """Each input that leads to a widget inside is a widget of the subgraph's node, and starts with its value."""
+        values = {}
+        for declared in inside.saved.get("inputs") or []:
+            for link_id in declared.get("linkIds") or []:
+                wire = inside.wires.get(str(link_id))
+                target = inside.nodes.get(wire.target) if wire else None
+                if target is None:
+                    continue
+                name = next((slot["name"] for slot in target.inputs if inside.wire_of(slot) is wire), None)
+                if name in self._widget_values(target):
+                    values[declared["name"]] = self._widget_values(target)[name]
+                    break
+        if node.properties.get("proxyWidgets"):
+            return values | _proxied_values(node, "-1")
+        if len(node.values) > len(values):
+            raise InputError(
+                f"subgraph node {node.id} has {len(node.values)} saved values for {len(values)} widgets, so they may "
+                "be shifted. Open the workflow in ComfyUI, and save it again or use Export (API)."
+            )
+        return values | dict(zip(values, node.values, strict=False))
+
+    def _source(self, canvas: Canvas, wire: Wire | None, wanted: Any) -> Link | _Constant | None:
+        """Follow a wire back to a node that runs, or to a value. None if it ends in nothing."""
+        for _ in range(MAX_HOPS):
+            if wire is None:
+                return None
+            if wire.source == SUBGRAPH_INPUTS and (owner := canvas.owner):
+                declared = canvas.saved["inputs"][wire.source_slot]
+                name, wanted = declared["name"], declared.get("type")
+                canvas, wire = owner.canvas, owner.wire_into(name)
+                if wire is None:
+                    values = self._widget_values(owner)
+                    return _Constant(values[name]) if name in values else None
+                continue
+            node, slot = canvas.nodes.get(wire.source), wire.source_slot
+            if node is None or node.is_muted:
+                return None
+            if node.is_bypassed:
+                passed = _bypass_input(node, slot, wanted)
+                wire, wanted = (canvas.wire_of(passed), passed["type"]) if passed else (None, wanted)
+            elif node.inside:
+                canvas = node.inside
+                ends = (w for w in canvas.wires.values() if (w.target, w.target_slot) == (SUBGRAPH_OUTPUTS, slot))
+                wire = next(ends, None)
+            elif node.type == _PRIMITIVE:
+                return self._primitive(node)
+            elif node.type in (_REROUTE, _SET, _GET):
+                node = _setter_for(node) if node.type == _GET else node
+                canvas, wire = node.canvas, node.canvas.wire_of(node.inputs[0])
+            else:
+                return Link(node.id, slot)
+        raise InputError(f"a link into it loops, or passes more than the limit of {MAX_HOPS} reroutes. Link it anew.")
+
+    def _primitive(self, node: SavedNode) -> _Constant | None:
+        value = self._widget_values(node).get("value")
+        if isinstance(value, str) and node.properties.get("Run widget replace on values"):
+            value = expand_file_name(value, self._value_by_names)
+        return None if value is None else _Constant(value, is_from_primitive=True)
+
+
+def _proxied_values(subgraph: SavedNode, inner_id: str) -> dict[str, Any]:
+    """Older files list whose widget each of a subgraph node's values is for. The id -1 means its own inputs."""
+    pairs = zip(subgraph.properties.get("proxyWidgets") or [], subgraph.values, strict=False)
+    return {
+        proxy[1]: value
+        for proxy, value in pairs
+        if str(proxy[0]) == inner_id and value is not None and proxy[1] != "control_after_generate"
+    }
+
+
+def from_ui(workflow: dict[str, Any], catalog: Catalog) -> Graph:
+    try:
+        return _Converter(workflow, catalog).convert()
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(
+            f"The workflow is not as ComfyUI saves it ({type(error).__name__}: {error}). "
+            "Open it in ComfyUI, and save it again or use Export (API)."
+        ) from error

@@ -1,0 +1,142 @@
+"""Checks a whole graph before any of it runs."""
+
+import graphlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ...errors import InputError
+from ...file_names import prefix_fault
+from ...log import warn
+from .catalog import GROWING, Catalog, InputSpec, types_match
+from .graph import Graph, GraphError, Link, Node, Problem, nearest, suggestion
+from .values import as_text, checked_value, typed_by_looks
+
+_ENOUGH_PROBLEMS = 100
+
+
+def _sources(graph: Graph, node: Node) -> list[str]:
+    return [link.node for link in node.links.values() if link.node in graph]
+
+
+def _needed(graph: Graph, catalog: Catalog) -> set[str]:
+    """As in ComfyUI, only what leads to an output runs. An unknown node may be an output."""
+    waiting = [n.id for n in graph.values() if n.class_type not in catalog or catalog[n.class_type].is_output]
+    needed = set()
+    while waiting:
+        if (node_id := waiting.pop()) not in needed:
+            needed.add(node_id)
+            waiting += _sources(graph, graph[node_id])
+    return needed
+
+
+def _sorted(graph: Graph) -> list[str]:
+    return list(graphlib.TopologicalSorter({n.id: _sources(graph, n) for n in graph.values()}).static_order())
+
+
+def running_order(graph: Graph, catalog: Catalog) -> list[Node]:
+    needed = _needed(graph, catalog)
+    return [graph[node_id] for node_id in _sorted(graph) if node_id in needed]
+
+
+class _Checker:
+    def __init__(self, graph: Graph, catalog: Catalog, strict: bool) -> None:
+        # A copy, in which values get their declared types.
+        self.graph = {node.id: replace(node, inputs=dict(node.inputs)) for node in graph.values()}
+        self._catalog, self._strict = catalog, strict
+
+    def problems(self) -> Iterator[Problem]:
+        yield from self._cycle()
+        needed = _needed(self.graph, self._catalog)
+        for node in self.graph.values():
+            if node.class_type not in self._catalog:
+                yield Problem(node.id, node.class_type, None, self._catalog.why_unknown(node.class_type))
+            elif node.id in needed:
+                yield from self._input_problems(node)
+
+    def _cycle(self) -> Iterator[Problem]:
+        try:
+            _sorted(self.graph)
+        except graphlib.CycleError as error:
+            cycle = error.args[1]
+            node = self.graph[cycle[1]]
+            name = next(name for name, link in node.links.items() if link.node == cycle[0])
+            yield Problem(node.id, node.class_type, name, f"the links form a cycle, {' -> '.join(cycle)}. Remove one.")
+
+    def _input_problems(self, node: Node) -> Iterator[Problem]:
+        specs = self._catalog[node.class_type].inputs_given(node.inputs)
+        for name, value in list(node.inputs.items()):
+            try:
+                node.inputs[name] = self._checked_input(node, name, value, specs)
+            except InputError as error:
+                yield Problem(node.id, node.class_type, name, str(error))
+        for spec in specs.values():
+            if not spec.required or spec.name in node.inputs or spec.type == GROWING:
+                continue
+            if self._strict and "default" in spec.options and spec.widget_type:
+                node.inputs[spec.name] = spec.default
+                continue
+            fix = "Give it a value." if spec.widget_type else f"Link it to a {spec.type} output that is not muted."
+            yield Problem(node.id, node.class_type, spec.name, f"it is missing. {fix}")
+
+    def _checked_input(self, node: Node, name: str, value: Any, specs: dict[str, InputSpec]) -> Any:
+        spec = specs.get(name)
+        if spec is None:
+            self._note_undeclared(node, name, specs)
+        if isinstance(value, Link):
+            return self._checked_link(value, spec)
+        if spec is None:
+            return typed_by_looks(value)
+        if value is None and (spec.required or self._strict):
+            raise InputError('it has no value. Give it one; empty text is written "".')
+        if value is None and not spec.widget_type:
+            return None
+        check = self._catalog[node.class_type].checks.get(name)
+        value = as_text(value) if check else checked_value(spec, value)
+        if name == "filename_prefix" and isinstance(value, str):
+            check = prefix_fault
+        if check and (fault := check(value)):
+            raise InputError(fault)
+        return value
+
+    def _note_undeclared(self, node: Node, name: str, specs: dict[str, InputSpec]) -> None:
+        group = specs.get(name.rpartition(".")[0])
+        if group and group.type == GROWING:
+            return
+        if self._strict:
+            raise InputError(f"there is no such input. {suggestion(name, specs)}")
+        # The browser exports its own widgets too, such as previews, so only a near miss is worth a word.
+        if match := nearest(name, specs.keys() - node.inputs.keys()):
+            warn(f"{node} has no input {name}, so it is ignored. Did you mean {match}?")
+
+    def _checked_link(self, link: Link, spec: InputSpec | None) -> Link:
+        source = self.graph.get(link.node)
+        if source is None:
+            raise InputError(f"it links to node {link.node}, which does not exist. {suggestion(link.node, self.graph)}")
+        if source.class_type not in self._catalog:
+            return link
+        outputs = self._catalog[source.class_type]
+        names = [name.casefold() for name in outputs.output_names]
+        position = link.output
+        if isinstance(position, str):
+            position = names.index(position.casefold()) if position.casefold() in names else -1
+        if not 0 <= position < len(outputs.output_types):
+            listed = ", ".join(f"{index} ({name})" for index, name in enumerate(outputs.output_names))
+            raise InputError(f"{source} has no output {link.output}. It has {listed or 'none'}.")
+        given = outputs.output_types[position]
+        if spec and not types_match(given, spec.type):
+            raise InputError(f"it takes {spec.type}, but output {position} of {source} is {given}. Link another.")
+        return Link(link.node, position)
+
+
+def checked_graph(graph: Graph, catalog: Catalog, strict: bool) -> Graph:
+    """`graph` with typed values and numbered outputs, or a GraphError.
+
+    `strict` is for graphs written by hand: an unknown input is an error, and one left out gets its default.
+    """
+    checker = _Checker(graph, catalog, strict)
+    if problems := [problem for problem, _ in zip(checker.problems(), range(_ENOUGH_PROBLEMS), strict=False)]:
+        raise GraphError(problems)
+    if not _needed(graph, catalog):
+        raise InputError("The workflow has no output node, so nothing would run. Add or unmute one, such as SaveImage.")
+    return checker.graph
