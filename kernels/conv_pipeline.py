@@ -6,12 +6,11 @@ from typing import ClassVar
 
 import torch
 
-from ..errors import UnsuitedRouteError
-from .card import Card
 from .compiler import Variant
 from .conv_params import MAX_INPUTS, ProblemParams, tile_defines
 from .conv_pipeline_tiles import BLOCKS_TOGETHER, SIMT, SM75, SM80, WARPS, Pipeline
 from .frames import RUN, addresses
+from .hardware import Simt, Sm75, Sm80
 from .kernel_route import KernelRoute
 from .launch import load_kernel
 from .pack_weights import StepLayout
@@ -25,13 +24,12 @@ class _Params(ctypes.Structure):
 
 class _PipelineRoute(KernelRoute):
     pipeline: ClassVar[Pipeline]
-    file: ClassVar[str]
 
     def choose_tile(self, problem: Problem) -> Tile:
         return self.pipeline.choose_tile(problem, self.card)
 
     def variant(self, tile: Tile) -> Variant:
-        return _variant(self.name, self.file, self.target, tile, self.pipeline.shared_bytes(tile))
+        return _variant(self.name, self.target, tile, self.tensor_cores, self.pipeline.shared_bytes(tile))
 
     def step_layout(self, tile: Tile) -> StepLayout:
         tap = tile.block_k // RUN * tile.channels
@@ -43,41 +41,23 @@ class _PipelineRoute(KernelRoute):
 
 
 @functools.cache
-def _variant(route: str, file: str, target: Target, tile: Tile, shared_bytes: int) -> Variant:
-    defines = {"WARPS": WARPS, "BLOCKS_TOGETHER": BLOCKS_TOGETHER, "SHARED_BYTES": shared_bytes}
-    return target.variant(f"conv_{route}", tile_defines(tile, _Params) | defines, shared_bytes=shared_bytes, file=file)
+def _variant(route: str, target: Target, tile: Tile, tensor_cores: bool, shared_bytes: int) -> Variant:
+    defines = tile_defines(tile, _Params) | {
+        "WARPS": WARPS,
+        "BLOCKS_TOGETHER": BLOCKS_TOGETHER,
+        "TENSOR_CORES": int(tensor_cores),
+        "SHARED_BYTES": shared_bytes,
+    }
+    return target.variant(f"conv_{route}", defines, shared_bytes=shared_bytes, file="conv_pipeline")
 
 
-def _check_tensor_cores(card: Card, capability: tuple[int, int], series: str) -> None:
-    if card.capability < capability or not card.has_tensor_cores:
-        raise UnsuitedRouteError(f"it needs the tensor cores of an {series} or newer card, which {card.name} lacks")
+class Sm80Route(Sm80, _PipelineRoute):
+    pipeline = SM80
 
 
-class Sm80Route(_PipelineRoute):
-    name = "sm80"
-    dtypes = (torch.bfloat16, torch.float16)
-    before_ampere = False
-    pipeline, file = SM80, "conv_mma"
-
-    def check_card(self, card: Card) -> None:
-        _check_tensor_cores(card, (8, 0), "RTX 30")
+class Sm75Route(Sm75, _PipelineRoute):
+    pipeline = SM75
 
 
-class Sm75Route(_PipelineRoute):
-    name = "sm75"
-    dtypes = (torch.float16,)
-    before_ampere = True
-    pipeline, file = SM75, "conv_mma"
-
-    def check_card(self, card: Card) -> None:
-        _check_tensor_cores(card, (7, 5), "RTX 20")
-
-
-class SimtRoute(_PipelineRoute):
-    name = "simt"
-    dtypes = (torch.float32, torch.float16, torch.bfloat16)
-    before_ampere = True
-    pipeline, file = SIMT, "conv_simt"
-
-    def check_card(self, card: Card) -> None:
-        """Any card will do."""
+class SimtRoute(Simt, _PipelineRoute):
+    pipeline = SIMT

@@ -26,7 +26,7 @@ class Pipeline:
     """What a run of channels takes in shared memory."""
 
     def shared_bytes(self, tile: Tile) -> int:
-        """Two patches and two columns of taps, as conv_pipeline.cuh lays them out."""
+        """Two patches and two columns of taps, as conv_pipeline.cu lays them out."""
         runs = tile.block_k // RUN
         patch_slots = runs * round_up(tile.patch_pixels, 8) + 8
         return 2 * (patch_slots + tile.taps * runs * tile.channels) * self.slot_bytes

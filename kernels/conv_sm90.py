@@ -5,20 +5,19 @@ import functools
 
 import torch
 
-from ..errors import UnsuitedRouteError
-from .card import Card
 from .compiler import Variant
 from .conv_params import MAX_INPUTS, ProblemParams, tile_defines
 from .conv_sm90_tiles import HOPPER_SHARED_BYTES, block_count, choose_tile, ring_stages
 from .frames import RUN, round_up
+from .hardware import Sm90
 from .kernel_route import KernelRoute
 from .launch import load_kernel
 from .pack_weights import StepLayout
 from .problem import Problem, Tile
 from .target import Target
-from .tensor_map import BoxedClip, TensorMap, tensor_map_of
+from .tensor_map import BoxedTensor, TensorMap, tensor_map_of
+from .wgmma import wgmma_header
 
-_PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _THREADS = 384
 
 
@@ -32,19 +31,6 @@ class _Params(ctypes.Structure):
     )
 
 
-def _wgmma_header(channels: int, dtype: torch.dtype) -> str:
-    """The instruction names each of its registers, which no C++ template can spell out."""
-    count, kind = channels // 2, _PTX_TYPES[dtype]
-    registers = ", ".join(f"%{i}" for i in range(count))
-    sums = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
-    return (
-        f"DEVICE void wgmma(float (&sums)[{count}], u64 a, u64 b) {{\n"
-        f'  asm volatile("wgmma.mma_async.sync.aligned.m64n{channels}k16.f32.{kind}.{kind} "\n'
-        f'               "{{{registers}}}, %{count}, %{count + 1}, 1, 1, 1, 0, 0;" : {sums} : "l"(a), "l"(b));\n'
-        "}\n"
-    )
-
-
 @functools.cache
 def _variant(target: Target, tile: Tile) -> Variant:
     patch_stages, weight_stages = ring_stages(tile)
@@ -52,17 +38,17 @@ def _variant(target: Target, tile: Tile) -> Variant:
     return target.variant(
         "conv_sm90",
         tile_defines(tile, _Params) | defines,
-        headers=(("wgmma.cuh", _wgmma_header(tile.channels, target.dtype)),),
+        headers=(wgmma_header(tile.channels, target.dtype),),
         shared_bytes=HOPPER_SHARED_BYTES,
     )
 
 
-def _boxed_clip(problem: Problem, tile: Tile, listed: bool) -> BoxedClip:
+def _boxed_clip(problem: Problem, tile: Tile, listed: bool) -> BoxedTensor:
     x, y = problem.x, problem.y
     frames = 1 if listed else problem.items * problem.time.input
     group_stride = round_up(problem.in_channels, RUN)
     pixel_stride = problem.groups * group_stride
-    return BoxedClip(
+    return BoxedTensor(
         shape=(problem.in_channels, x.input, y.input, frames, problem.groups),
         strides=(pixel_stride, x.input * pixel_stride, y.input * x.input * pixel_stride, group_stride),
         box=(tile.block_k, (tile.width + tile.taps - 1) * x.stride, (tile.height + tile.taps - 1) * y.stride, 1, 1),
@@ -70,18 +56,7 @@ def _boxed_clip(problem: Problem, tile: Tile, listed: bool) -> BoxedClip:
     )
 
 
-class Sm90Route(KernelRoute):
-    name = "sm90"
-    dtypes = tuple(_PTX_TYPES)
-    before_ampere = False
-
-    def check_card(self, card: Card) -> None:
-        if card.capability != (9, 0) or card.is_zluda:
-            raise UnsuitedRouteError(f"it needs a Hopper card (H100, H200), not {card.name}")
-
-    def architecture(self) -> str:
-        return "sm_90a"
-
+class Sm90Route(Sm90, KernelRoute):
     def choose_tile(self, problem: Problem) -> Tile:
         return choose_tile(problem)
 

@@ -2,33 +2,24 @@
 
 import abc
 from collections.abc import Iterable
-from typing import ClassVar
 
 import torch
 
 from ..errors import UnsuitedRouteError
-from .card import Card
+from . import self_test
 from .channel_norm import channel_norm, norm_variant
 from .channels_last import channels_last, channels_last_variant
-from .compiler import Variant, architecture_for, compile_all
+from .compiler import Variant
 from .conv import ConvLayer, ConvOutput, ConvWeights
 from .conv_params import MAX_FRAME_SPLIT, MAX_TIME_TAPS, ProblemParams, geometry_of
 from .frames import addresses, in_kernel_layout, new_frame
-from .launch import load_kernel
-from .once import Once
+from .hardware import Hardware
+from .launch import load_all
 from .pack_weights import StepLayout, fold_upsampling, pack_variant, pack_weights, pad_to_tiles
 from .problem import Problem, Tile, problem_of
-from .target import Target
 
 # The kernels count tiles, positions and one column's weights in 32 bits, with room for a tile's overhang.
 _MAX_COUNT = 2**30
-
-
-@Once
-def _load_all(variants: frozenset[Variant], device: torch.device) -> None:
-    compile_all(variants)
-    for variant in variants:
-        load_kernel(variant, device)
 
 
 def _check_layer(layer: ConvLayer) -> None:
@@ -49,26 +40,8 @@ def _check_counts(problem: Problem, tile: Tile) -> None:
         raise UnsuitedRouteError("the problem has more than 2^30 tiles, frames or pixels to a frame; split it")
 
 
-class KernelRoute(abc.ABC):
+class KernelRoute(Hardware):
     """Implements `Route`, and the bare convolution of whole tensors."""
-
-    name: ClassVar[str]
-    dtypes: ClassVar[tuple[torch.dtype, ...]]
-    before_ampere: ClassVar[bool]
-
-    def __init__(self, card: Card, device: torch.device, dtype: torch.dtype) -> None:
-        """Raises UnsuitedRouteError for a card or dtype that the route is not meant for. Touches no GPU."""
-        self.check_card(card)
-        if dtype not in self.dtypes:
-            raise UnsuitedRouteError(f"it computes in {' or '.join(map(str, self.dtypes))}, not {dtype}")
-        self.card, self.device, self.dtype = card, device, dtype
-        self.target = Target(self.architecture(), dtype, self.before_ampere)
-
-    @abc.abstractmethod
-    def check_card(self, card: Card) -> None: ...
-
-    def architecture(self) -> str:
-        return architecture_for(self.card)
 
     @abc.abstractmethod
     def choose_tile(self, problem: Problem) -> Tile:
@@ -84,6 +57,10 @@ class KernelRoute(abc.ABC):
     def launch(self, problem: Problem, tile: Tile, inputs: list[torch.Tensor], params: ProblemParams) -> None:
         """`inputs` is a list of frames, or one whole clip, as `params.geometry.listed` says."""
 
+    def test_itself(self) -> None:
+        self.prepare([self_test.LAYER])
+        self_test.check_known_answer(self)
+
     def variants_for(self, layers: Iterable[ConvLayer]) -> frozenset[Variant]:
         variants = {norm_variant(self.target), pack_variant(self.target)}
         for layer in set(layers):
@@ -92,7 +69,7 @@ class KernelRoute(abc.ABC):
         return frozenset(variants)
 
     def prepare(self, layers: Iterable[ConvLayer]) -> None:
-        _load_all(self.variants_for(layers), self.device)
+        load_all(self.variants_for(layers), self.device)
 
     def pack(self, layer: ConvLayer, weights: ConvWeights) -> ConvWeights:
         weight, bias, gain = weights
@@ -141,7 +118,7 @@ class KernelRoute(abc.ABC):
         tile = self.choose_tile(problem)
         _check_counts(problem, tile)
         variants = {self.variant(tile), pack_variant(self.target), channels_last_variant(self.target)}
-        _load_all(frozenset(variants), self.device)
+        load_all(frozenset(variants), self.device)
         return tile
 
     def convolve_clip(

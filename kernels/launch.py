@@ -6,7 +6,7 @@ import ctypes
 import torch
 
 from ..errors import RouteError
-from .compiler import Variant, cubin_of
+from .compiler import Variant, compile_all, cubin_of
 from .cupy_import import cupy_cuda
 from .once import Once
 
@@ -63,3 +63,11 @@ class Kernel:
 @Once
 def load_kernel(variant: Variant, device: torch.device) -> Kernel:
     return Kernel(variant, device)
+
+
+@Once
+def load_all(variants: frozenset[Variant], device: torch.device) -> None:
+    """Compiles on several cores."""
+    compile_all(variants)
+    for variant in variants:
+        load_kernel(variant, device)

@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Callable, Sequence
+from typing import TypeVar, cast
 
 import torch
 
 from ..errors import InputError, RouteError, TacitError, UnsuitedRouteError
 from ..log import warn_once
-from . import self_test
 from .card import card_of
 from .conv import ConvLayer, Route
 from .conv_pipeline import SimtRoute, Sm75Route, Sm80Route
 from .conv_sm90 import Sm90Route
 from .conv_torch import TorchRoute, has_cudnn
+from .hardware import Hardware
 from .kernel_route import KernelRoute
 from .once import Once
 
@@ -23,34 +24,39 @@ KERNEL_ROUTES: dict[str, type[KernelRoute]] = {
 ROUTE_NAMES = ("auto", *KERNEL_ROUTES, "torch")
 SKIP_VARIABLE = "TACIT_SKIP_ROUTES"
 
+Kernels = TypeVar("Kernels", bound=Hardware)
+
 
 def check_route_name(name: str) -> None:
     if name not in ROUTE_NAMES:
         raise InputError(f"There is no route {name!r}. Choose one of: {', '.join(ROUTE_NAMES)}.")
 
 
-def trusted_route(name: str, device: torch.device, dtype: torch.dtype) -> KernelRoute:
+def trusted(kind: type[Kernels], device: torch.device, dtype: torch.dtype) -> Kernels:
     """The route, once it has passed its self-test on this device. The error says why not, as a clause."""
-    if name in os.environ.get(SKIP_VARIABLE, "").lower().replace(",", " ").split():
+    if kind.name in os.environ.get(SKIP_VARIABLE, "").lower().replace(",", " ").split():
         raise UnsuitedRouteError(f"{SKIP_VARIABLE} lists it")
-    return _tested_route(name, device, dtype)
+    return cast(Kernels, _tested(kind, device, dtype))
+
+
+def trusted_route(name: str, device: torch.device, dtype: torch.dtype) -> KernelRoute:
+    return trusted(KERNEL_ROUTES[name], device, dtype)
 
 
 @Once
-def _tested_route(name: str, device: torch.device, dtype: torch.dtype) -> KernelRoute:
+def _tested(kind: type[Hardware], device: torch.device, dtype: torch.dtype) -> Hardware:
     card = card_of(device)
     if card is None:
         raise UnsuitedRouteError(f"it needs an NVIDIA card, and {device} is none")
-    route = KERNEL_ROUTES[name](card, device, dtype)
+    route = kind(card, device, dtype)
     try:
-        route.prepare([self_test.LAYER])
-        self_test.check_known_answer(route)
+        route.test_itself()
     except (TacitError, torch.cuda.OutOfMemoryError):
         raise
     except Exception as error:  # A driver or CuPy that we have never met fails in its own ways.
         raise RouteError(
             f"its self-test failed with {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}. "
-            f"If CUDA errors follow, restart with the environment variable {SKIP_VARIABLE}={name}"
+            f"If CUDA errors follow, restart with the environment variable {SKIP_VARIABLE}={kind.name}"
         ) from error
     return route
 

@@ -1,6 +1,8 @@
 """A route's check against a known answer: a kernel that loads may still be wrong on a machine that we never saw."""
 
 import zlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -8,20 +10,32 @@ import torch.nn.functional as F
 from ..errors import RouteError
 from .conv import ConvLayer, ConvWeights, Route
 
+if TYPE_CHECKING:
+    from .gemm_route import GemmRoute
+
 # Wan 2.1's main kernel, on frames that overhang its tiles in every direction.
 LAYER = ConvLayer(in_channels=40, out_channels=96, time_taps=3, space_taps=3, norm=True)
 _FRAMES, _HEIGHT, _WIDTH = 2, 19, 35
 _NORM_TOLERANCE = 0.02
 
 
-def check_known_answer(route: Route) -> None:
-    """Raise RouteError unless `route` convolves correctly. The answer comes from the CPU, not from cuDNN or cuBLAS."""
+def _trit_source(route: "Route | GemmRoute") -> Callable[..., torch.Tensor]:
     # Seeded by the route, or one that wrote nothing could pass on what another left in the same memory.
     generator = torch.Generator("cpu").manual_seed(zlib.crc32(f"{route.name} {route.dtype}".encode()))
+    return lambda *shape: torch.randint(-1, 2, shape, generator=generator, dtype=torch.float64, device="cpu")
 
-    def trits(*shape: int) -> torch.Tensor:
-        return torch.randint(-1, 2, shape, generator=generator, dtype=torch.float64, device="cpu")
 
+def _check_none(wrong: torch.Tensor) -> None:
+    if wrong.any():
+        raise RouteError(
+            f"its self-test got {int(wrong.sum())} of {wrong.numel()} values wrong. "
+            "Update the driver, undo any overclocking, and report it with the output of `tacit doctor`"
+        )
+
+
+def check_known_answer(route: Route) -> None:
+    """Raise RouteError unless `route` convolves correctly. The answer comes from the CPU, not from cuDNN or cuBLAS."""
+    trits = _trit_source(route)
     # The sums are integers below 256, which even bf16 holds exactly.
     channels = LAYER.out_channels
     clip, residuals = trits(LAYER.in_channels, _FRAMES, _HEIGHT, _WIDTH), trits(_FRAMES, _HEIGHT, _WIDTH, channels)
@@ -35,9 +49,14 @@ def check_known_answer(route: Route) -> None:
     packed = route.pack(LAYER, ConvWeights(*(part.float().to(route.device) for part in weights)))
     output = route.convolve(LAYER, packed, [], frames(clip.permute(1, 2, 3, 0)), frames(residuals))
     got_raw, got_normed = (torch.stack([frame.cpu() for frame in part]).double() for part in output)
-    wrong = (got_raw != raw) | ~((got_normed - normed).abs() <= _NORM_TOLERANCE)
-    if wrong.any():
-        raise RouteError(
-            f"its self-test got {int(wrong.sum())} of {wrong.numel()} values wrong. "
-            "Update the driver, undo any overclocking, and report it with the output of `tacit doctor`"
-        )
+    _check_none((got_raw != raw) | ~((got_normed - normed).abs() <= _NORM_TOLERANCE))
+
+
+def check_known_product(route: "GemmRoute") -> None:
+    """The same for matrix products, with B stored either way."""
+    trits = _trit_source(route)
+    a, b, bias = trits(2, 35, 136), trits(2, 136, 40), trits(40)
+    expected = a @ b + bias
+    a, b, bias = (operand.to(route.dtype).to(route.device) for operand in (a, b, bias))
+    for stored in (b, b.mT.contiguous().mT):
+        _check_none(route.product(a, stored, bias).cpu() != expected)

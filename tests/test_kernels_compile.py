@@ -14,8 +14,10 @@ from comfyui_tacit.kernels import compiler
 from comfyui_tacit.kernels.card import Card
 from comfyui_tacit.kernels.channel_norm import norm_variant
 from comfyui_tacit.kernels.channels_last import channels_last_variant
+from comfyui_tacit.kernels.gemm_routes import GEMM_ROUTES
 from comfyui_tacit.kernels.pack_weights import pack_variant
 from comfyui_tacit.kernels.problem import Axis, Problem, Storage
+from comfyui_tacit.kernels.resize import resize_variant
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES
 
 from support.nvrtc import compile_with
@@ -61,6 +63,9 @@ def routes_of(name, card):
 def variants_of(routes):
     """Every tile. The dtypes take turns, as they change only conversions; TACIT_TEST_EVERY_VARIANT tries them all."""
     variants = [variant for route in routes for variant in helpers_of(route)]
+    variants += [v for route in routes for v in GEMM_ROUTES[route.name](route.card, GPU, route.dtype).variants()]
+    if routes[0].name == "simt":
+        variants += [resize_variant(routes[0].target.architecture, size) for size in (1, 2, 4)]
     for index, tile in enumerate(every_tile(routes[0])):
         chosen = routes if os.environ.get("TACIT_TEST_EVERY_VARIANT") else [routes[index % len(routes)]]
         variants += [route.variant(tile) for route in chosen]

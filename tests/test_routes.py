@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from comfyui_tacit.errors import InputError, RouteError, UnsuitedRouteError
-from comfyui_tacit.kernels import compiler, kernel_route, launch, routes, self_test
+from comfyui_tacit.kernels import compiler, launch, routes, self_test
 from comfyui_tacit.kernels.card import Card
 from comfyui_tacit.kernels.conv import ConvLayer
 from comfyui_tacit.kernels.conv3d_arguments import checked_call
@@ -44,7 +44,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(routes, "card_of", lambda device: Machine.card)
     monkeypatch.setattr(routes, "has_cudnn", lambda: True)
     monkeypatch.setattr(compiler.cupy_cuda().nvrtc, "getSupportedArchs", lambda: (61, 70, 75, 80, 86, 89, 90))
-    monkeypatch.setattr(kernel_route, "compile_all", lambda variants: [reach("compile", v.name) for v in variants])
+    monkeypatch.setattr(launch, "compile_all", lambda variants: [reach("compile", v.name) for v in variants])
     monkeypatch.setattr(launch, "Kernel", lambda variant, device: reach("load", variant.name))
     monkeypatch.setattr(self_test, "check_known_answer", check_known_answer)
     forget_routes()

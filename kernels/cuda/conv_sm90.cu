@@ -24,11 +24,10 @@ static_assert(ROW_BYTES == 64, "operands use the 64-byte swizzle");
 
 constexpr int PATCH_PITCH = PATCH_WIDTH * ROW_BYTES, PATCH_BYTES = PATCH_HEIGHT * PATCH_PITCH;
 constexpr int TAP_BYTES = TILE_CHANNELS * ROW_BYTES, TAP_ROW_BYTES = TAPS * TAP_BYTES;
-constexpr int ALIGNMENT = 1024;
 
-using PatchRing = Ring<PATCH_STAGES, ceil_div(PATCH_BYTES, ALIGNMENT) * ALIGNMENT>;
+using PatchRing = Ring<PATCH_STAGES, ceil_div(PATCH_BYTES, BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT>;
 using WeightRing = Ring<WEIGHT_STAGES, TAP_ROW_BYTES>;
-static_assert(ALIGNMENT + PatchRing::BUFFER_BYTES + WeightRing::BUFFER_BYTES + PatchRing::BARRIER_BYTES +
+static_assert(BUFFER_ALIGNMENT + PatchRing::BUFFER_BYTES + WeightRing::BUFFER_BYTES + PatchRing::BARRIER_BYTES +
                       WeightRing::BARRIER_BYTES <= SHARED_BYTES,
               "the rings do not fit in the shared memory that the host asks for");
 
@@ -90,11 +89,11 @@ DEVICE void multiply(int steps, Sums& fragment, PatchRing& patches, WeightRing& 
 #pragma unroll 1
   for (int step = 0; step < steps; step++) {
     patches.wait_until_filled();
-    const Operand patch = Operand::at(patches.buffer() + first_row, PATCH_PITCH);
+    const Operand patch = Operand::at(patches.buffer() + first_row, PATCH_PITCH, SWIZZLE_64B);
 #pragma unroll
     for (int tap_y = 0; tap_y < TAPS; tap_y++) {
       weights.wait_until_filled();
-      const Operand taps = Operand::at(weights.buffer(), 8 * ROW_BYTES);
+      const Operand taps = Operand::at(weights.buffer(), 8 * ROW_BYTES, SWIZZLE_64B);
       wgmma_begin();
 #pragma unroll
       for (int tap_x = 0; tap_x < TAPS; tap_x++)
@@ -137,8 +136,7 @@ DEVICE void consume(const Problem& p, const Tile& tile, PatchRing& patches, Weig
 
 extern "C" __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
 conv_sm90(const __grid_constant__ Params p) {
-  extern __shared__ char shared[];
-  const u32 buffers = (u32(__cvta_generic_to_shared(shared)) + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+  const u32 buffers = aligned_shared_memory();
   const u32 barriers = buffers + PatchRing::BUFFER_BYTES + WeightRing::BUFFER_BYTES;
   PatchRing patches{buffers, barriers};
   WeightRing weights{buffers + PatchRing::BUFFER_BYTES, barriers + PatchRing::BARRIER_BYTES};

@@ -9,6 +9,14 @@ constexpr int WARPGROUP = 128;
 // The shuffle tells the compiler that a whole warp agrees, so what follows from it stays in uniform registers.
 DEVICE int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / WARPGROUP, 0); }
 
+// The swizzles repeat at this distance.
+constexpr int BUFFER_ALIGNMENT = 1024;
+
+DEVICE u32 aligned_shared_memory() {
+  extern __shared__ char shared[];
+  return (u32(__cvta_generic_to_shared(shared)) + BUFFER_ALIGNMENT - 1) / BUFFER_ALIGNMENT * BUFFER_ALIGNMENT;
+}
+
 struct __align__(64) TensorMap {
   u64 opaque[16];
 };
@@ -96,14 +104,16 @@ DEVICE void shrink_registers_to() { asm volatile("setmaxnreg.dec.sync.aligned.u3
 template <int REGISTERS>
 DEVICE void grow_registers_to() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
 
-// A wgmma operand of 64-byte rows with the 64-byte swizzle, in groups of eight rows `group_stride` bytes apart.
+enum Swizzle : u32 { SWIZZLE_128B = 1, SWIZZLE_64B = 2 };
+
+// A wgmma operand whose rows are as long as its swizzle, in groups of eight rows `group_stride` bytes apart.
 // The swizzle follows the absolute address, so an operand may start at any row.
 struct Operand {
   u32 low, high;  // halves of the descriptor, apart so that a shift is one 32-bit add
 
-  DEVICE static Operand at(u32 address, u32 group_stride) {
-    constexpr u32 UNUSED_LEADING_OFFSET = 1u << 16, SWIZZLE_64B = 2u << 30;
-    return {(address & 0x3ffff) >> 4 | UNUSED_LEADING_OFFSET, group_stride >> 4 | SWIZZLE_64B};
+  // Only a transposed operand is wider than its rows. It goes on `row_stride` bytes further.
+  DEVICE static Operand at(u32 address, u32 group_stride, Swizzle swizzle, u32 row_stride = 16) {
+    return {(address & 0x3ffff) >> 4 | row_stride >> 4 << 16, group_stride >> 4 | u32(swizzle) << 30};
   }
 
   DEVICE u64 shifted_by(int bytes) const {

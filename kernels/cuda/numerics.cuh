@@ -26,6 +26,8 @@ DEVICE float2 unpack_pair(u32 bits) {
 
 DEVICE Element to_element(float value) { return ELEMENT == FP32 ? Element(value) : Element(pack_pair(value, 0)); }
 
+DEVICE float to_float(Element value) { return ELEMENT == FP32 ? float(value) : unpack_pair(u32(value)).x; }
+
 DEVICE StoredRun pack(const Run& run) {
   const float* v = run.value;
   StoredRun stored;

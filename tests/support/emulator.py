@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from comfyui_tacit.kernels import kernel_route, launch, routes
+from comfyui_tacit.kernels import launch, resize, routes
+from comfyui_tacit.kernels import self_test as self_tests
 from comfyui_tacit.kernels.card import Card
 
 STAND_INS = Path(__file__).parent / "emulated"
@@ -45,7 +46,7 @@ class EmulatedKernel:
 
 
 def forget_routes():
-    for once in (routes._tested_route, kernel_route._load_all, launch.load_kernel):
+    for once in (routes._tested, launch.load_all, launch.load_kernel, resize._tested_kernel):
         once.forget()
 
 
@@ -56,10 +57,12 @@ def emulating(card=RTX_4090, self_test=False):
         pytest.skip("needs g++")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(launch, "Kernel", EmulatedKernel)
-        patch.setattr(kernel_route, "compile_all", lambda variants: None)
+        patch.setattr(launch, "compile_all", lambda variants: None)
         patch.setattr(routes, "card_of", lambda device: card)
+        patch.setattr(resize, "card_of", lambda device: card)
         if not self_test:
-            patch.setattr(routes.self_test, "check_known_answer", lambda route: None)
+            patch.setattr(self_tests, "check_known_answer", lambda route: None)
+            patch.setattr(self_tests, "check_known_product", lambda route: None)
         forget_routes()
         try:
             yield

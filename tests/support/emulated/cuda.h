@@ -60,7 +60,8 @@ const T* exchange(const T& value) {
   return table;
 }
 
-inline float __shfl_xor_sync(unsigned, float value, int distance) { return exchange(value)[threadIdx.x % 32 ^ distance]; }
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int distance) { return exchange(value)[threadIdx.x % 32 ^ distance]; }
 
 static void resume(Fibre& fibre) {
   if (fibre.waiting == Waiting::FOR_EVER || _setjmp(scheduler)) return;

@@ -1,16 +1,12 @@
-// The loop that the sm80, sm75 and simt kernels share: a block computes one tile, and its threads both copy and multiply.
+// Implicit-GEMM convolution on the sm80, sm75 and simt routes. A block computes one tile.
 //
 // A step has one stage for each column of taps. While a stage multiplies, the next stage's weights and a share of the
 // next step's patch arrive in a second pair of buffers. Several small blocks share a multiprocessor, so that one
 // computes while another waits at its barrier or stores its results.
 //
-// Shared memory is an array of slots, each one run of channels of one pixel or column. Neighbouring pixels have
-// neighbouring slots, so a patch is free of bank conflicts however a tap shifts it.
-//
-// The host defines WARPS, BLOCKS_TOGETHER and SHARED_BYTES, and all that conv_problem.cuh lists.
-#pragma once
-
+// The host defines ENTRY, WARPS and BLOCKS_TOGETHER, and all that conv_problem.cuh and slots.cuh list.
 #include "conv_epilogue.cuh"
+#include "slots.cuh"
 
 struct Params {
   const StoredRun* input[MAX_INPUTS];  // dense frames of [y][x][group][run]
@@ -31,16 +27,19 @@ struct RowPixels {
 };
 using Sums = Fragment<RowPixels>;
 
-// A patch is [run][y][x]. The gap between runs puts the eight slots that are written together in different banks.
-constexpr int PATCH_PIXELS = PATCH_HEIGHT * PATCH_WIDTH;
-constexpr int PATCH_RUN_STRIDE = ceil_div(PATCH_PIXELS, 8) * 8 + 8 / BLOCK_RUNS;
-constexpr int PATCH_SLOTS = BLOCK_RUNS * PATCH_RUN_STRIDE;
-// A stage's weights are [tap y][run][column].
-constexpr int WEIGHT_SLOTS = STEP_WEIGHT_RUNS / TAPS;
-constexpr int SLOTS = 2 * (PATCH_SLOTS + WEIGHT_SLOTS);
+// A patch is [run][y][x], and a stage's weights are [tap y][run][column].
+constexpr int PATCH_PIXELS = PATCH_HEIGHT * PATCH_WIDTH, PATCH_RUN_STRIDE = run_stride(PATCH_PIXELS, BLOCK_RUNS);
+constexpr int PATCH_SLOTS = BLOCK_RUNS * PATCH_RUN_STRIDE, WEIGHT_SLOTS = STEP_WEIGHT_RUNS / TAPS;
+static_assert(2 * (PATCH_SLOTS + WEIGHT_SLOTS) * SLOT_BYTES == SHARED_BYTES, "the host sizes shared memory differently");
+
+struct Shape {
+  static constexpr int ROWS = WARP_ROWS, ROW_STRIDE = PATCH_WIDTH, COLUMNS = TILE_CHANNELS, RUNS = BLOCK_RUNS;
+  static constexpr int ROW_RUN_STRIDE = PATCH_RUN_STRIDE, COLUMN_RUN_STRIDE = TILE_CHANNELS, SHIFTS = TAPS;
+};
 
 constexpr int PATCH_COPIES = ceil_div(PATCH_PIXELS * BLOCK_RUNS, THREADS * TAPS);
 constexpr int WEIGHT_COPIES = ceil_div(WEIGHT_SLOTS, THREADS);
+using StageCopies = Copies<PATCH_COPIES + WEIGHT_COPIES>;
 
 // What follows from this is worked out at each use, and takes no registers from the sums.
 DEVICE int thread_index() { return u32(opaque(threadIdx.x)) % THREADS; }
@@ -48,34 +47,8 @@ DEVICE int thread_index() { return u32(opaque(threadIdx.x)) % THREADS; }
 DEVICE int patch_buffer(int step) { return step % 2u * PATCH_SLOTS; }
 DEVICE int weight_buffer(int stage) { return 2 * PATCH_SLOTS + stage % 2u * WEIGHT_SLOTS; }
 
-// Copies that wait in registers while a stage multiplies. `Slots::put` stores a run in its slot.
-template <class Slots>
-struct HeldCopies {
-  static constexpr int COUNT = PATCH_COPIES + WEIGHT_COPIES;
-  StoredRun held[COUNT];
-  int slots[COUNT];
-
-  DEVICE HeldCopies() {
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) slots[i] = -1;
-  }
-
-  DEVICE void start(int i, int slot, const StoredRun* source, bool as_zeros) {
-    slots[i] = slot;
-    held[i] = {};
-    if (!as_zeros) held[i] = load_run(source);
-  }
-
-  DEVICE void finish() {
-#pragma unroll
-    for (int i = 0; i < COUNT; i++)
-      if (slots[i] >= 0) Slots::put(slots[i], held[i]);
-  }
-};
-
 // `source` is this thread's first run.
-template <class Copies>
-DEVICE void start_weights(Copies& copies, int buffer, const StoredRun* source) {
+DEVICE void start_weights(StageCopies& copies, int buffer, const StoredRun* source) {
 #pragma unroll
   for (int i = 0; i < WEIGHT_COPIES; i++)
     if ((i + 1) * THREADS <= WEIGHT_SLOTS || i * THREADS + threadIdx.x < WEIGHT_SLOTS)
@@ -83,8 +56,7 @@ DEVICE void start_weights(Copies& copies, int buffer, const StoredRun* source) {
 }
 
 // One of a patch's TAPS shares. This is where padding happens.
-template <class Copies>
-DEVICE void start_patch(Copies& copies, int buffer, int share, const Params& p, const Tile& tile, const Step& step) {
+DEVICE void start_patch(StageCopies& copies, int buffer, int share, const Params& p, const Tile& tile, const Step& step) {
   const Geometry& g = p.problem.geometry;
   const u32 thread = thread_index(), frame = step.source_frame(g, tile), pixel_runs = g.groups * g.in_runs;
   const int run_in_block = thread % BLOCK_RUNS, run = step.k_block * BLOCK_RUNS + run_in_block;
@@ -105,10 +77,7 @@ DEVICE void start_patch(Copies& copies, int buffer, int share, const Params& p, 
   }
 }
 
-// `multiply(fragment, patch, weights)` adds one column of taps, given the slots of the warp's first pixel and of the
-// stage's first weight.
-template <class Copies, class Multiply>
-DEVICE void convolve_tile(const Params& p, Multiply multiply) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_TOGETHER) ENTRY(const Params p) {
   const Geometry& g = p.problem.geometry;
   const Tile tile(g, blockIdx.x);
   const StoredRun* weights = tile.weights(p.problem) + threadIdx.x;
@@ -117,7 +86,7 @@ DEVICE void convolve_tile(const Params& p, Multiply multiply) {
 
 #pragma unroll 1
   for (int share = 0; share < TAPS; share++) {
-    Copies copies;
+    StageCopies copies;
     start_patch(copies, patch_buffer(0), share, p, tile, next);
     if (share == 0) start_weights(copies, weight_buffer(0), weights);
     copies.finish();
@@ -132,10 +101,11 @@ DEVICE void convolve_tile(const Params& p, Multiply multiply) {
     for (int tap_x = 0; tap_x < TAPS; tap_x++) {
       const int stage = step * TAPS + tap_x;
       __syncthreads();
-      Copies copies;
+      StageCopies copies;
       if (stage + 1 < steps * TAPS) start_weights(copies, weight_buffer(stage + 1), weights += WEIGHT_SLOTS);
       if (step + 1 < steps) start_patch(copies, patch_buffer(step + 1), tap_x, p, tile, next);
-      multiply(fragment, patch_buffer(step) + RowPixels::first_y() * PATCH_WIDTH + tap_x, weight_buffer(stage));
+      const int first_pixel = patch_buffer(step) + RowPixels::first_y() * PATCH_WIDTH + tap_x;
+      multiply<Shape>(fragment.sums, first_pixel, weight_buffer(stage));
       copies.finish();
     }
   }

@@ -1,0 +1,60 @@
+// slots.cuh on tensor cores: Turing's with BEFORE_AMPERE, else those of Ampere and later cards.
+#pragma once
+
+#include "warp_ptx.cuh"
+
+extern __shared__ uint4 shared[];
+constexpr int SLOT_BYTES = sizeof(uint4);
+
+#if BEFORE_AMPERE
+
+DEVICE void put(int slot, const StoredRun& run) { shared[slot] = run.bits[0]; }
+
+template <int COUNT>
+using Copies = HeldCopies<COUNT, put>;
+
+DEVICE void mma(float* sums, uint4 a, u32 b_first, u32 b_second) {
+  mma_16x8x8(sums, a.x, a.y, b_first);
+  mma_16x8x8(sums, a.z, a.w, b_second);
+}
+
+#else
+
+template <int COUNT>
+struct Copies {
+  DEVICE void start(int, int slot, const StoredRun* source, bool as_zeros) {
+    copy_async(shared + slot, source, as_zeros);
+  }
+  DEVICE void finish() { wait_for_async_copies(); }
+};
+
+DEVICE void mma(float* sums, uint4 a, u32 b_first, u32 b_second) { mma_16x8x16(sums, a, b_first, b_second); }
+
+#endif
+
+// One mma covers 16 rows by 8 columns, two runs deep.
+template <class S>
+DEVICE void multiply(float (&sums)[S::ROWS][S::COLUMNS / 2], int first_row, int first_column) {
+  const int lane = threadIdx.x % 32;
+  const uint4* rows = shared + first_row + lane / 16 * S::ROW_RUN_STRIDE + lane % 16;
+  const uint4* columns = shared + first_column + lane / 8 % 2 * S::COLUMN_RUN_STRIDE + lane / 16 * 8 + lane % 8;
+#pragma unroll
+  for (int run = 0; run < S::RUNS; run += 2) {
+    // The taps share most of their rows, so each is loaded once for all of them.
+    uint4 a[S::ROWS + S::SHIFTS - 1];
+#pragma unroll
+    for (int tap = 0; tap < S::SHIFTS; tap++) {
+#pragma unroll
+      for (int row = tap == 0 ? 0 : S::ROWS - 1 + tap; row < S::ROWS + tap; row++)
+        a[row] = load_matrices(rows + run * S::ROW_RUN_STRIDE + row * S::ROW_STRIDE);
+#pragma unroll
+      for (int column = 0; column < S::COLUMNS; column += 16) {
+        const uint4 b = load_matrices(columns + (tap * S::RUNS + run) * S::COLUMN_RUN_STRIDE + column);
+#pragma unroll
+        for (int row = 0; row < S::ROWS; row++) mma(sums[row] + column / 2, a[row + tap], b.x, b.y);
+#pragma unroll
+        for (int row = 0; row < S::ROWS; row++) mma(sums[row] + column / 2 + 4, a[row + tap], b.z, b.w);
+      }
+    }
+  }
+}
