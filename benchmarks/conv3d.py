@@ -134,6 +134,7 @@ def _wan_row(name: str, device: torch.device, dtype: torch.dtype, channels: int,
         {
             "Tacit": lambda: route.convolve(layer, packed, frames[:2], frames[2:], []),
             "cuDNN": lambda: _cudnn(*first, (0, 1, 1), autotuned=False),
+            "cuDNN, last": lambda: _cudnn(x, weight, (0, 1, 1), autotuned=True),
         }
     )
     return {who: round(2 * weight.numel() * _WAN_FRAMES * height * width / ms[who] / 1e9) for who in ms}
@@ -176,7 +177,11 @@ def run(report: Report) -> None:
         '"last" is channels-last, where cuDNN is also autotuned',
         _llama_rows(route),
     )
-    report.add("Wan 2.1's layers in TFLOP/s. Tacit's time includes the norm and SiLU", _wan_rows(device))
+    report.add(
+        "Wan 2.1's layers in TFLOP/s. Tacit has channels-last frames and packed weights, and also does the norm and "
+        "SiLU. cuDNN has TF32 off",
+        _wan_rows(device),
+    )
     report.add(
         "Other convolutions in ms, at 208x120x8 and 3x3x3 in fp16 unless stated",
         [measured_row({"convolution": case.label}, _other_row, case, device) for case in _OTHER_CASES],

@@ -9,11 +9,11 @@ from ..errors import UnsuitedRouteError
 from .card import card_of
 from .conv3d_arguments import Call, Padding, Sizes, checked_call
 from .conv3d_choice import why_torch_is_faster
-from .conv_torch import has_cudnn, torch_convolve
+from .conv_torch import torch_convolve
 from .frames import round_up
 from .kernel_route import KernelRoute
 from .problem import Problem
-from .routes import check_route_name, first_ready
+from .routes import check_route_name, cudnn_serves, first_ready
 
 
 class Conv3dReport(NamedTuple):
@@ -71,8 +71,11 @@ def _why_only_torch_can(call: Call) -> str | None:
     tensors = [tensor for tensor in (call.x, call.weight, call.bias) if tensor is not None]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return "the kernels compute no gradients, and an input asks for them"
+    # A trace would record the allocations and miss the launch.
+    if torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack():
+        return "torch is tracing the call, and cannot see into the kernels"
     if any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not _is_plain(tensor) for tensor in tensors):
-        return "the kernels read plain memory, and an input is a tensor subclass or is being traced"
+        return "the kernels read plain memory, and an input is a tensor subclass or a wrapper"
     return None
 
 
@@ -95,7 +98,7 @@ def _choose(call: Call, route: str) -> tuple[KernelRoute | None, str]:
         card = card_of(device)
         if card is None or dtype == torch.float64:
             reason = f"the kernels do not serve {dtype} on {device}"
-        elif has_cudnn() and not card.is_zluda:
+        elif cudnn_serves(card, dtype):
             reason = why_torch_is_faster(call.problem, card, dtype)
     if reason:
         return None, reason
@@ -122,9 +125,15 @@ def _on_torch(call: Call) -> torch.Tensor:
     even = [min(pair) if zeros else 0 for pair in call.padding]
     rest = [side - free for pair, free in zip(call.padding[::-1], even[::-1], strict=True) for side in pair]
     if any(rest):
-        x = F.pad(x, rest, mode="constant" if zeros else problem.padding_mode)
+        # Autocast pads in fp32.
+        x = F.pad(x, rest, mode="constant" if zeros else problem.padding_mode).to(x.dtype)
     strides, dilations = [axis.stride for axis in problem.axes], [axis.dilation for axis in problem.axes]
-    output = torch_convolve(x, call.weight, call.bias, strides, even, dilations, problem.groups)
+    if 2 in call.added_dims:
+        # As a 3-D convolution of one frame it would be several times slower.
+        planar = (strides[1:], even[1:], dilations[1:], problem.groups)
+        output = torch_convolve(x[:, :, 0], call.weight[:, :, 0], call.bias, *planar).unsqueeze(2)
+    else:
+        output = torch_convolve(x, call.weight, call.bias, strides, even, dilations, problem.groups)
     return output.to(memory_format=_memory_format(call)) if call.channels_last else output.contiguous()
 
 

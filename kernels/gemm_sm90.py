@@ -31,7 +31,11 @@ class _Params(ctypes.Structure):
 
 @functools.cache
 def _variant(target: Target, b_by_rows: bool) -> Variant:
-    defines = _TILE.defines(_Params) | {"B_BY_ROWS": int(b_by_rows), "STAGES": _STAGES, "SHARED_BYTES": _SHARED_BYTES}
+    defines = _TILE.defines(_Params) | {
+        "B_BY_ROWS": int(b_by_rows),
+        "RING_STAGES": _STAGES,
+        "SHARED_BYTES": _SHARED_BYTES,
+    }
     header = wgmma_header(_TILE.columns, target.dtype, transposed_b=b_by_rows)
     return target.variant("gemm_sm90", defines, headers=(header,), shared_bytes=_SHARED_BYTES)
 

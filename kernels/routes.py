@@ -8,7 +8,7 @@ import torch
 
 from ..errors import InputError, RouteError, TacitError, UnsuitedRouteError
 from ..log import warn_once
-from .card import card_of
+from .card import Card, card_of
 from .conv import ConvLayer, Route
 from .conv_pipeline import SimtRoute, Sm75Route, Sm80Route
 from .conv_sm90 import Sm90Route
@@ -16,6 +16,7 @@ from .conv_torch import TorchRoute, has_cudnn
 from .hardware import Hardware
 from .kernel_route import KernelRoute
 from .once import Once
+from .out_of_memory import is_out_of_memory
 
 KERNEL_ROUTES: dict[str, type[KernelRoute]] = {
     route.name: route for route in (Sm90Route, Sm80Route, Sm75Route, SimtRoute)
@@ -51,9 +52,11 @@ def _tested(kind: type[Hardware], device: torch.device, dtype: torch.dtype) -> H
     route = kind(card, device, dtype)
     try:
         route.test_itself()
-    except (TacitError, torch.cuda.OutOfMemoryError):
+    except TacitError:
         raise
     except Exception as error:  # A driver or CuPy that we have never met fails in its own ways.
+        if is_out_of_memory(error):
+            raise torch.cuda.OutOfMemoryError(str(error)) from error
         raise RouteError(
             f"its self-test failed with {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}. "
             f"If CUDA errors follow, restart with the environment variable {SKIP_VARIABLE}={kind.name}"
@@ -61,9 +64,13 @@ def _tested(kind: type[Hardware], device: torch.device, dtype: torch.dtype) -> H
     return route
 
 
+def cudnn_serves(card: Card, dtype: torch.dtype) -> bool:
+    return has_cudnn() and not card.is_zluda and (dtype != torch.bfloat16 or card.has_bf16)
+
+
 def _auto_candidates(device: torch.device, dtype: torch.dtype) -> list[str]:
     card = card_of(device)
-    cudnn_outruns_simt = card is not None and card.has_tensor_cores and dtype != torch.float32 and has_cudnn()
+    cudnn_outruns_simt = card and card.has_tensor_cores and dtype != torch.float32 and cudnn_serves(card, dtype)
     return [name for name in KERNEL_ROUTES if name != "simt" or not cudnn_outruns_simt]
 
 

@@ -7,12 +7,13 @@ import torch
 
 from ..errors import OutOfMemoryError, RouteError, UnknownVAEError
 from ..kernels.frames import bytes_of
+from ..kernels.out_of_memory import is_out_of_memory
 from ..kernels.routes import check_route_name
 from ..log import logger, warn
 from ..vae.job import Job
 from ..vae.latent import check_finite
 from ..vae.latent_file import save_latent
-from ..vae.memory import ResultTooLargeError, is_out_of_memory
+from ..vae.memory import ResultTooLargeError
 from ..vae.model import Model
 from . import host
 from .host_model import model_of

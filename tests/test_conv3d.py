@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from comfyui_tacit import conv3d
 from comfyui_tacit.errors import InputError, RouteError, UnsuitedRouteError
@@ -135,7 +136,7 @@ def test_frames_that_see_only_padding_are_the_bias(way):
 @pytest.mark.parametrize("way", WAYS, indirect=True)
 def test_nan_reaches_only_the_outputs_that_read_it(way):
     x, weight, bias = operands(way, (2, 16, 3, 5, 6), (6, 8, 2, 3, 3))
-    x[0, 8, 2, 4, 5] = torch.nan
+    x[0, 8, 2, 4, 5], x[1, 7, 0, 0, 0] = torch.nan, torch.inf
     result = run(way, LAYOUTS["channels-last"](x), weight, bias, padding=1, groups=2)
     assert torch.equal(
         result.isnan().cpu(), F.conv3d(x.cpu().double(), weight.cpu().double(), padding=1, groups=2).isnan()
@@ -166,10 +167,28 @@ def test_torchs_own_spellings(padding, batched):
     torch.testing.assert_close(conv3d(x, weight, bias, **options), F.conv3d(x, weight, bias, **options))
 
 
-def test_autocast_is_as_torchs():
+@pytest.mark.parametrize("mode", ["zeros", "replicate"])
+def test_autocast_is_as_torchs(mode):
     x, weight, bias = operands(ON_CPU, (1, 4, 3, 4, 5), (6, 4, 3, 3, 3))
     with torch.autocast("cpu", BF16):
-        torch.testing.assert_close(conv3d(x, weight.bfloat16(), bias), F.conv3d(x, weight.bfloat16(), bias))
+        expected = F.conv3d(F.pad(x, (1,) * 6, mode.replace("zeros", "constant")), weight.bfloat16(), bias)
+        torch.testing.assert_close(conv3d(x, weight.bfloat16(), bias, padding=1, padding_mode=mode), expected)
+
+
+def test_a_traced_call_is_left_to_torch():
+    x, weight, _ = operands(ON_CPU, (1, 4, 3, 4, 5), (6, 4, 3, 3, 3))
+    with pytest.raises(RouteError, match="tracing"):
+        make_fx(lambda x: conv3d(x, weight, route="simt"))(x)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels-last"])
+@pytest.mark.parametrize("way", WAYS[1:], indirect=True)
+def test_sums_are_rounded_once_to_the_nearest(way, layout):
+    # Whole numbers, whose sums fp32 holds exactly and 16 bits do not.
+    x, weight, bias = ((16 * part / part.std()).round() for part in operands(way, (1, 8, 3, 6, 7), (8, 8, 3, 3, 3)))
+    expected = expected_of(x, weight, bias)
+    assert not torch.equal(expected.half().double(), expected)
+    assert torch.equal(run(way, LAYOUTS[layout](x), weight, bias), expected.to(way.dtype))
 
 
 @pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=pytest.mark.gpu)], ids=str)

@@ -61,6 +61,7 @@ def machine(monkeypatch):
         ("NVIDIA GeForce RTX 5090", (12, 0), BF16, "sm80"),
         ("NVIDIA GeForce RTX 3060", (8, 6), FP16, "sm80"),
         ("NVIDIA GeForce RTX 2060", (7, 5), FP16, "sm75"),
+        ("NVIDIA GeForce RTX 2060", (7, 5), BF16, "simt"),
         ("Tesla T4", (7, 5), FP16, "sm75"),
         ("NVIDIA GeForce GTX 1660 SUPER", (7, 5), FP16, "simt"),
         ("NVIDIA T1000", (7, 5), FP16, "simt"),
@@ -102,8 +103,9 @@ def test_one_cause_that_stops_every_route_is_one_warning(machine, caplog):
     assert "sm80, sm75 cannot run: no CuPy" in warning
 
 
-def test_a_full_card_is_no_verdict(machine):
-    machine.faults = {("check", "sm80"): torch.cuda.OutOfMemoryError()}
+@pytest.mark.parametrize("error", [torch.cuda.OutOfMemoryError(), RuntimeError("CUDA error: out of memory")], ids=repr)
+def test_a_full_card_is_no_verdict(machine, error):
+    machine.faults = {("check", "sm80"): error}
     with pytest.raises(torch.cuda.OutOfMemoryError):
         open_route("auto", GPU, FP16, LAYERS)
     machine.faults = {}

@@ -9,13 +9,14 @@ import torch
 
 from ..errors import DecodeError, OutOfMemoryError
 from ..kernels.conv import MAX_FRAMES, Route
+from ..kernels.out_of_memory import is_out_of_memory
 from ..kernels.routes import open_route
 from ..log import warn
 from .delivery import Chunk, deliver
 from .devices import dtype_name, wider_dtype
 from .engine import run_clip
 from .latent import checked_latent
-from .memory import is_out_of_memory, new_result
+from .memory import new_result
 from .model import Model
 from .plan import Plan, plan_decode
 

@@ -1,4 +1,4 @@
-"""Telling when memory has run out, or is about to."""
+"""Refusing a result that memory cannot hold."""
 
 import contextlib
 import math
@@ -13,17 +13,9 @@ _MEMINFO, _CGROUP = Path("/proc/meminfo"), Path("/sys/fs/cgroup")
 # For cgroup v2 and v1: the file with a container's limit, and the statistic that counts what it cannot reclaim.
 _CONTAINER_LIMITS = (("memory.max", "anon"), ("memory/memory.limit_in_bytes", "total_rss"))
 
-# Only CUDA's caching allocator has an error type. Pinned memory, cuBLAS, Apple GPUs and the CPU have just these words.
-_OUT_OF_MEMORY_WORDS = ("out of memory", "alloc_failed", "defaultcpuallocator")
-
 
 class ResultTooLargeError(OutOfMemoryError):
     """Frames that do not fit where they are to be collected, whichever decoder makes them."""
-
-
-def is_out_of_memory(error: RuntimeError) -> bool:
-    message = str(error).lower()
-    return isinstance(error, torch.cuda.OutOfMemoryError) or any(words in message for words in _OUT_OF_MEMORY_WORDS)
 
 
 def new_result(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -1,7 +1,7 @@
 // The matrix product on Hopper. A block computes one tile after another: a producer thread has the copy engine fill a
 // ring of buffers, and two consumer warpgroups each multiply half of the tile's rows.
 //
-// The host defines STAGES, SHARED_BYTES and B_BY_ROWS (1 if B's columns, and not its depth, are contiguous),
+// The host defines RING_STAGES, SHARED_BYTES and B_BY_ROWS (1 if B's columns, and not its depth, are contiguous),
 // and all that gemm_problem.cuh lists.
 #include "gemm_problem.cuh"
 #include "hopper.cuh"
@@ -22,7 +22,7 @@ static_assert(BLOCK_K == LINE, "operands use the 128-byte swizzle");
 // B by rows comes as squares of LINE x LINE, side by side.
 constexpr int A_BYTES = TILE_ROWS * LINE_BYTES, SQUARE_BYTES = LINE * LINE_BYTES;
 constexpr int STAGE_BYTES = A_BYTES + TILE_COLUMNS * LINE_BYTES;
-using Buffers = Ring<STAGES, STAGE_BYTES>;
+using Buffers = Ring<RING_STAGES, STAGE_BYTES>;
 static_assert(BUFFER_ALIGNMENT + Buffers::BUFFER_BYTES + Buffers::BARRIER_BYTES <= SHARED_BYTES,
               "the ring does not fit in the shared memory that the host asks for");
 

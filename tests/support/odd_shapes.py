@@ -1,0 +1,43 @@
+"""Runs every kernel of one route on small, odd shapes. test_sanitizer.py runs this under compute-sanitizer."""
+
+import torch
+
+from comfyui_tacit import Decoder, conv3d
+from comfyui_tacit.benchmarks.seeded import seeded_wan21
+from comfyui_tacit.kernels.gemm_routes import GEMM_ROUTES, trusted_gemm
+from comfyui_tacit.kernels.launch import launch_counts
+
+from .models import latent_of, model_of
+
+GPU = torch.device("cuda", 0)
+# (width, image channels, latent size). The first has layers too wide to fuse their norm.
+DECODES = [(56, 3, (2, 1, 3)), (24, 3, (1, 1, 1)), (12, 4, (2, 3, 5))]
+CONVOLUTIONS = [
+    ((2, 5, 3, 19, 21), (7, 5, 3, 3, 3), {"padding": 1}),
+    ((1, 66, 2, 17, 35), (200, 33, 2, 3, 3), {"padding": ((2, 0), (1, 2), (0, 3)), "groups": 2}),
+    ((2, 24, 4, 9, 13), (104, 24, 2, 2, 5), {"stride": (2, 1, 3), "dilation": (1, 2, 1), "padding": (3, 1, 2)}),
+    ((1, 16, 3, 5, 7), (192, 16, 3, 3, 3), {"padding": 2, "padding_mode": "reflect"}),
+    ((1, 9, 1, 1, 1), (3, 3, 3, 3, 3), {"padding": 1, "groups": 3, "padding_mode": "replicate"}),
+]
+# (items, rows, columns, depth)
+PRODUCTS = [(1, 1, 1, 1), (2, 131, 9, 77), (1, 33, 264, 328)]
+
+
+def run(route):
+    dtype = GEMM_ROUTES[route].dtypes[0]
+
+    def noise(*shape):
+        return torch.randn(shape).to(GPU, dtype)
+
+    for width, channels, size in DECODES:
+        Decoder(model_of(seeded_wan21(width, channels), GPU, dtype)).decode(latent_of(*size), route=route)
+    for x_shape, weight_shape, options in CONVOLUTIONS:
+        options = options | {"padding_mode": "zeros"} if route == "sm90" else options
+        for layout in (torch.contiguous_format, torch.channels_last_3d):
+            x = noise(*x_shape).contiguous(memory_format=layout)
+            conv3d(x, noise(*weight_shape), noise(weight_shape[0]), **options, route=route)
+    for items, rows, columns, depth in PRODUCTS:
+        for b in (noise(items, depth, columns), noise(items, columns, depth).mT):
+            trusted_gemm(route, GPU, dtype).product(noise(items, rows, depth), b, noise(columns))
+    torch.cuda.synchronize()
+    print("launched", *sorted(launch_counts))

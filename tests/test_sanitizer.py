@@ -1,0 +1,29 @@
+"""compute-sanitizer finds no stray access and no race in any kernel."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from comfyui_tacit.kernels.routes import KERNEL_ROUTES
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, from the CUDA toolkit")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize("route", [pytest.param(name, marks=pytest.mark.gpu(name)) for name in KERNEL_ROUTES])
+def test_odd_shapes_are_clean(route, tool):
+    kernels = sorted([f"conv_{route}", f"gemm_{route}", "channel_norm", "channels_last", "pack_weights", "resize"])
+    script = f"import conftest, support.odd_shapes; support.odd_shapes.run({route!r})"
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+    command += ["--kernel-name", f"regex=^({'|'.join(kernels)})", sys.executable, "-c", script]
+    # With torch's cache, a stray access would land in memory that looks allocated.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        command, env=environment, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert " ".join(["launched", *kernels]) in done.stdout
+    assert " 0 errors" in done.stdout or "(0 errors, 0 warnings)" in done.stdout
