@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from comfyui_tacit.errors import InputError, RouteError, UnsuitedRouteError
-from comfyui_tacit.kernels import compiler, kernel_route, launch, routes, self_test
+from comfyui_tacit.kernels import compiler, launch, routes, self_test
 from comfyui_tacit.kernels.card import Card
 from comfyui_tacit.kernels.conv import ConvLayer
 from comfyui_tacit.kernels.conv3d_arguments import checked_call
@@ -44,7 +44,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(routes, "card_of", lambda device: Machine.card)
     monkeypatch.setattr(routes, "has_cudnn", lambda: True)
     monkeypatch.setattr(compiler.cupy_cuda().nvrtc, "getSupportedArchs", lambda: (61, 70, 75, 80, 86, 89, 90))
-    monkeypatch.setattr(kernel_route, "compile_all", lambda variants: [reach("compile", v.name) for v in variants])
+    monkeypatch.setattr(launch, "compile_all", lambda variants: [reach("compile", v.name) for v in variants])
     monkeypatch.setattr(launch, "Kernel", lambda variant, device: reach("load", variant.name))
     monkeypatch.setattr(self_test, "check_known_answer", check_known_answer)
     forget_routes()
@@ -61,6 +61,7 @@ def machine(monkeypatch):
         ("NVIDIA GeForce RTX 5090", (12, 0), BF16, "sm80"),
         ("NVIDIA GeForce RTX 3060", (8, 6), FP16, "sm80"),
         ("NVIDIA GeForce RTX 2060", (7, 5), FP16, "sm75"),
+        ("NVIDIA GeForce RTX 2060", (7, 5), BF16, "simt"),
         ("Tesla T4", (7, 5), FP16, "sm75"),
         ("NVIDIA GeForce GTX 1660 SUPER", (7, 5), FP16, "simt"),
         ("NVIDIA T1000", (7, 5), FP16, "simt"),
@@ -102,8 +103,9 @@ def test_one_cause_that_stops_every_route_is_one_warning(machine, caplog):
     assert "sm80, sm75 cannot run: no CuPy" in warning
 
 
-def test_a_full_card_is_no_verdict(machine):
-    machine.faults = {("check", "sm80"): torch.cuda.OutOfMemoryError()}
+@pytest.mark.parametrize("error", [torch.cuda.OutOfMemoryError(), RuntimeError("CUDA error: out of memory")], ids=repr)
+def test_a_full_card_is_no_verdict(machine, error):
+    machine.faults = {("check", "sm80"): error}
     with pytest.raises(torch.cuda.OutOfMemoryError):
         open_route("auto", GPU, FP16, LAYERS)
     machine.faults = {}
