@@ -1,6 +1,8 @@
 """Decoding as a guest of ComfyUI: memory, progress, and the way back to the stock decoder."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from ..kernels.frames import bytes_of
 from ..kernels.out_of_memory import is_out_of_memory
 from ..kernels.routes import check_route_name
 from ..log import logger, warn
+from ..vae.frame_files import Chunks
 from ..vae.job import Job
 from ..vae.latent import check_finite
 from ..vae.latent_file import save_latent
@@ -65,6 +68,29 @@ def decode(vae: host.VAE, latent: Any, route: str) -> torch.Tensor:
             if not is_out_of_memory(error):
                 raise
     raise OutOfMemoryError(f"{shortage} {_rescue(job.latent)}")
+
+
+@contextlib.contextmanager
+def streamed(vae: host.VAE, latent: Any, route: str) -> Iterator[tuple[Chunks, tuple[int, ...]]]:
+    """The frames of `decode` a few at a time, and the (B, F, H, W, C) shape of them all."""
+    vae = as_stock(vae)
+    model = model_or_none(vae, route)
+    if model is None:
+        check_finite(latent)
+        images = vae.decode(latent)
+        clips = images if images.ndim == 5 else images[None]
+        yield (frame[None].float().cpu().clamp(0, 1) for clip in clips for frame in clip), tuple(clips.shape)
+        return
+
+    job = Job(model, latent, route)
+    if model.device.type != "cpu":
+        _make_room(model.device, job.device_bytes)
+    logger.info("[Tacit] Decoding %s.", job)
+    try:
+        with contextlib.closing(job.stream(torch.device("cpu"), host.progress_bar(job.frame_count))) as chunks:
+            yield chunks, job.shape
+    except OutOfMemoryError as error:
+        raise OutOfMemoryError(f"{error} {_rescue(job.latent)}") from None
 
 
 def _rescue(latent: torch.Tensor) -> str:

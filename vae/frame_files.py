@@ -15,9 +15,12 @@ import torch
 from ..atomic import replacing
 from ..errors import InputError
 from ..log import warn
+from .soundtrack import SoundEncoder, Soundtrack
 
 Chunks = Iterable[torch.Tensor]
 """(f, H, W, C) fp32 in 0..1 on the CPU."""
+
+MIN_FPS, MAX_FPS = Fraction(1, 100), 1000
 
 _BT709, _LIMITED_RANGE = 1, 1  # FFmpeg's numbers for the colour tags
 _MAX_SIDES = {".mp4": 16384, ".webp": 16383}
@@ -31,11 +34,16 @@ class _VideoFormat:
     pixel_format: str = "yuv420p"
     alpha_pixel_format: str | None = None
     container_options: dict[str, str] = field(default_factory=dict)
+    sound_codec: str | None = None
 
 
 _VIDEO_FORMATS = {
-    ".mp4": _VideoFormat("mp4", "libx264", {"crf": "16"}, container_options={"movflags": "+faststart"}),
-    ".webm": _VideoFormat("webm", "libvpx-vp9", {"crf": "20", "b": "0", "row-mt": "1"}, "yuv420p", "yuva420p"),
+    ".mp4": _VideoFormat(
+        "mp4", "libx264", {"crf": "16"}, container_options={"movflags": "+faststart"}, sound_codec="aac"
+    ),
+    ".webm": _VideoFormat(
+        "webm", "libvpx-vp9", {"crf": "20", "b": "0", "row-mt": "1"}, "yuv420p", "yuva420p", sound_codec="libopus"
+    ),
     ".webp": _VideoFormat("webp", "libwebp_anim", {"quality": "90"}, "bgra", "bgra", {"loop": "0"}),
 }
 _TENSOR_SUFFIX = ".safetensors"
@@ -72,7 +80,8 @@ class Destination:
         except OSError as error:
             raise InputError(f"Cannot write in {existing}: {error.strerror}. Choose another output.") from error
 
-    def write(self, chunks: Chunks, shape: tuple[int, ...], fps: Fraction) -> None:
+    def write(self, chunks: Chunks, shape: tuple[int, ...], fps: Fraction, sound: Soundtrack | None = None) -> None:
+        """Only MP4 and WebM hold `sound`."""
         if self.png_stem is not None:
             _write_pngs(self.path, self.png_stem, chunks)
             return
@@ -81,7 +90,7 @@ class Destination:
             if self._suffix == _TENSOR_SUFFIX:
                 _write_tensor(scratch, chunks, shape)
             else:
-                _write_video(scratch, _VIDEO_FORMATS[self._suffix], chunks, shape, fps)
+                _write_video(scratch, _VIDEO_FORMATS[self._suffix], chunks, shape, fps, sound)
 
 
 def _byte_frames(chunks: Chunks) -> Iterator[torch.Tensor]:
@@ -102,7 +111,9 @@ def _write_tensor(path: Path, chunks: Chunks, shape: tuple[int, ...]) -> None:
             file.write(chunk.contiguous().numpy().astype("<f4", copy=False).data)
 
 
-def _write_video(path: Path, video: _VideoFormat, chunks: Chunks, shape: tuple[int, ...], fps: Fraction) -> None:
+def _write_video(
+    path: Path, video: _VideoFormat, chunks: Chunks, shape: tuple[int, ...], fps: Fraction, sound: Soundtrack | None
+) -> None:
     import av
 
     *_, height, width, channels = shape
@@ -122,10 +133,15 @@ def _write_video(path: Path, video: _VideoFormat, chunks: Chunks, shape: tuple[i
             codec = stream.codec_context
             codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
             codec.color_range = _LIMITED_RANGE
-        for frame in _byte_frames(chunks):
+        encoder = SoundEncoder(container, video.sound_codec, sound) if sound and video.sound_codec else None
+        for count, frame in enumerate(_byte_frames(chunks), start=1):
             picture = av.VideoFrame.from_ndarray(frame.numpy(), format="rgba" if has_alpha else "rgb24")
             container.mux(stream.encode(convert(picture)))
+            if encoder:
+                container.mux(encoder.packets_until(count / fps))
         container.mux(stream.encode())
+        if encoder:
+            container.mux(encoder.last_packets())
 
 
 def _write_pngs(folder: Path, stem: str, chunks: Chunks) -> None:

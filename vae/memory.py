@@ -26,7 +26,8 @@ def new_result(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
             return torch.empty(shape, dtype=dtype, device=device)
     raise ResultTooLargeError(
         f"The decoded frames need {size / 2**30:.1f} GiB {'of RAM' if device.type == 'cpu' else f'on {device}'}, "
-        "and that much is not free. Stream them to a file instead, with `tacit decode` or Decoder.stream."
+        "and that much is not free. Stream them to a file instead, with the node VAE Decode to Video File, "
+        "`tacit decode` or Decoder.stream."
     )
 
 

@@ -1,0 +1,100 @@
+"""The TacitDecodeToVideo node."""
+
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ..errors import InputError
+from ..file_names import prefix_fault
+from ..vae.frame_files import MAX_FPS, MIN_FPS, Destination
+from ..vae.latent import video_member
+from ..vae.soundtrack import Soundtrack
+from . import host
+from .decoding import streamed
+from .inputs import CATEGORY, ROUTE_INPUT
+
+_FORMATS = ["mp4", "webm"]
+
+
+def _soundtrack(audio: Mapping[str, Any], clips: int, clip_seconds: Fraction) -> Soundtrack:
+    """A batch of sounds as long as the batch of clips gives each clip its own. A single sound plays across them."""
+    waveform, rate = audio["waveform"], int(audio["sample_rate"])
+    if waveform.ndim != 3 or len(waveform) not in (1, clips) or rate <= 0:
+        raise InputError(
+            f"The audio has shape {tuple(waveform.shape)} at {rate} Hz, and the latent has {clips} in its batch. "
+            "Give one sound, or one for each clip."
+        )
+    if len(waveform) > 1:
+        waveform = F.pad(waveform, (0, round(clip_seconds * rate) - waveform.shape[2]))
+    return Soundtrack(torch.cat(waveform.unbind(), dim=1), rate)
+
+
+def _frame_rate(fps: float) -> Fraction:
+    # A linked input is not held to the widget's range.
+    rate = Fraction(fps).limit_denominator(1001) if math.isfinite(fps) else Fraction(0)
+    if not MIN_FPS <= rate <= MAX_FPS:
+        raise InputError(f"{fps} is no frame rate. Set fps from {float(MIN_FPS)} to {MAX_FPS}.")
+    return rate
+
+
+class TacitDecodeToVideo:
+    DESCRIPTION = "Decodes straight into a video file, a few frames at a time, so a long clip needs no more memory."
+    CATEGORY = CATEGORY
+    FUNCTION = "save"
+    OUTPUT_NODE = True
+    RETURN_TYPES = ()
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        fps = "Frames per second. Wan 2.1 makes 16."
+        prefix = "The file's name in the output folder. A number is added, so no earlier file is replaced."
+        container = "mp4 (H.264) plays everywhere. webm (VP9) is slower to write, and keeps transparency."
+        return {
+            "required": {
+                "samples": ("LATENT", {"tooltip": "The latent from a sampler or from Load Latent."}),
+                "vae": ("VAE", {"tooltip": "The VAE that belongs to the model which made the latent."}),
+                "fps": (
+                    "FLOAT",
+                    {"default": 16.0, "min": float(MIN_FPS), "max": MAX_FPS, "step": 0.001, "tooltip": fps},
+                ),
+                "filename_prefix": ("STRING", {"default": "video/Tacit", "tooltip": prefix}),
+            },
+            "optional": {
+                "audio": ("AUDIO", {"tooltip": "Sound for the video. What outlasts the frames is cut off."}),
+                "format": (_FORMATS, {"default": "mp4", "tooltip": container}),
+                "route": ROUTE_INPUT,
+            },
+        }
+
+    @classmethod
+    def VALIDATE_INPUTS(cls, filename_prefix: str | None = None) -> str | bool:
+        """A bad name should fail now, not after minutes of sampling. One that comes from a link is None here."""
+        return filename_prefix is None or prefix_fault(filename_prefix) or True
+
+    def save(
+        self,
+        samples: dict[str, Any],
+        vae: host.VAE,
+        fps: float,
+        filename_prefix: str,
+        audio: Mapping[str, Any] | None = None,
+        format: str = "mp4",
+        route: str = "auto",
+    ) -> dict[str, Any]:
+        rate = _frame_rate(fps)
+        if fault := prefix_fault(filename_prefix):
+            raise InputError(fault)
+        if format not in _FORMATS:
+            raise InputError(f"There is no format {format!r}. Choose one of: {', '.join(_FORMATS)}.")
+        with streamed(vae, video_member(samples["samples"]), route) as (chunks, shape):
+            clips, frames, height, width, _ = shape
+            sound = None if audio is None else _soundtrack(audio, clips, frames / rate)
+            prefix = filename_prefix.replace("%width%", str(width)).replace("%height%", str(height))
+            destination = Destination(host.new_output_path(prefix, f".{format}"))
+            destination.check(shape)
+            destination.write(chunks, shape, rate, sound)
+        return {"ui": {"images": [host.output_entry(destination.path)], "animated": (True,)}}
