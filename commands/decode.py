@@ -15,12 +15,11 @@ from ..errors import InputError
 from ..kernels.routes import ROUTE_NAMES
 from ..vae.checkpoint import load_model
 from ..vae.devices import DTYPES
-from ..vae.frame_files import FILE_SUFFIXES, Destination
+from ..vae.frame_files import FILE_SUFFIXES, MAX_FPS, MIN_FPS, Destination
+from ..vae.hub import local_path
 from ..vae.job import Job
 from ..vae.latent_file import load_latent
 from ..vae.model import Model
-
-_MIN_FPS, _MAX_FPS = Fraction(1, 100), 1000
 
 
 def _frame_rate(text: str) -> Fraction:
@@ -28,14 +27,17 @@ def _frame_rate(text: str) -> Fraction:
         fps = Fraction(text).limit_denominator(1001)
     except (ValueError, ZeroDivisionError):
         fps = Fraction(0)
-    if not _MIN_FPS <= fps <= _MAX_FPS:
+    if not MIN_FPS <= fps <= MAX_FPS:
         raise argparse.ArgumentTypeError(f"{text!r} is no frame rate from 0.01 to 1000, such as 16 or 30000/1001")
     return fps
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("latents", nargs="+", type=Path, metavar="LATENT", help="a .latent or single-tensor file")
-    parser.add_argument("--vae", required=True, metavar="FILE", help="a Wan 2.1 or Qwen-Image VAE")
+    parser.add_argument(
+        "--vae", required=True, metavar="FILE",
+        help="a Wan 2.1 or Qwen-Image VAE: a file, or hf://OWNER/REPOSITORY/FILE on Hugging Face",
+    )  # fmt: skip
     parser.add_argument(
         "-o", "--output", required=True, metavar="OUT",
         help=f"a file ({', '.join(FILE_SUFFIXES)}) or a folder for PNGs; several latents give OUT-<latent name> each",
@@ -92,8 +94,9 @@ def _write(job: Job, destination: Destination, fps: Fraction) -> None:
 
 def run(args: argparse.Namespace) -> int:
     destinations = _destinations(args.output, args.latents)
-    _check_nothing_is_overwritten(destinations, [Path(path).expanduser() for path in (*args.latents, args.vae)])
-    model = load_model(args.vae, args.device, DTYPES.get(args.dtype))
+    vae = local_path(args.vae)
+    _check_nothing_is_overwritten(destinations, [vae, *(path.expanduser() for path in args.latents)])
+    model = load_model(vae, args.device, DTYPES.get(args.dtype))
     # Everything is checked before anything is decoded. Latents are read twice so that only one is in memory.
     for path, destination in zip(args.latents, destinations, strict=True):
         destination.check(_job_for(model, path, args.route).shape)
