@@ -115,3 +115,16 @@ def engine_calls(monkeypatch):
     calls, convolve = [], TorchRoute.convolve
     monkeypatch.setattr(TorchRoute, "convolve", lambda *args: calls.append(args[1]) or convolve(*args))
     return calls
+
+
+@pytest.fixture
+def tacit_run(vae_file, tmp_path, capsys):
+    """`tacit run`, for a folder that holds clip.latent and seeded_vae.safetensors."""
+    from support.models import latent_of, save_latent
+    from support.workflows import Command
+
+    folder = tmp_path / "vidéo 動画"
+    folder.mkdir()
+    save_latent(latent_of(2, 2, 3), folder / "clip.latent")
+    (folder / "seeded_vae.safetensors").write_bytes(vae_file.read_bytes())
+    return Command(folder, capsys)

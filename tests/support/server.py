@@ -19,7 +19,7 @@ _open_url = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 
 class Server:
     def __init__(self, base, port, process):
-        self.base, self._port, self._process = base, port, process
+        self.base, self.url, self._process = base, f"http://127.0.0.1:{port}", process
 
     @property
     def log(self):
@@ -27,7 +27,7 @@ class Server:
 
     def request(self, path, body=None):
         data = None if body is None else json.dumps(body).encode()
-        with _open_url(f"http://127.0.0.1:{self._port}{path}", data, timeout=60) as response:
+        with _open_url(self.url + path, data, timeout=60) as response:
             content = response.read()
             return json.loads(content) if response.headers.get_content_type() == "application/json" else content
 
@@ -47,7 +47,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def running_server(comfyui_dir, base, *flags):
+def running_server(comfyui_dir, base, *flags, front_end=False):
     for folder in ("custom_nodes", "input", "output", "user", "models/vae", "front end"):
         (base / folder).mkdir(parents=True, exist_ok=True)
     left_out = shutil.ignore_patterns(".*", "tests", "build", "__pycache__")
@@ -56,8 +56,8 @@ def running_server(comfyui_dir, base, *flags):
         port = free.getsockname()[1]
     command = [
         *(sys.executable, "main.py", "--listen", "127.0.0.1", "--port", str(port), "--base-directory", base),
-        *("--front-end-root", base / "front end", "--database-url", "sqlite:///:memory:"),
-        *("--disable-api-nodes", "--disable-auto-launch", *flags),
+        *(() if front_end else ("--front-end-root", base / "front end")),
+        *("--database-url", "sqlite:///:memory:", "--disable-api-nodes", "--disable-auto-launch", *flags),
     ]
     # ComfyUI imports its modules from beside main.py.
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONSAFEPATH"}

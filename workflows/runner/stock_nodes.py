@@ -32,7 +32,8 @@ class FileVAE:
     output_device = "cpu"
 
     def __init__(self, model: Model) -> None:
-        self.tacit_model = model
+        self.tacit_model, self.device, self.vae_dtype = model, model.device, model.dtype
+        self.first_stage_model = torch.nn.Module()  # The engine holds the weights.
 
     def decode(self, latent: torch.Tensor) -> torch.Tensor:
         return decode(self, latent, "auto")

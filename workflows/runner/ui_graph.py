@@ -53,7 +53,8 @@ class _Converter:
         self._values: dict[SavedNode, dict[str, Any]] = {}
 
     def convert(self) -> Graph:
-        graph, problems = {}, []
+        graph: Graph = {}
+        problems: list[Problem] = []
         for node in self._top.all_nodes():
             if node.is_muted or node.is_bypassed or node.inside or node.type in _BROWSER_ONLY:
                 continue
@@ -64,6 +65,8 @@ class _Converter:
                     raise InputError(self._why_unknown(node))
                 else:
                     warn(f"Node {node.id} ({node.type}) is unknown and linked to nothing, so it is left out.")
+            except GraphError as error:  # It may be of another node, whose value this one needs.
+                problems += [problem for problem in error.problems if problem not in problems]
             except InputError as error:
                 problems.append(Problem(node.id, node.type, None, str(error)))
             if len(problems) >= _ENOUGH_PROBLEMS:
@@ -118,7 +121,10 @@ class _Converter:
                 values = self._subgraph_values(node, node.inside)
             elif node.type in self._catalog:
                 names = [slot["name"] for slot in node.inputs if slot.get("widget")]
-                values = named_values(self._catalog[node.type], node.values, names)
+                try:
+                    values = named_values(self._catalog[node.type], node.values, names)
+                except InputError as error:
+                    raise GraphError([Problem(node.id, node.type, None, str(error))]) from None
             else:
                 values = {"value": node.values[0]} if node.type == _PRIMITIVE and node.values else {}
             owner = node.canvas.owner

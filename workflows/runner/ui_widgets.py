@@ -13,7 +13,7 @@ _FIX = "Open the workflow in ComfyUI, check this node, and save it again or use 
 
 def _control_values(spec: InputSpec) -> int:
     """How many values after this widget's own belong to its "control after generate"."""
-    is_seed = spec.widget_type == "INT" and spec.name.rpartition(".")[2] in ("seed", "noise_seed")
+    is_seed = spec.widget_type == "INT" and spec.name in ("seed", "noise_seed")
     if not spec.options.get("control_after_generate", is_seed):
         return 0
     return 2 if spec.widget_type == COMBO else 1
@@ -26,11 +26,15 @@ def _take(specs: Sequence[InputSpec], saved: deque[Any], values: dict[str, Any])
         # A widget that the node gained after the file was saved keeps its default.
         values[spec.name] = saved.popleft() if saved else spec.default
         controls = [saved.popleft() for _ in range(min(_control_values(spec), len(saved)))]
-        if controls and controls[0] not in (*_CONTROL_MODES, True, False, None):
+        if controls and controls[0] not in _CONTROL_MODES and not isinstance(controls[0], bool | None):
             raise InputError(
                 f"the value after {spec.name} is {controls[0]!r}, where its control mode belongs, so the rest would "
                 f"be shifted. {_FIX}"
             )
+        if spec.widget_type == "BOUNDING_BOX":  # Its four numbers are saved again, one by one.
+            for _ in range(4):
+                if saved and isinstance(saved[0], int | float):
+                    saved.popleft()
         _take(spec.revealed_by(values[spec.name]), saved, values)
 
 

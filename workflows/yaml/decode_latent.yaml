@@ -1,0 +1,19 @@
+# Decodes a saved Wan 2.1 latent into a video file. It needs no ComfyUI:
+#   tacit run decode_latent.yaml --set latent.latent=my.latent --set vae.vae_name=wan_2.1_vae.safetensors
+tacit_workflow: 1
+nodes:
+  latent:
+    class_type: LoadLatent
+    inputs:
+      latent: clip.latent
+  vae:
+    class_type: VAELoader
+    inputs:
+      vae_name: seeded_vae.safetensors
+  video:
+    class_type: TacitDecodeToVideo
+    inputs:
+      samples: [latent, 0]
+      vae: [vae, 0]
+      fps: 16
+      filename_prefix: video/Tacit
