@@ -1,4 +1,8 @@
-"""Graphs of our nodes in a real ComfyUI server. Decodes run beside the stock node."""
+"""Graphs of our nodes in a real ComfyUI server. Decodes run beside the stock node, and `tacit run` drives it."""
+
+import json
+import shutil
+import socket
 
 import numpy as np
 import pytest
@@ -9,9 +13,16 @@ from safetensors.torch import save_file
 from comfyui_tacit import NODE_CLASS_MAPPINGS
 from comfyui_tacit.benchmarks.measure import error_against
 from comfyui_tacit.benchmarks.rivals import reference_frames
+from comfyui_tacit.workflows.runner import launch
+from comfyui_tacit.workflows.runner.built_in import built_in_runner
+from comfyui_tacit.workflows.runner.folders import Folders
+from comfyui_tacit.workflows.runner.report import Report
+from comfyui_tacit.workflows.runner.server import Client, ServerRunner
+from comfyui_tacit.workflows.runner.stock_nodes import STOCK_NODES
 
 from support.models import latent_of, save_latent, whole_wan21
 from support.server import running_server
+from support.workflows import EXAMPLES, decoding_graph, node, video_frames
 
 LATENT = latent_of(3, 9, 13)
 # Reports the launches of the copy of the pack that the server loaded.
@@ -27,10 +38,6 @@ async def launches(request):
     [launch] = [module for name, module in sys.modules.items() if name.endswith("ComfyUI-Tacit.kernels.launch")]
     return web.json_response(launch.launch_counts["conv_sm90"])
 """
-
-
-def node(class_type, **inputs):
-    return {"class_type": class_type, "inputs": inputs}
 
 
 SAMPLES, VAE = ["latent", 0], ["vae", 0]
@@ -128,6 +135,100 @@ def test_the_tensor_nodes_and_the_doctor_run_and_are_cached_only_while_nothing_c
     outputs, cached = run()
     assert "-> 1x2x3x4x4 fp32" in outputs["shown"]["text"][0]
     assert cached == {"x"}
+
+
+@pytest.fixture
+def on_server(cpu_server, tacit_run):
+    """The options that send a run to the server. `tacit_run` gets the server's files too."""
+    shutil.copy(cpu_server.base / "models" / "vae" / "wan.safetensors", tacit_run.folder)
+    shutil.copy(cpu_server.base / "input" / "clip.latent", tacit_run.folder)
+    return "--server", cpu_server.url, "--set", "VAELoader.vae_name=wan.safetensors"
+
+
+@pytest.mark.parametrize("stand_in", STOCK_NODES.values())
+def test_a_stand_in_is_declared_as_the_stock_node_is(cpu_server, tmp_path, stand_in):
+    def declaration(spec):
+        limits = ("default", "min", "max")
+        inputs = [(item.name, item.type, item.required, *map(item.options.get, limits)) for item in spec.inputs]
+        return spec.display_name, inputs, spec.output_types, spec.output_names, spec.is_output
+
+    folders, name = Folders(tmp_path, tmp_path, tmp_path), stand_in.__name__
+    stock = ServerRunner(Client(cpu_server.url), folders, Report(False)).catalog[name]
+    with built_in_runner(folders, "cpu", Report(False)) as runner:
+        assert declaration(runner.catalog[name]) == declaration(stock)
+
+
+def test_run_fetches_the_servers_files_and_replaces_none(tacit_run, on_server):
+    graph = decoding_graph() | {"size": node("GetImageSize", image=["decode", 0])}
+    graph |= {"shown": node("PreviewAny", source=["size", "width"])}
+    fetched, again = (tacit_run.files(graph, *on_server, "--set", "save.filename_prefix=run/a") for _ in range(2))
+    records = {entry["id"]: entry for entry in json.loads(tacit_run.out)["nodes"]}
+    assert (records["shown"]["text"], records["decode"]["cached"]) == (["104"], True)
+    assert fetched[0] == tacit_run.output / "run" / "a_00001_.png"
+    assert len(set(fetched + again)) == 18
+    here = tacit_run.files(decoding_graph(), "--device", "cpu", *on_server[2:])
+    assert [Image.open(path).tobytes() for path in fetched] == [Image.open(path).tobytes() for path in here]
+
+
+def test_run_checks_a_graph_against_the_servers_nodes_and_files(tacit_run, on_server):
+    message = tacit_run.refusal(EXAMPLES / "wan_text_to_video.json", *on_server, "--set", "KSampler.steps=0")
+    assert "3 problems" in message
+    assert "(UNETLoader), input unet_name: there is no file" in message
+    assert "(KSampler), input steps: 0 is out of range" in message
+
+
+def test_run_reports_what_the_server_refuses_and_what_fails_there(tacit_run, on_server):
+    message = tacit_run.refusal(decoding_graph(), *on_server, "--set", "latent.latent=absent.latent [output]")
+    assert "node latent (LoadLatent)" in message
+    assert tacit_run(decoding_graph(), *on_server, "--set", "latent.latent=broken.latent") == 1
+    assert "node decode (TacitVAEDecode): The latent was already broken" in tacit_run.err
+
+
+def test_ctrl_c_stops_the_run_on_the_server(cpu_server, tacit_run, on_server, monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    save_latent(latent_of(400, 9, 13), cpu_server.base / "input" / "long.latent")
+    monkeypatch.setattr(Report, "progress", interrupt)
+    settings = ("--set", "latent.latent=long.latent", "--set", "video.filename_prefix=stopped/a")
+    assert tacit_run(EXAMPLES / "yaml" / "decode_latent.yaml", *on_server, *settings) == 130
+    assert not cpu_server.request("/queue")["queue_running"]
+    [last] = cpu_server.request("/history?max_items=1").values()
+    assert "execution_interrupted" in dict(last["status"]["messages"])
+    assert not list((cpu_server.base / "output" / "stopped").iterdir())
+
+
+def test_a_port_where_nothing_listens_is_explained(tacit_run):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        assert tacit_run(decoding_graph(), "--server", f"127.0.0.1:{unused.getsockname()[1]}") == 1
+    assert "No ComfyUI answers at 127.0.0.1" in tacit_run.err
+
+
+def test_a_comfyui_that_run_starts_gives_the_same_video_and_is_stopped(comfyui_dir, tacit_run, monkeypatch):
+    stopped, stop = [], launch._stop
+    monkeypatch.setattr(launch, "_stop", lambda process: stopped.append(process) or stop(process))
+    # Nothing beside a workflow may be imported.
+    (tacit_run.folder / "custom_nodes").mkdir()
+    tacit_run.save("custom_nodes/a.py", f"open({str(tacit_run.folder / 'imported')!a}, 'w')")
+    demo = tacit_run.save("demo.json", (EXAMPLES / "decode_latent.json").read_text())
+
+    [here] = tacit_run.files(demo, "--device", "cpu")
+    [there] = tacit_run.files(demo, "--device", "cpu", "--comfyui", comfyui_dir)
+    assert there.name == "Tacit_00002_.mp4"
+    assert "[Tacit] Decoding" in tacit_run.err
+    assert video_frames(here).std() > 10
+    assert np.array_equal(video_frames(here), video_frames(there))
+    assert stopped[0].poll() is not None
+    assert not (tacit_run.folder / "imported").exists()
+
+
+def test_a_comfyui_that_does_not_start_shows_its_log(tacit_run, tmp_path):
+    assert "no ComfyUI in" in tacit_run.refusal(decoding_graph(), "--comfyui", tmp_path)
+    (tmp_path / "comfy").mkdir()
+    (tmp_path / "main.py").write_text("import a_missing_package")
+    assert tacit_run(decoding_graph(), "--comfyui", tmp_path) == 1
+    assert "No module named 'a_missing_package'" in tacit_run.err
 
 
 @pytest.mark.gpu("sm90")
