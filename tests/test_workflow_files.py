@@ -125,6 +125,13 @@ def test_encodings_and_line_endings_change_nothing(tacit_run, form, encoding):
     assert "vidéo" in str(expected)
 
 
+def test_a_markdown_fence_and_points_after_whole_numbers_change_nothing(tacit_run):
+    text = (EXAMPLES / "decode_latent.json").read_text()
+    expected = tacit_run.converted(json.loads(text))
+    assert tacit_run.converted(tacit_run.save("a.json", f"```json\n{text}```\n")) == expected
+    assert tacit_run.converted(json.loads(text, parse_int=float)) == expected
+
+
 @pytest.mark.parametrize("word", ["no", "007", "1:30", "1e3", "2024-01-31"])
 def test_an_unquoted_word_in_yaml_stays_as_written(tacit_run, word):
     path = tacit_run.save("a.yaml", YAML.replace("video/Tacit", word).replace("fps: 16", "fps: 024"))
@@ -147,6 +154,7 @@ BAD_FILES = {
     "'input' is no part of a node": ("a.yaml", YAML.replace("inputs:", "input:")),
     "'vae' appears twice": ("a.yaml", YAML.replace("  video:", "  vae:")),
     "not tabs": ("a.yaml", YAML.replace("      fps", "\tfps")),
+    "no-break space": ("a.yaml", YAML.replace("workflow: 1", "workflow:\xa01")),
     "is not allowed": ("a.yaml", "a: !!python/object/apply:builtins.print [hello]"),
     "2 YAML documents": ("a.yaml", f"{YAML}---\n{YAML}"),
     "Save the file as UTF-8": ("a.yaml", YAML.replace("Tacit\n", "é\n").encode("cp1252")),

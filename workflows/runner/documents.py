@@ -1,6 +1,7 @@
 """Finds the workflow in a file: JSON or YAML in any Unicode encoding, or the one inside a PNG or a `.latent`."""
 
 import json
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from .yaml_text import parse_yaml
 
 _VERSION_KEY, _VERSION = "tacit_workflow", "1"
 _PNG_MAGIC = b"\x89PNG"
+_MARKDOWN_FENCE = re.compile(r"```\w*(\r?\n.*)```", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,12 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
+def _number(text: str) -> int | float:
+    """To the browser 3.0 is 3, in an id too."""
+    number = float(text)
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
+
+
 def _check_nesting(data: Any) -> None:
     level = [data]
     for _ in range(MAX_NESTING + 1):
@@ -47,7 +55,7 @@ def _parse_json(text: str) -> Any:
     if len(text) > MAX_BYTES:
         raise InputError(too_large(MAX_BYTES))
     try:
-        data = json.loads(text, object_pairs_hook=_without_duplicates, strict=False)
+        data = json.loads(text, object_pairs_hook=_without_duplicates, parse_float=_number, strict=False)
     except RecursionError:
         raise InputError(TOO_DEEP) from None
     except json.JSONDecodeError as error:
@@ -75,6 +83,8 @@ def _decode(content: bytes) -> str:
 
 
 def _from_text(text: str, suffix: str) -> Document:
+    if fenced := _MARKDOWN_FENCE.fullmatch(text.strip()):  # As copied from a chat or a forum.
+        text = fenced[1]
     start = text.lstrip()[:40].lower()
     if not start:
         raise InputError("it is empty. Save or download it again.")
