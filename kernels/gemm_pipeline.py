@@ -38,7 +38,7 @@ class _PipelineGemm(GemmRoute):
     def _variant(self) -> Variant:
         tile, (warp_rows, warp_columns) = self.tile, self.warp_tile
         # Two buffers, as gemm_pipeline.cu lays them out.
-        slots = 2 * (tile.block_k // RUN * (tile.rows + tile.columns) + 8)
+        slots = 2 * (tile.rows + tile.columns) * tile.block_k // RUN
         shared_bytes = slots * (16 if self.tensor_cores else 32)
         defines = tile.defines(_Params) | {
             "WARP_ROWS": warp_rows,

@@ -28,13 +28,20 @@ struct RowPixels {
 using Sums = Fragment<RowPixels>;
 
 // A patch is [run][y][x], and a stage's weights are [tap y][run][column].
-constexpr int PATCH_PIXELS = PATCH_HEIGHT * PATCH_WIDTH, PATCH_RUN_STRIDE = run_stride(PATCH_PIXELS, BLOCK_RUNS);
+// Neighbouring pixels have neighbouring slots, so reads are free of bank conflicts however a tap shifts them.
+// The gap between runs does the same for the eight slots that are written together.
+constexpr int PATCH_PIXELS = PATCH_HEIGHT * PATCH_WIDTH;
+constexpr int PATCH_RUN_STRIDE = ceil_div(PATCH_PIXELS, 8) * 8 + 8 / BLOCK_RUNS;
 constexpr int PATCH_SLOTS = BLOCK_RUNS * PATCH_RUN_STRIDE, WEIGHT_SLOTS = STEP_WEIGHT_RUNS / TAPS;
 static_assert(2 * (PATCH_SLOTS + WEIGHT_SLOTS) * SLOT_BYTES == SHARED_BYTES, "the host sizes shared memory differently");
 
 struct Shape {
-  static constexpr int ROWS = WARP_ROWS, ROW_STRIDE = PATCH_WIDTH, COLUMNS = TILE_CHANNELS, RUNS = BLOCK_RUNS;
-  static constexpr int ROW_RUN_STRIDE = PATCH_RUN_STRIDE, COLUMN_RUN_STRIDE = TILE_CHANNELS, SHIFTS = TAPS;
+  static constexpr int ROWS = WARP_ROWS, COLUMNS = TILE_CHANNELS, RUNS = BLOCK_RUNS, SHIFTS = TAPS;
+
+  DEVICE static int row_slot(int y, int x, int run) { return run * PATCH_RUN_STRIDE + y * PATCH_WIDTH + x; }
+  DEVICE static int column_slot(int tap_y, int first, int column, int run) {
+    return (tap_y * RUNS + run) * COLUMNS + first + column;
+  }
 };
 
 constexpr int PATCH_COPIES = ceil_div(PATCH_PIXELS * BLOCK_RUNS, THREADS * TAPS);

@@ -19,12 +19,16 @@ static_assert(sizeof(Params) == PARAMS_BYTES, "the host lays out Params differen
 
 constexpr int WARPS_ACROSS = TILE_COLUMNS / WARP_COLUMNS, THREADS = TILE_ROWS / WARP_ROWS * WARPS_ACROSS * 32;
 
-// A buffer is [run][the tile's rows, then its columns].
+// A buffer is [the tile's rows, then its columns][run]. A line's runs stay together, or cp.async would fetch each one
+// by itself. They trade places within the line, so that eight neighbouring lines start in different banks.
 struct Shape {
-  static constexpr int ROWS = WARP_ROWS / 16, ROW_STRIDE = 16, COLUMNS = WARP_COLUMNS, RUNS = BLOCK_K / RUN, SHIFTS = 1;
-  static constexpr int ROW_RUN_STRIDE = run_stride(TILE_ROWS + TILE_COLUMNS, RUNS), COLUMN_RUN_STRIDE = ROW_RUN_STRIDE;
+  static constexpr int ROWS = WARP_ROWS / 16, COLUMNS = WARP_COLUMNS, RUNS = BLOCK_K / RUN, SHIFTS = 1;
+
+  DEVICE static int slot(u32 line, u32 run) { return line * RUNS + (run ^ line % 8 * RUNS / 8); }
+  DEVICE static int row_slot(int tile, int row, int run) { return tile * 16 * RUNS + slot(row, run); }
+  DEVICE static int column_slot(int, int first, int column, int run) { return first * RUNS + slot(column, run); }
 };
-constexpr int BUFFER_SLOTS = Shape::RUNS * Shape::ROW_RUN_STRIDE;
+constexpr int BUFFER_SLOTS = (TILE_ROWS + TILE_COLUMNS) * Shape::RUNS;
 static_assert(2 * BUFFER_SLOTS * SLOT_BYTES == SHARED_BYTES, "the host sizes shared memory differently");
 
 constexpr int LINES_AT_ONCE = THREADS / Shape::RUNS;
@@ -37,12 +41,12 @@ template <int FIRST, int COUNT>
 DEVICE void start_lines(StepCopies& copies, const Lines& lines, int item, int first, int end, int step, int depth) {
   const int line = threadIdx.x / Shape::RUNS, run_in_step = threadIdx.x % Shape::RUNS;
   const int run = step * Shape::RUNS + run_in_step, lines_left = run * RUN < depth ? end - first - line : 0;
-  const int slot = step % 2u * BUFFER_SLOTS + run_in_step * Shape::ROW_RUN_STRIDE + line;
+  const int slot = step % 2u * BUFFER_SLOTS + Shape::slot(line, run_in_step);
   const StoredRun* source = lines.first + opaque(item * lines.item_stride + (first + line) * lines.stride + run);
 #pragma unroll
   for (int i = 0; i < COUNT; i++, source += LINES_AT_ONCE * lines.stride) {
     const bool outside = i * LINES_AT_ONCE >= lines_left;
-    copies.start(FIRST + i, slot + (FIRST + i) * LINES_AT_ONCE, outside ? lines.first : source, outside);
+    copies.start(FIRST + i, slot + (FIRST + i) * THREADS, outside ? lines.first : source, outside);
   }
 }
 
@@ -67,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) ENTRY(const Params p) {
     StepCopies copies;
     if (step + 1 < steps) start_step(copies, step + 1);
     const int buffer = step % 2u * BUFFER_SLOTS;
-    multiply<Shape>(sums, buffer + warp_row, buffer + TILE_ROWS + warp_column);
+    multiply<Shape>(sums, buffer + warp_row * Shape::RUNS, buffer + (TILE_ROWS + warp_column) * Shape::RUNS);
     copies.finish();
   }
 #pragma unroll

@@ -1,21 +1,20 @@
 // How the sm80, sm75 and simt kernels fill shared memory and multiply from it, for convolutions and products alike.
 //
-// Shared memory is an array of slots, each one run of channels of one row (a pixel) or column. Neighbouring rows have
-// neighbouring slots, so they are free of bank conflicts wherever they start. Each route provides:
+// Shared memory is an array of slots, each one run of channels of one row (a pixel) or column.
+// Each route provides:
 //   SLOT_BYTES
 //   Copies<COUNT>     a thread's copies in flight: start(i, slot, source, as_zeros), then finish()
 //   multiply<Shape>   adds to a warp's sums, which are in the tensor cores' layout on every route
 //
-// A Shape has ROWS tiles of 16 rows, ROW_STRIDE slots apart; COLUMNS; RUNS, each ROW_RUN_STRIDE or COLUMN_RUN_STRIDE
-// slots after the last; and SHIFTS (a convolution's taps), each of which takes new columns and moves the rows on a tile.
+// A Shape says what a warp multiplies: ROWS tiles of 16 rows by COLUMNS, RUNS deep. It does so SHIFTS times (a
+// convolution's taps), each with new columns and with the rows moved on by a tile. It also says where the slots are:
+//   row_slot(tile, row, run)
+//   column_slot(shift, first, column, run)    `first` is a multiple of 8, and `column` counts from it
 //
 // The host defines TENSOR_CORES as 1 or 0, and SHARED_BYTES.
 #pragma once
 
 #include "numerics.cuh"
-
-// The gap between runs puts the eight slots that are written together in different banks.
-__host__ __device__ constexpr int run_stride(int rows, int runs) { return ceil_div(rows, 8) * 8 + 8 / runs; }
 
 // Copies that wait in registers while a warp multiplies.
 template <int COUNT, void PUT(int slot, const StoredRun&)>

@@ -35,9 +35,8 @@ DEVICE void mma(float* sums, uint4 a, u32 b_first, u32 b_second) { mma_16x8x16(s
 // One mma covers 16 rows by 8 columns, two runs deep.
 template <class S>
 DEVICE void multiply(float (&sums)[S::ROWS][S::COLUMNS / 2], int first_row, int first_column) {
-  const int lane = threadIdx.x % 32;
-  const uint4* rows = shared + first_row + lane / 16 * S::ROW_RUN_STRIDE + lane % 16;
-  const uint4* columns = shared + first_column + lane / 8 % 2 * S::COLUMN_RUN_STRIDE + lane / 16 * 8 + lane % 8;
+  const u32 lane = threadIdx.x % 32;
+  const uint4 *rows = shared + first_row, *columns = shared + first_column;
 #pragma unroll
   for (int run = 0; run < S::RUNS; run += 2) {
     // The taps share most of their rows, so each is loaded once for all of them.
@@ -46,10 +45,10 @@ DEVICE void multiply(float (&sums)[S::ROWS][S::COLUMNS / 2], int first_row, int 
     for (int tap = 0; tap < S::SHIFTS; tap++) {
 #pragma unroll
       for (int row = tap == 0 ? 0 : S::ROWS - 1 + tap; row < S::ROWS + tap; row++)
-        a[row] = load_matrices(rows + run * S::ROW_RUN_STRIDE + row * S::ROW_STRIDE);
+        a[row] = load_matrices(rows + S::row_slot(row, lane % 16, run + lane / 16));
 #pragma unroll
       for (int column = 0; column < S::COLUMNS; column += 16) {
-        const uint4 b = load_matrices(columns + (tap * S::RUNS + run) * S::COLUMN_RUN_STRIDE + column);
+        const uint4 b = load_matrices(columns + S::column_slot(tap, column, lane / 16 * 8 + lane % 8, run + lane / 8 % 2));
 #pragma unroll
         for (int row = 0; row < S::ROWS; row++) mma(sums[row] + column / 2, a[row + tap], b.x, b.y);
 #pragma unroll

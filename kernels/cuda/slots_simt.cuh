@@ -20,15 +20,14 @@ DEVICE void multiply(float (&sums)[S::ROWS][S::COLUMNS / 2], int first_row, int 
 #pragma unroll 1
   for (u32 pass = 0; pass < 2 * S::SHIFTS * S::RUNS; pass++) {
     const int half = pass % 2 * SECOND_HALF, run = pass / 2 % S::RUNS, tap = pass / 2 / S::RUNS;
-    const float4* rows = shared + half + first_row + run * S::ROW_RUN_STRIDE + tap * S::ROW_STRIDE + threadIdx.x % 32 / 4;
-    const float4* columns = shared + half + first_column + pass / 2 * S::COLUMN_RUN_STRIDE + threadIdx.x % 4 * 2;
+    const float4 *rows = shared + half + first_row, *columns = shared + half + first_column;
 
     float4 a[2 * S::ROWS];
 #pragma unroll
-    for (int row = 0; row < 2 * S::ROWS; row++) a[row] = rows[row / 2 * S::ROW_STRIDE + row % 2 * 8];
+    for (int row = 0; row < 2 * S::ROWS; row++) a[row] = rows[S::row_slot(tap + row / 2, threadIdx.x % 32 / 4 + row % 2 * 8, run)];
 #pragma unroll
     for (int i = 0; i < S::COLUMNS / 4; i++) {
-      const float4 b = columns[i / 2 * 8 + i % 2];
+      const float4 b = columns[S::column_slot(tap, i / 2 * 8, threadIdx.x % 4 * 2 + i % 2, run)];
 #pragma unroll
       for (int row = 0; row < 2 * S::ROWS; row++) {
         float& sum = sums[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2];
