@@ -37,11 +37,10 @@ static_assert(2 * (PATCH_SLOTS + WEIGHT_SLOTS) * SLOT_BYTES == SHARED_BYTES, "th
 
 struct Shape {
   static constexpr int ROWS = WARP_ROWS, COLUMNS = TILE_CHANNELS, RUNS = BLOCK_RUNS, SHIFTS = TAPS;
+  static constexpr int EIGHT_LINES = 8, TILE_STRIDE = PATCH_WIDTH, SHIFT_STRIDE = RUNS * COLUMNS;
 
-  DEVICE static int row_slot(int y, int x, int run) { return run * PATCH_RUN_STRIDE + y * PATCH_WIDTH + x; }
-  DEVICE static int column_slot(int tap_y, int first, int column, int run) {
-    return (tap_y * RUNS + run) * COLUMNS + first + column;
-  }
+  DEVICE static int row_slot(int x, int run) { return run * PATCH_RUN_STRIDE + x; }
+  DEVICE static int column_slot(int column, int run) { return run * COLUMNS + column; }
 };
 
 constexpr int PATCH_COPIES = ceil_div(PATCH_PIXELS * BLOCK_RUNS, THREADS * TAPS);

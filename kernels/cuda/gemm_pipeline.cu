@@ -23,10 +23,10 @@ constexpr int WARPS_ACROSS = TILE_COLUMNS / WARP_COLUMNS, THREADS = TILE_ROWS / 
 // by itself. They trade places within the line, so that eight neighbouring lines start in different banks.
 struct Shape {
   static constexpr int ROWS = WARP_ROWS / 16, COLUMNS = WARP_COLUMNS, RUNS = BLOCK_K / RUN, SHIFTS = 1;
+  static constexpr int EIGHT_LINES = 8 * RUNS, TILE_STRIDE = 16 * RUNS, SHIFT_STRIDE = 0;
 
-  DEVICE static int slot(u32 line, u32 run) { return line * RUNS + (run ^ line % 8 * RUNS / 8); }
-  DEVICE static int row_slot(int tile, int row, int run) { return tile * 16 * RUNS + slot(row, run); }
-  DEVICE static int column_slot(int, int first, int column, int run) { return first * RUNS + slot(column, run); }
+  DEVICE static int row_slot(u32 row, u32 run) { return row * RUNS + (run ^ row % 8 * RUNS / 8); }
+  DEVICE static int column_slot(u32 column, u32 run) { return row_slot(column, run); }
 };
 constexpr int BUFFER_SLOTS = (TILE_ROWS + TILE_COLUMNS) * Shape::RUNS;
 static_assert(2 * BUFFER_SLOTS * SLOT_BYTES == SHARED_BYTES, "the host sizes shared memory differently");
@@ -41,7 +41,7 @@ template <int FIRST, int COUNT>
 DEVICE void start_lines(StepCopies& copies, const Lines& lines, int item, int first, int end, int step, int depth) {
   const int line = threadIdx.x / Shape::RUNS, run_in_step = threadIdx.x % Shape::RUNS;
   const int run = step * Shape::RUNS + run_in_step, lines_left = run * RUN < depth ? end - first - line : 0;
-  const int slot = step % 2u * BUFFER_SLOTS + Shape::slot(line, run_in_step);
+  const int slot = step % 2u * BUFFER_SLOTS + Shape::row_slot(line, run_in_step);
   const StoredRun* source = lines.first + opaque(item * lines.item_stride + (first + line) * lines.stride + run);
 #pragma unroll
   for (int i = 0; i < COUNT; i++, source += LINES_AT_ONCE * lines.stride) {

@@ -8,8 +8,8 @@
 //
 // A Shape says what a warp multiplies: ROWS tiles of 16 rows by COLUMNS, RUNS deep. It does so SHIFTS times (a
 // convolution's taps), each with new columns and with the rows moved on by a tile. It also says where the slots are:
-//   row_slot(tile, row, run)
-//   column_slot(shift, first, column, run)    `first` is a multiple of 8, and `column` counts from it
+//   row_slot(row, run), column_slot(column, run)    for the first 16 of each
+//   EIGHT_LINES, TILE_STRIDE, SHIFT_STRIDE          from there to 8 rows or columns on, a tile on, a shift's columns on
 //
 // The host defines TENSOR_CORES as 1 or 0, and SHARED_BYTES.
 #pragma once

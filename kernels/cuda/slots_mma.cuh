@@ -35,20 +35,21 @@ DEVICE void mma(float* sums, uint4 a, u32 b_first, u32 b_second) { mma_16x8x16(s
 // One mma covers 16 rows by 8 columns, two runs deep.
 template <class S>
 DEVICE void multiply(float (&sums)[S::ROWS][S::COLUMNS / 2], int first_row, int first_column) {
-  const u32 lane = threadIdx.x % 32;
-  const uint4 *rows = shared + first_row, *columns = shared + first_column;
+  const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int run = 0; run < S::RUNS; run += 2) {
+    const uint4* rows = shared + first_row + S::row_slot(lane % 16, run + lane / 16);
+    const uint4* columns = shared + first_column + S::column_slot(lane / 16 * 8 + lane % 8, run + lane / 8 % 2);
     // The taps share most of their rows, so each is loaded once for all of them.
     uint4 a[S::ROWS + S::SHIFTS - 1];
 #pragma unroll
     for (int tap = 0; tap < S::SHIFTS; tap++) {
 #pragma unroll
       for (int row = tap == 0 ? 0 : S::ROWS - 1 + tap; row < S::ROWS + tap; row++)
-        a[row] = load_matrices(rows + S::row_slot(row, lane % 16, run + lane / 16));
+        a[row] = load_matrices(rows + row * S::TILE_STRIDE);
 #pragma unroll
       for (int column = 0; column < S::COLUMNS; column += 16) {
-        const uint4 b = load_matrices(columns + S::column_slot(tap, column, lane / 16 * 8 + lane % 8, run + lane / 8 % 2));
+        const uint4 b = load_matrices(columns + tap * S::SHIFT_STRIDE + column / 8 * S::EIGHT_LINES);
 #pragma unroll
         for (int row = 0; row < S::ROWS; row++) mma(sums[row] + column / 2, a[row + tap], b.x, b.y);
 #pragma unroll

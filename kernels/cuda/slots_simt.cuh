@@ -16,18 +16,21 @@ using Copies = HeldCopies<COUNT, put>;
 
 template <class S>
 DEVICE void multiply(float (&sums)[S::ROWS][S::COLUMNS / 2], int first_row, int first_column) {
+  const int lane = threadIdx.x % 32;
   // Not unrolled, to stay within the instruction cache.
 #pragma unroll 1
   for (u32 pass = 0; pass < 2 * S::SHIFTS * S::RUNS; pass++) {
     const int half = pass % 2 * SECOND_HALF, run = pass / 2 % S::RUNS, tap = pass / 2 / S::RUNS;
-    const float4 *rows = shared + half + first_row, *columns = shared + half + first_column;
+    const float4* rows = shared + half + first_row + tap * S::TILE_STRIDE + S::row_slot(lane / 4, run);
+    const float4* taps = shared + half + first_column + tap * S::SHIFT_STRIDE;
+    const float4* columns[2] = {taps + S::column_slot(lane % 4 * 2, run), taps + S::column_slot(lane % 4 * 2 + 1, run)};
 
     float4 a[2 * S::ROWS];
 #pragma unroll
-    for (int row = 0; row < 2 * S::ROWS; row++) a[row] = rows[S::row_slot(tap + row / 2, threadIdx.x % 32 / 4 + row % 2 * 8, run)];
+    for (int row = 0; row < 2 * S::ROWS; row++) a[row] = rows[row / 2 * S::TILE_STRIDE + row % 2 * S::EIGHT_LINES];
 #pragma unroll
     for (int i = 0; i < S::COLUMNS / 4; i++) {
-      const float4 b = columns[S::column_slot(tap, i / 2 * 8, threadIdx.x % 4 * 2 + i % 2, run)];
+      const float4 b = columns[i % 2][i / 2 * S::EIGHT_LINES];
 #pragma unroll
       for (int row = 0; row < 2 * S::ROWS; row++) {
         float& sum = sums[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2];
