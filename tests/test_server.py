@@ -214,13 +214,14 @@ def test_a_comfyui_that_run_starts_gives_the_same_video_and_is_stopped(comfyui_d
     demo = tacit_run.save("demo.json", (EXAMPLES / "decode_latent.json").read_text())
 
     [here] = tacit_run.files(demo, "--device", "cpu")
+    before = set(tacit_run.folder.iterdir())
     [there] = tacit_run.files(demo, "--device", "cpu", "--comfyui", comfyui_dir)
     assert there.name == "Tacit_00002_.mp4"
     assert "[Tacit] Decoding" in tacit_run.err
     assert video_frames(here).std() > 10
     assert np.array_equal(video_frames(here), video_frames(there))
     assert stopped[0].poll() is not None
-    assert not (tacit_run.folder / "imported").exists()
+    assert set(tacit_run.folder.iterdir()) == before
 
 
 def test_a_comfyui_that_does_not_start_shows_its_log(tacit_run, tmp_path):

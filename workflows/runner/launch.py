@@ -127,13 +127,29 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 
 @contextlib.contextmanager
+def _without_litter(input_folder: Path) -> Iterator[None]:
+    """ComfyUI makes an empty 3d/ in its input folder, which here is the user's own."""
+    litter = input_folder / "3d"
+    was_there = litter.exists()
+    try:
+        yield
+    finally:
+        if not was_there:
+            with contextlib.suppress(OSError):
+                litter.rmdir()
+
+
+@contextlib.contextmanager
 def launched_comfyui(folder: Path, folders: Folders, device: str | None, shows_log: bool) -> Iterator[Client]:
     checkout = _checkout(folder)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     # ComfyUI imports its modules from beside main.py.
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONSAFEPATH"}
-    with tempfile.TemporaryDirectory(prefix="tacit-", ignore_cleanup_errors=True) as scratch:
+    with (
+        tempfile.TemporaryDirectory(prefix="tacit-", ignore_cleanup_errors=True) as scratch,
+        _without_litter(folders.input),
+    ):
         command, log = _command(checkout, Path(scratch), folders, device, port), Path(scratch, "log.txt")
         print(f"Starting ComfyUI in {checkout}.", file=sys.stderr)
         with log.open("wb") as output:
@@ -157,4 +173,4 @@ def launched_comfyui(folder: Path, folders: Folders, device: str | None, shows_l
             _stop(process)
             for line in log.read_text("utf-8", "replace").splitlines():
                 if shows_log or "[Tacit]" in line:
-                    print(line, file=sys.stderr)
+                    print(line if shows_log else line[line.index("[Tacit]") :], file=sys.stderr)

@@ -22,7 +22,7 @@ from .graph import Graph, GraphError, Problem, to_api
 from .report import Report, saved_names
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=300)
-_POLL_SECONDS, _CANCEL_SECONDS, _HISTORY_SECONDS = 0.1, 5, 60
+_POLL_SECONDS, _CANCEL_SECONDS, _HISTORY_SECONDS = 0.1, 30, 60
 _ADVICE = "this ComfyUI has no such node. Install the pack that provides it, or update ComfyUI."
 
 
@@ -202,6 +202,7 @@ class ServerRunner:
             self._client.post("queue", {"delete": [self._prompt_id]})
             # Older servers interrupt whatever runs, which may be someone else's.
             if self._is_running():
+                warn("Waiting for ComfyUI to stop the run. Press Ctrl-C again to leave at once.")
                 self._client.post("interrupt", {"prompt_id": self._prompt_id})
             # Gives the node time to remove a half-written file.
             deadline = time.monotonic() + _CANCEL_SECONDS
