@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager
 import torch
 import torch.nn.functional as F
 
+from .safe_gemm.primitives import opened_on_fault
+
 
 def _without_cudnn() -> AbstractContextManager[object]:
     try:
@@ -20,4 +22,4 @@ def attend(qkv: torch.Tensor) -> torch.Tensor:
     height, width, _ = qkv.shape
     query, key, value = qkv.reshape(1, 1, height * width, -1).chunk(3, dim=-1)
     with _without_cudnn():
-        return F.scaled_dot_product_attention(query, key, value).reshape(height, width, -1)
+        return opened_on_fault(F.scaled_dot_product_attention, (query, key, value), {}).reshape(height, width, -1)

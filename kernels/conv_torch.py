@@ -10,6 +10,7 @@ from ..log import warn_once
 from .conv import ConvLayer, ConvOutput, ConvWeights
 from .frames import bytes_of
 from .launch import launch_counts
+from .safe_gemm.failures import Kind, first_served
 
 _CUDNN_FAULTS = ("cudnn", "unable to find an engine")
 
@@ -17,6 +18,10 @@ _CUDNN_FAULTS = ("cudnn", "unable to find an engine")
 def has_cudnn() -> bool:
     """Without it, torch builds an im2col buffer and multiplies it with cuBLAS."""
     return bool(torch.backends.cudnn.enabled and torch.backends.cudnn.is_available())
+
+
+def convolution_kind(x: torch.Tensor) -> Kind:
+    return Kind(x.device, x.dtype, "convolutions", ("with cuDNN",) if has_cudnn() else ())
 
 
 def torch_convolve(
@@ -28,7 +33,7 @@ def torch_convolve(
     dilation: Sequence[int],
     groups: int,
 ) -> torch.Tensor:
-    """torch's convolution, except that fp32 is not rounded to TF32 and that a failing cuDNN is left out."""
+    """torch's convolution, except that fp32 is not rounded to TF32 and a failing cuDNN or cuBLAS is left out."""
     cudnn = torch.backends.cudnn
 
     # Only this form takes the two choices for one call. The public switches are global, so they would race.
@@ -40,14 +45,22 @@ def torch_convolve(
             allow_tf32=False,
         )  # fmt: skip
 
+    def by_torch() -> torch.Tensor:
+        try:
+            return convolve(cudnn.enabled)
+        except RuntimeError as error:
+            if not cudnn.enabled or not any(fault in str(error).lower() for fault in _CUDNN_FAULTS):
+                raise
+            warn_once(f"cuDNN failed ({str(error).splitlines()[0]}), so torch convolves without it.")
+        return convolve(with_cudnn=False)
+
+    def unfolded() -> torch.Tensor:
+        from .safe_gemm.unfolded import convolve_unfolded  # Late, since the router's loader imports this module.
+
+        return convolve_unfolded(x, weight, bias, stride, padding, dilation, groups)
+
     launch_counts["conv_torch"] += 1
-    try:
-        return convolve(cudnn.enabled)
-    except RuntimeError as error:
-        if not cudnn.enabled or not any(fault in str(error).lower() for fault in _CUDNN_FAULTS):
-            raise
-        warn_once(f"cuDNN failed ({str(error).splitlines()[0]}), so torch convolves without it.")
-    return convolve(with_cudnn=False)
+    return first_served(convolution_kind(x), [("torch", by_torch), ("unfolded", unfolded)]).result
 
 
 class TorchRoute:

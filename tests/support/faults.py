@@ -1,0 +1,124 @@
+"""A broken cuBLAS: imitated on the CPU beneath every way of calling torch, and for real on a GPU."""
+
+import contextlib
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from comfyui_tacit.kernels.launch import launch_counts
+from comfyui_tacit.kernels.safe_gemm.cublas_check import cublas_fails_on
+from comfyui_tacit.kernels.safe_gemm.failures import failed
+
+NOT_SUPPORTED = "CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling `cublasSgemm( handle, opa, opb, m, n, k)`"
+_PRODUCTS = (
+    "mm",
+    "addmm",
+    "bmm",
+    "baddbmm",
+    "addmm_",
+    "addmv",
+    "addmv_",
+    "dot",
+    "_int_mm",
+    "_scaled_mm",
+    "_scaled_mm_v2",
+)
+_ENTRY_POINTS = [
+    *(f"cublas{kind}{name}" for kind in "SD" for name in ("gemm_v2", "gemv_v2", "dot_v2")),
+    *(f"cublas{kind}gemm{name}" for kind in "SDH" for name in ("Batched", "StridedBatched")),
+    *(
+        f"cublas{name}Ex"
+        for name in ("Sgemm", "Gemm", "GemmBatched", "GemmStridedBatched", "GemmGroupedBatched", "Dot")
+    ),
+    *("cublasHgemm", "cublasLtMatmul", "cublasLtMatmulAlgoGetHeuristic"),
+]
+_STATUS_NOT_SUPPORTED = 15
+
+
+class Call(NamedTuple):
+    name: str
+    operands: tuple
+
+    @property
+    def dtype(self):
+        return self.operands[0].dtype
+
+
+def forget_failures():
+    failed.clear()
+    cublas_fails_on.cache_clear()
+
+
+@contextlib.contextmanager
+def failing_cublas(when=lambda call: True, message=NOT_SUPPORTED, convolutions=False):
+    """CPU products for which `when` holds raise. Yields the calls that did. float64 works, for references."""
+    refused = []
+
+    def kernel(name, *args, **kwargs):
+        call = Call(name, tuple(value for value in args if isinstance(value, torch.Tensor)))
+        is_empty = not all(operand.numel() for operand in call.operands)
+        if name == "_convolution" or (call.dtype != torch.float64 and not is_empty and when(call)):
+            refused.append(call)
+            raise RuntimeError(message)
+        if name == "dot":  # Its form with `out` comes back here.
+            return (args[0] * args[1]).sum()
+        given = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)]
+        out = args[0].new_empty(0, dtype=torch.int32 if name == "_int_mm" else next(iter(given), call.dtype))
+        return getattr(torch.ops.aten, name.rstrip("_")).out(*args, **kwargs, out=args[0] if name[-1] == "_" else out)
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That a kernel is being replaced.
+        for name in (*_PRODUCTS, *["_convolution"] * convolutions):
+            if hasattr(torch.ops.aten, name):
+                library.impl(name, functools.partial(kernel, name), "CPU")
+    forget_failures()
+    try:
+        yield refused
+    finally:
+        getattr(library, "_destroy", lambda: None)()
+        del library
+        forget_failures()
+
+
+@contextlib.contextmanager
+def routes_taken(prefix="gemm_"):
+    """Yields a set that holds, after the block, the routes on which it multiplied."""
+    before, routes = launch_counts.copy(), set()
+    yield routes
+    routes.update(name.removeprefix(prefix) for name in launch_counts - before if name.startswith(prefix))
+
+
+@contextlib.contextmanager
+def with_real_broken_cublas(folder, statement, without_cupy=False):
+    """Runs `statement` in a Python whose every cuBLAS product fails, while the block runs."""
+    if not shutil.which("gcc"):
+        pytest.skip("needs gcc")
+    source, library, log = folder / "broken.c", folder / "broken.so", folder / "log.txt"
+    source.write_text("".join(f"int {name}() {{ return {_STATUS_NOT_SUPPORTED}; }}\n" for name in _ENTRY_POINTS))
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True)
+    code = [
+        f"import sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r})",
+        *["sys.modules['cupy'] = None"] * without_cupy,
+        "import conftest, torch; torch.backends.cudnn.enabled = False",
+        statement,
+    ]
+    environment = os.environ | {"LD_PRELOAD": f"{library} {os.environ.get('LD_PRELOAD', '')}".strip()}
+    with log.open("wb") as output:
+        command = [sys.executable, "-u", "-c", "\n".join(code)]
+        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=subprocess.STDOUT)
+    try:
+        yield
+        process.wait(timeout=600)
+    finally:
+        process.kill()
+        print(log.read_text(errors="replace"))
+    assert process.returncode == 0, "the captured output says why"

@@ -1,0 +1,152 @@
+"""`safe_gemm()`, and our own convolution and decoder, with cuBLAS healthy and broken."""
+
+import contextlib
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from comfyui_tacit import Decoder, conv3d, matmul, safe_gemm
+from comfyui_tacit.errors import InputError, RouteError
+from comfyui_tacit.kernels import attention
+from comfyui_tacit.kernels.safe_gemm import unfolded
+
+from support.checks import assert_same_pixels
+from support.faults import failing_cublas, routes_taken
+from support.models import latent_of, model_of
+from support.routes import CPU, FP32, GPU
+from support.torch_calls import CONVOLUTIONS, PRODUCTS, assert_right, expected_of, source
+
+CALLS = PRODUCTS | CONVOLUTIONS
+# torch takes composite calls apart at different stages in these.
+GRAD_MODES = pytest.mark.parametrize("grad_mode", [torch.inference_mode, torch.enable_grad])
+ONES = torch.ones(4, 4)
+
+
+@GRAD_MODES
+@pytest.mark.parametrize("name", CALLS)
+def test_a_call_that_fails_on_its_own_is_served(name, grad_mode):
+    expected = expected_of(CALLS[name])
+    with failing_cublas(convolutions=True), grad_mode():
+        if name != "mm with out":  # The imitated cuBLAS computes with that form.
+            with pytest.raises(RuntimeError, match="CUBLAS_STATUS_NOT_SUPPORTED"):
+                CALLS[name](source(CPU, FP32))
+        with safe_gemm(), routes_taken() as routes:
+            result = CALLS[name](source(CPU, FP32))
+    assert routes == {"gather"}
+    assert_right(result, expected)
+
+
+@GRAD_MODES
+@pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=pytest.mark.gpu)], ids=["cpu", "cuda"])
+def test_on_a_healthy_machine_the_bits_are_torchs_and_a_forced_route_is_taken(device, grad_mode):
+    with grad_mode(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        for name, call in CALLS.items():
+            stock = call(source(device, FP32))
+            with safe_gemm():
+                assert torch.equal(call(source(device, FP32)), stock), name
+        for name, call in PRODUCTS.items():
+            with safe_gemm("padded"), routes_taken() as routes:
+                result = call(source(device, FP32))
+            assert routes == {"padded"}, name
+            assert_right(result, expected_of(call))
+
+
+def test_gradients_and_autocast_pass_through_a_composite_call():
+    a = torch.ones(2, 3, 4, requires_grad=True)
+    with failing_cublas(), safe_gemm(), torch.autocast("cpu", torch.bfloat16):
+        result = torch.bmm(a, a.mT)
+    assert result.dtype == torch.bfloat16
+    result.sum().backward()
+    assert (a.grad == 6).all()
+
+
+def test_a_tensor_subclass_is_served_and_keeps_its_type():
+    class Tagged(torch.Tensor):
+        pass
+
+    with failing_cublas(), safe_gemm():
+        result = F.linear(ONES, ONES.as_subclass(Tagged))
+    assert type(result) is Tagged
+    assert (result == 4).all()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: torch.bmm(torch.ones(1, 2, 3), torch.ones(2, 3, 2)),
+        lambda: torch.mm(ONES[None], ONES),
+        lambda: torch.addmm(torch.ones(3), ONES, ONES),
+        lambda: F.conv2d(torch.ones(1, 3, 4, 4), torch.ones(2, 2, 1, 1)),
+    ],
+)
+def test_a_wrong_call_gets_torchs_own_error(call):
+    with pytest.raises(RuntimeError) as expected:
+        call()
+    with safe_gemm("padded"), pytest.raises(RuntimeError) as raised:
+        call()
+    assert str(raised.value) == str(expected.value)
+
+
+def test_blocks_nest_and_end_and_leave_other_threads_alone():
+    def fails():
+        try:
+            ONES @ ONES
+        except (RuntimeError, RouteError):
+            return True
+        return False
+
+    with failing_cublas():
+        with contextlib.suppress(KeyError), safe_gemm():
+            with safe_gemm("torch"):
+                assert fails()
+            assert not fails()
+            with pytest.raises(RouteError):
+                matmul(ONES, ONES, route="torch")
+            elsewhere = []
+            thread = threading.Thread(target=lambda: elsewhere.append(fails()))
+            thread.start()
+            thread.join()
+            assert elsewhere == [True]
+            raise KeyError
+        assert fails()
+    with pytest.raises(InputError, match="There is no route 'fast'"):
+        safe_gemm("fast")
+
+
+@pytest.mark.skipif(not hasattr(F, "scaled_mm"), reason="needs a torch with both forms of the fp8 product")
+def test_torchs_fp8_and_int8_products_are_served():
+    a, b, one = torch.ones(3, 72), torch.ones(72, 9), torch.tensor(1.0)
+    fp8 = (a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn))
+    whole = F.ScalingType.TensorWise
+    with failing_cublas(), safe_gemm():
+        assert (torch._int_mm(a.to(torch.int8), b.to(torch.int8)) == 72).all()
+        assert (torch._scaled_mm(*fp8, one, 2 * one, one.expand(9), out_dtype=FP32) == 145).all()
+        assert (F.scaled_mm(*fp8, one, whole, 2 * one, whole, output_dtype=FP32) == 144).all()
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d])
+def test_our_conv3d_survives_and_unfolds_in_bounded_pieces(monkeypatch, layout):
+    monkeypatch.setattr(unfolded, "_MAX_UNFOLDED_ELEMENTS", 500)
+    sizes, linear = [], unfolded.linear
+    monkeypatch.setattr(unfolded, "linear", lambda rows, *rest: sizes.append(rows.numel()) or linear(rows, *rest))
+    r = source(CPU, FP32)
+    x, weight, bias = r(2, 3, 3, 7, 9).contiguous(memory_format=layout), r(5, 3, 2, 3, 3), r(5)
+    expected = F.conv3d(x.double(), weight.double(), bias.double(), (1, 2, 1), 1, (1, 1, 2))
+    with failing_cublas(convolutions=True):
+        result = conv3d(x, weight, bias, (1, 2, 1), 1, (1, 1, 2))
+    assert_right(result, expected)
+    assert result.is_contiguous(memory_format=layout)
+    assert 250 < max(sizes) <= 500
+
+
+def test_our_decoder_survives(monkeypatch, weights):
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    monkeypatch.setattr(attention, "_without_cudnn", lambda: sdpa_kernel(SDPBackend.MATH))
+    latent = latent_of(2, 3, 2)
+    expected = Decoder(model_of(weights)).decode(latent)
+    with failing_cublas(convolutions=True) as refused:
+        assert_same_pixels(Decoder(model_of(weights)).decode(latent), expected)
+    assert {"_convolution", "bmm"} <= {call.name for call in refused}
