@@ -8,6 +8,9 @@ from .errors import TacitError
 
 if TYPE_CHECKING:
     from .kernels.conv3d import conv3d
+    from .kernels.safe_gemm.mode import safe_gemm
+    from .kernels.safe_gemm.operations import linear, matmul
+    from .kernels.safe_gemm.quantised import int_mm, scaled_mm
     from .nodes import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
     from .vae.decoder import Decoder, load_vae
 
@@ -20,7 +23,12 @@ __all__ = [
     "Decoder",
     "TacitError",
     "conv3d",
+    "int_mm",
+    "linear",
     "load_vae",
+    "matmul",
+    "safe_gemm",
+    "scaled_mm",
 ]
 
 # These need torch. They are imported on first use, so that `tacit doctor` starts where torch does not.
@@ -29,7 +37,12 @@ _MODULE_OF = {
     "NODE_DISPLAY_NAME_MAPPINGS": ".nodes",
     "Decoder": ".vae.decoder",
     "conv3d": ".kernels.conv3d",
+    "int_mm": ".kernels.safe_gemm.quantised",
+    "linear": ".kernels.safe_gemm.operations",
     "load_vae": ".vae.decoder",
+    "matmul": ".kernels.safe_gemm.operations",
+    "safe_gemm": ".kernels.safe_gemm.mode",
+    "scaled_mm": ".kernels.safe_gemm.quantised",
 }
 
 
@@ -37,9 +50,12 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        return getattr(importlib.import_module(_MODULE_OF[name], __name__), name)
+        value = getattr(importlib.import_module(_MODULE_OF[name], __name__), name)
     except AttributeError as error:  # `hasattr` and `from ... import` would take it for a missing name.
         raise ImportError(f"Cannot import {name}: {error}") from error
+    # Kept, since looking it up again would cost more than a small product does.
+    globals()[name] = value
+    return value
 
 
 def __dir__() -> list[str]:
@@ -49,3 +65,4 @@ def __dir__() -> list[str]:
 # Inside ComfyUI the nodes are imported at once, so that any error reaches its log.
 if "comfy" in sys.modules:
     importlib.import_module(".nodes.warm_up", __name__).start_warm_up()
+    importlib.import_module(".nodes.safe_prompts", __name__).protect_if_asked()

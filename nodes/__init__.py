@@ -4,13 +4,19 @@ from .accelerate_vae import TacitAccelerateVAE
 from .conv3d import TacitConv3d
 from .doctor import TacitDoctor
 from .load_tensor import TacitLoadTensor
+from .matmul import TacitMatmul
 from .random_tensor import TacitRandomTensor
+from .safe_gemm import TacitSafeGEMMCLIP, TacitSafeGEMMModel, TacitSafeGEMMVAE
 from .vae_decode import TacitVAEDecode
 
 NODE_CLASS_MAPPINGS = {
     "TacitVAEDecode": TacitVAEDecode,
     "TacitAccelerateVAE": TacitAccelerateVAE,
+    "TacitSafeGEMMModel": TacitSafeGEMMModel,
+    "TacitSafeGEMMCLIP": TacitSafeGEMMCLIP,
+    "TacitSafeGEMMVAE": TacitSafeGEMMVAE,
     "TacitConv3d": TacitConv3d,
+    "TacitMatmul": TacitMatmul,
     "TacitRandomTensor": TacitRandomTensor,
     "TacitLoadTensor": TacitLoadTensor,
     "TacitDoctor": TacitDoctor,
@@ -19,7 +25,11 @@ NODE_CLASS_MAPPINGS = {
 NODE_DISPLAY_NAME_MAPPINGS = {
     "TacitVAEDecode": "VAE Decode (Implicit Conv3D)",
     "TacitAccelerateVAE": "Accelerate VAE (Implicit Conv3D)",
+    "TacitSafeGEMMModel": "Safe GEMM (Model)",
+    "TacitSafeGEMMCLIP": "Safe GEMM (CLIP)",
+    "TacitSafeGEMMVAE": "Safe GEMM (VAE)",
     "TacitConv3d": "Conv3D (Implicit GEMM)",
+    "TacitMatmul": "Matmul (Safe GEMM)",
     "TacitRandomTensor": "Random Tensor",
     "TacitLoadTensor": "Load Tensor",
     "TacitDoctor": "Tacit Doctor",

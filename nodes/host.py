@@ -1,7 +1,7 @@
 """The one module that imports ComfyUI. It does so late, so that the pack loads without it."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,10 @@ from ..vae.job import Progress
 
 VAE = Any
 """A `comfy.sd.VAE`."""
+CLIP = Any
+"""A `comfy.sd.CLIP`."""
+Patcher = Any
+"""A `comfy.model_patcher.ModelPatcher`, which is what a MODEL link carries."""
 
 
 def is_running() -> bool:
@@ -20,7 +24,30 @@ def is_running() -> bool:
 def is_stock_vae(vae: VAE) -> bool:
     """Whether `vae` decodes with ComfyUI's own method, and not another pack's."""
     stock_class = getattr(sys.modules.get("comfy.sd"), "VAE", None)
-    return stock_class is not None and getattr(vae.decode, "__func__", None) is stock_class.decode
+    method = getattr(vae.decode, "__func__", None)
+    return stock_class is not None and getattr(method, "without_safe_gemm", method) is stock_class.decode
+
+
+def prompt_executor_class() -> Any:
+    """None where ComfyUI is used as a library, and runs no prompts."""
+    return getattr(sys.modules.get("execution"), "PromptExecutor", None)
+
+
+def wrap_sampling(model: Patcher, key: str, wrapper: Callable[..., Any]) -> None:
+    """Around each call of the network, and around the whole run, which also holds ControlNets and previews."""
+    from comfy.patcher_extension import WrappersMP
+
+    for place in (WrappersMP.APPLY_MODEL, WrappersMP.OUTER_SAMPLE):
+        model.remove_wrappers_with_key(place, key)
+        model.add_wrapper_with_key(place, key, wrapper)
+
+
+def on_clone(patcher: Patcher, key: str, callback: Callable[[Patcher, Patcher], None]) -> None:
+    """`callback(parent, clone)` runs for every later clone, and for their clones."""
+    from comfy.patcher_extension import CallbacksMP
+
+    patcher.remove_callbacks_with_key(CallbacksMP.ON_CLONE, key)
+    patcher.add_callback_with_key(CallbacksMP.ON_CLONE, key, callback)
 
 
 def default_vae_placement() -> tuple[torch.device, torch.dtype]:

@@ -1,6 +1,7 @@
 """What the nodes' declarations share."""
 
 from ..kernels.routes import ROUTE_NAMES
+from ..kernels.safe_gemm.router import GEMM_ROUTE_NAMES
 
 CATEGORY = "Tacit"
 
@@ -16,6 +17,16 @@ ROUTE_INPUT = (
         "tooltip": "Leave on auto: it takes the fastest route that works on this machine. The others force a route, "
         "and fail if it cannot run. sm90: H100 and H200. sm80: RTX 30, 40 and 50, A100, B200. sm75: RTX 20, in fp16. "
         "simt: any NVIDIA card, without tensor cores. torch: plain PyTorch, on any device.",
+    },
+)
+
+GEMM_ROUTE_INPUT = (
+    list(GEMM_ROUTE_NAMES),
+    {
+        "default": "auto",
+        "tooltip": "Leave on auto: it uses cuBLAS where that works, padded where that pays, and goes around it where "
+        "it fails. The others force a route, and fail if it cannot run. sm90, sm80, sm75: Tacit's tensor-core kernels, "
+        "for fp16 and bf16. simt: its kernel for any NVIDIA card. torch: cuBLAS as it is. padded: cuBLAS, aligned.",
     },
 )
 

@@ -1,7 +1,12 @@
-"""Compiles Wan 2.1's kernels while ComfyUI starts, so that the first decode does not wait for them."""
+"""Compiles the likeliest kernels while ComfyUI starts, so that their first use does not wait for them."""
 
+import contextlib
 import threading
 
+import torch
+
+from ..errors import RouteError
+from ..kernels.gemm_routes import GEMM_ROUTES, trusted_gemm
 from ..kernels.routes import open_route
 from ..log import warn
 from ..vae import wan21
@@ -9,11 +14,21 @@ from ..vae.devices import choose_device, choose_dtype
 from . import host
 
 
+def _warm_up_gemm(device: torch.device) -> None:
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        for name in GEMM_ROUTES:
+            # The router says why a route cannot run, if it ever needs that route.
+            with contextlib.suppress(RouteError):
+                trusted_gemm(name, device, dtype)
+                break
+
+
 def _warm_up() -> None:
     try:
         device, dtype = host.default_vae_placement()
         device = choose_device(device)
         open_route("auto", device, choose_dtype(dtype, device), wan21.describe().layers)
+        _warm_up_gemm(choose_device(host.compute_device()))
     except Exception as error:  # The first decode tries again, and reports to someone who is watching.
         warn(f"Could not compile the kernels ahead of time: {error}")
 
