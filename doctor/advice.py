@@ -1,5 +1,7 @@
 """The fixes that more than one check gives."""
 
+from ..kernels.cuda_errors import killed_the_context
+
 TORCH_PAGE = "https://pytorch.org/get-started/locally/"
 UPDATE_DRIVER = "Install the newest driver from https://www.nvidia.com/drivers and restart the computer."
 REPORT = "Report this to ComfyUI-Tacit, with all of the doctor's output."
@@ -8,12 +10,6 @@ ZLUDA = (
     "Set DISABLE_ADDMM_CUDA_LT=1 before starting ComfyUI. Where AMD has a ROCm build of torch for the card, use that."
 )
 
-# After these, every CUDA call in the process fails.
-_DEAD_CONTEXT = (
-    "illegal memory access", "illegal address", "illegal instruction", "misaligned address", "launch failure",
-    "launch failed", "launch timed out", "launch timeout", "device-side assert",
-)  # fmt: skip
-
 
 def install_torch(build: str) -> str:
     return f"Install torch, torchvision and torchaudio {build} ({TORCH_PAGE}), then run install.py again."
@@ -21,10 +17,9 @@ def install_torch(build: str) -> str:
 
 def fix_for_passing_fault(error: BaseException) -> str | None:
     """For an error that comes from the card's state, whichever check happened to meet it."""
-    # The driver spells its errors with underscores, and torch with spaces.
-    words = str(error).lower().replace("_", " ")
-    if any(symptom in words for symptom in _DEAD_CONTEXT):
+    if killed_the_context(error):
         return "Restart ComfyUI: after this error the card serves nothing more in the same process."
+    words = str(error).lower().replace("_", " ")
     if "out of memory" in words or "alloc failed" in words:
         return "The card is full. Unload ComfyUI's models or close other programs that use it, and try again."
     return None

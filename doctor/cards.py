@@ -8,6 +8,7 @@ import torch
 from ..errors import RouteError, UnsuitedRouteError
 from ..kernels.card import Card
 from ..kernels.compiler import architecture_for
+from ..kernels.gemm_routes import trusted_gemm
 from ..kernels.routes import KERNEL_ROUTES, SKIP_VARIABLE, open_route, trusted_route
 from ..vae import wan21
 from ..vae.devices import choose_dtype, dtype_name
@@ -56,6 +57,7 @@ def check_route(name: str, device: torch.device, card: Card) -> Iterator[Finding
         outcome: tuple[Status, str, str] = ("ok", "passes its self-test", "")
         try:
             trusted_route(name, device, dtype)
+            trusted_gemm(name, device, dtype)
         except UnsuitedRouteError as reason:
             outcome = ("note", f"not used, as {reason}", "")
         except Exception as error:

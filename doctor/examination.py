@@ -51,12 +51,14 @@ def _examine_with_torch(driver: Driver) -> Iterator[Finding]:
 def _examine_card(device: "torch.device", compiler_works: bool) -> Iterator[Finding]:
     from ..kernels.card import card_of
     from ..kernels.routes import KERNEL_ROUTES
-    from . import cards, torch_build
+    from . import cards, cublas, torch_build
 
     card = card_of(device)
     yield from _isolated(f"Card {device}", cards.describe_card, device, card)
     torch_works = yield from _isolated("torch on the card", torch_build.check_torch_on_card, device, card)
     if torch_works:
+        yield from _isolated("cuBLAS", cublas.check_cublas, device, card)
+        yield from _isolated("Safe GEMM", cublas.list_reroutings, device)
         yield from _isolated("cuDNN", torch_build.check_cudnn, device, card)
     if compiler_works:
         compiler_works = yield from _isolated("Kernel target", cards.check_architecture, card)

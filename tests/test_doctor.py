@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from comfyui_tacit import matmul, safe_gemm
 from comfyui_tacit.cli import main
-from comfyui_tacit.doctor import cards, driver, examination, toolchain, torch_build
+from comfyui_tacit.doctor import cards, cublas, driver, examination, toolchain, torch_build
 from comfyui_tacit.doctor.driver import Driver
 from comfyui_tacit.errors import RouteError
 from comfyui_tacit.kernels import cupy_import
@@ -17,6 +18,7 @@ from comfyui_tacit.kernels.card import Card
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES
 
 from support.emulator import RTX_4090, EmulatedKernel, emulating
+from support.faults import failing_cublas
 from support.sandbox import ROOT, Sandbox
 
 DRIVER = Driver("580.88", (13, 0), (RTX_4090.name,))
@@ -86,7 +88,7 @@ def test_on_hopper_every_route_passes():
     lines = examined()
     assert all("passes its self-test" in lines[f"Route {name}"] for name in KERNEL_ROUTES)
     assert "route sm90 in bf16" in lines["Decoding"]
-    assert all(lines[subject].startswith("ok") for subject in ("Driver", "torch on the card", "cuDNN"))
+    assert all(lines[subject].startswith("ok") for subject in ("Driver", "torch on the card", "cuBLAS", "cuDNN"))
 
 
 @pytest.mark.gpu
@@ -231,6 +233,51 @@ def test_a_broken_cudnn_is_a_fault_and_one_that_is_turned_off_is_not(machine, mo
     assert "turned off" in examined()["cuDNN"]
 
 
+@pytest.mark.parametrize(
+    ("card", "when", "words"),
+    [
+        (
+            ZLUDA,
+            lambda call: True,
+            ["fp32 (all), fp16 (all), bf16 (all): CUBLAS_STATUS_NOT_SUPPORTED", "patch ZLUDA's"],
+        ),
+        (RTX_4090, lambda call: call.name == "addmm", ["fp32 (with a bias)", "DISABLE_ADDMM_CUDA_LT=1"]),
+        (RTX_4090, lambda call: call.dtype != torch.float32, ["  fp16 (all), bf16 (all)", "different installs"]),
+    ],
+)
+def test_a_broken_cublas_is_found_even_inside_safe_gemm(machine, monkeypatch, card, when, words):
+    machine(card)
+    files = ["/usr/local/cuda/lib64/libcublas.so.12", "/venv/nvidia/cublas/lib/libcublasLt.so.12"]
+    monkeypatch.setattr(cublas, "_loaded_libraries", lambda: files)
+    with failing_cublas(when), safe_gemm():
+        line = examined("cuBLAS")["cuBLAS"]
+    assert all(part in line for part in [*words, *files, "TACIT_SAFE_GEMM=1"]), line
+
+
+def test_a_cublas_that_is_silently_wrong_needs_a_forced_route(machine, monkeypatch):
+    machine()
+    monkeypatch.setattr(torch, "bmm", lambda a, b: a)
+    line = examined("cuBLAS")["cuBLAS"]
+    assert "fp32 (batched)" in line
+    assert "route simt" in line
+
+
+def test_it_lists_what_safe_gemm_has_stopped_trying(machine):
+    machine()
+    assert "Safe GEMM" not in examined()
+    with failing_cublas(lambda call: call.operands[0].shape == (3, 4)):
+        matmul(torch.ones(3, 4), torch.ones(4, 4))
+        assert "fp32 products on cpu skip route torch" in examined()["Safe GEMM"]
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not torch.version.cuda, reason="needs a CUDA build of torch on Linux")
+def test_it_finds_the_cublas_files_that_torch_loaded():
+    assert {file.rpartition("/")[2].partition(".")[0] for file in cublas._loaded_libraries()} == {
+        "libcublas",
+        "libcublasLt",
+    }
+
+
 def test_with_a_card_a_broken_cupy_is_one_fault_and_not_one_for_each_route(machine, monkeypatch, capsys):
     machine()
     monkeypatch.setitem(sys.modules, "cupy.cuda", None)
@@ -282,7 +329,8 @@ def test_a_route_is_reported_for_each_dtype(machine, monkeypatch):
             raise RouteError("it is deliberately broken")
 
     machine()
-    monkeypatch.setattr(cards, "trusted_route", fail_in_bf16)
+    monkeypatch.setattr(cards, "trusted_route", lambda *args: None)
+    monkeypatch.setattr(cards, "trusted_gemm", fail_in_bf16)
     lines = examined("Route simt")["Route simt"]
     assert " bf16: it is deliberately broken" in lines
     assert "fp16, fp32: passes" in lines or "fp32, fp16: passes" in lines
