@@ -14,6 +14,7 @@ from .frames import round_up
 from .kernel_route import KernelRoute
 from .problem import Problem
 from .routes import check_route_name, cudnn_serves, first_ready
+from .tensors import is_plain
 
 
 class Conv3dReport(NamedTuple):
@@ -74,17 +75,9 @@ def _why_only_torch_can(call: Call) -> str | None:
     # A trace would record the allocations and miss the launch.
     if torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack():
         return "torch is tracing the call, and cannot see into the kernels"
-    if any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not _is_plain(tensor) for tensor in tensors):
+    if not all(map(is_plain, tensors)):
         return "the kernels read plain memory, and an input is a tensor subclass or a wrapper"
     return None
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    try:
-        tensor.data_ptr()
-    except RuntimeError:  # Inside vmap, for one.
-        return False
-    return not tensor.is_neg() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is None
 
 
 def _choose(call: Call, route: str) -> tuple[KernelRoute | None, str]:

@@ -9,6 +9,7 @@ import torch
 from ..errors import InputError
 from .frames import RUN
 from .problem import PADDING_MODES, Axis, Problem, Storage
+from .tensors import as_autocast_wants
 
 Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
@@ -80,16 +81,6 @@ def _check_kinds(tensors: dict[str, Any]) -> None:
             raise InputError(f"{name} must be dense 16, 32 or 64-bit floating point, not {tensor.dtype}. Convert it.")
 
 
-def _as_autocast_wants(tensor: torch.Tensor) -> torch.Tensor:
-    kind = tensor.device.type
-    if kind not in ("cpu", "cuda") or tensor.dtype == torch.float64:
-        return tensor
-    if hasattr(torch, "get_autocast_dtype"):
-        return tensor.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else tensor
-    # Before torch 2.4.
-    return tensor.to(torch.get_autocast_gpu_dtype()) if kind == "cuda" and torch.is_autocast_enabled() else tensor
-
-
 def _check_agreement(tensors: dict[str, torch.Tensor], groups: int) -> None:
     x, weight, bias = tensors["x"], tensors["weight"], tensors.get("bias")
     for name, tensor in tensors.items():
@@ -122,7 +113,7 @@ def checked_call(
     groups = _whole_number(groups, "groups", 1)
     tensors = {"x": x, "weight": weight} | ({} if bias is None else {"bias": bias})
     _check_kinds(tensors)
-    tensors = {name: _as_autocast_wants(tensor) for name, tensor in tensors.items()}
+    tensors = {name: as_autocast_wants(tensor) for name, tensor in tensors.items()}
     _check_agreement(tensors, groups)
     x, weight = tensors["x"], tensors["weight"]
 

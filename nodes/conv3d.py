@@ -2,9 +2,8 @@
 
 import functools
 import math
-import time
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -13,10 +12,8 @@ from ..kernels.conv3d import conv3d_with_report
 from ..vae.devices import choose_device
 from . import host
 from .inputs import CATEGORY, REPORT_TOOLTIP, ROUTE_INPUT, TENSOR
-from .reports import describe, with_report
+from .reports import describe, timed, with_report
 from .sizes import parse_padding, parse_per_axis
-
-Result = TypeVar("Result")
 
 
 def _check_operands(**operands: Any) -> None:
@@ -38,21 +35,6 @@ def _rough_bytes(x: torch.Tensor, weight: torch.Tensor, groups: int, stride: Seq
     """The operands and the result, each with room for a copy in another layout."""
     pixels = x.numel() // max(1, weight.shape[1] * groups)
     return 2 * x.element_size() * (x.numel() + weight.numel() + pixels * len(weight) // math.prod(stride))
-
-
-def _timed(run: Callable[[], Result], device: torch.device) -> tuple[Result, float]:
-    """The result, and the seconds that it took."""
-    on_a_card = device.type == "cuda"
-    if on_a_card:
-        run()  # The first call may compile and self-test the kernels.
-        torch.cuda.synchronize(device)
-    started = time.perf_counter()
-    result = run()
-    if on_a_card:
-        torch.cuda.synchronize(device)
-    elif device.type != "cpu":
-        torch.zeros(1, device=device).item()  # Waits for the queue on any kind of device.
-    return result, time.perf_counter() - started
 
 
 class TacitConv3d:
@@ -124,7 +106,7 @@ class TacitConv3d:
             padding_mode=padding_mode,
             route=route,
         )
-        (result, report), seconds = _timed(run, device)
+        (result, report), seconds = timed(run, device)
 
         operations = 2 * result.numel() * math.prod(weight.shape[1:])
         lines = [

@@ -11,9 +11,8 @@ from ..kernels.safe_gemm.operations import matmul_with_report
 from ..kernels.safe_gemm.product import Product, product_of
 from ..vae.devices import choose_device
 from . import host
-from .conv3d import _timed
 from .inputs import CATEGORY, GEMM_ROUTE_INPUT, REPORT_TOOLTIP, TENSOR
-from .reports import describe, with_report
+from .reports import describe, timed, with_report
 
 
 def _check_operands(**operands: Any) -> None:
@@ -79,7 +78,7 @@ class TacitMatmul:
             # With room for padded copies.
             host.request_memory(device, 2 * a.element_size() * (a.numel() + b.numel() + math.prod(product.shape)))
         operands = (a.to(device), b.to(device), None if bias is None else bias.to(device))
-        (result, report), seconds = _timed(functools.partial(matmul_with_report, *operands, route=route), device)
+        (result, report), seconds = timed(functools.partial(matmul_with_report, *operands, route=route), device)
 
         lines = [
             f"{describe(a)} times {describe(b)} -> {describe(result)}",

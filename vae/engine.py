@@ -1,12 +1,12 @@
 """Runs any family's stages over one clip, a few frames at a time."""
 
-import contextlib
 from collections.abc import Generator, Sequence
 
 import torch
 
 from ..kernels.attention import attend
 from ..kernels.conv import ConvWeights, Route
+from ..kernels.tensors import without_autocast
 from .plan import Plan, even_chunk
 from .steps import LATENT, PIXELS, Conv, Stage
 
@@ -64,10 +64,6 @@ def _latent_frames(latent: torch.Tensor, route: Route) -> list[Values]:
     return [{LATENT: frame} for frame in frames.to(route.device)]
 
 
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    return torch.autocast(device.type, enabled=False) if device.type in ("cpu", "cuda") else contextlib.nullcontext()
-
-
 def run_clip(
     stages: Sequence[Stage], packed: Sequence[ConvWeights | None], route: Route, plan: Plan, latent: torch.Tensor
 ) -> Generator[torch.Tensor, None, None]:
@@ -83,7 +79,7 @@ def run_clip(
         waiting = [(0, _latent_frames(latent_chunk, route))]
         while waiting:
             first_stage, frames = waiting.pop()
-            with _without_autocast(route.device):
+            with without_autocast(route.device):
                 for index in range(first_stage, len(running)):
                     length = even_chunk(len(frames), plan.chunk_lengths[index])
                     if length < len(frames):

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from ..tensors import PLAIN_TYPES
 from .operations import linear, matmul
 from .primitives import RouteFor, opened, opened_on_fault
-from .product import PLAIN_TYPES
 from .router import check_gemm_route_name
 
 

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 
 from ...errors import InputError
-from ..conv3d_arguments import _as_autocast_wants
+from ..tensors import PLAIN_TYPES, as_autocast_wants, is_plain
 from .failures import Served, explained, failed, recoverable_cause
 from .padding import LEAST_FLOPS, describe_padding, plainly_needs_no_padding
-from .product import PLAIN_TYPES, Product, is_plain, product_of
+from .product import Product, product_of
 from .router import routed
 
 _LEAST_MULTIPLICATIONS = LEAST_FLOPS // 2
@@ -76,7 +76,7 @@ def check_tensors(**operands: Any) -> None:
 
 def _as_computed(tensor: torch.Tensor) -> torch.Tensor:
     may_be_cast = torch._C._is_any_autocast_enabled() and tensor.is_floating_point() and is_plain(tensor)
-    return _as_autocast_wants(tensor) if may_be_cast else tensor
+    return as_autocast_wants(tensor) if may_be_cast else tensor
 
 
 def _routed_matmul(

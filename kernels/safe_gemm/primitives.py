@@ -11,9 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..conv3d import conv3d
 from ..conv_torch import convolution_kind
+from ..tensors import PLAIN_TYPES, is_plain
 from .failures import Step, failed, first_served, recoverable_cause
 from .operations import linear, matmul
-from .product import PLAIN_TYPES, is_plain, product_of
+from .product import product_of
 from .quantised import routed_int_mm, routed_scaled_mm
 from .router import AsCalled, routed
 from .unfolded import untransposed

@@ -3,11 +3,12 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+from ..tensors import is_plain
+
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 Multiply = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
@@ -45,17 +46,6 @@ class Product(NamedTuple):
         if late != 1:
             result.mul_(late)
         return result if fused or self.bias is None else result.add_(self.bias)
-
-
-def is_plain(tensor: Any) -> bool:
-    """Whether it is dense memory that holds its own values: no subclass, and not being traced."""
-    if type(tensor) not in PLAIN_TYPES or tensor.layout != torch.strided or tensor.is_nested:
-        return False
-    try:
-        tensor.data_ptr()
-    except RuntimeError:  # Inside vmap, for one.
-        return False
-    return not (tensor.is_meta or tensor.is_neg()) and torch.autograd.forward_ad.unpack_dual(tensor).tangent is None
 
 
 def _broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:

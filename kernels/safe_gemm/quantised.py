@@ -1,6 +1,5 @@
 """fp8 and int8 products, free of cuBLAS's rules on shape and layout."""
 
-import contextlib
 from typing import Any
 
 import torch
@@ -11,9 +10,9 @@ from ..frames import round_up
 from ..launch import launch_counts
 from ..out_of_memory import is_out_of_memory
 from ..resize import resized
+from ..tensors import is_plain, without_autocast
 from .failures import Kind, Step, first_served, recoverable_cause, unrouted
 from .operations import check_tensors, matmul
-from .product import is_plain
 from .router import AsCalled
 
 _FP8_UNIT, _INT8_UNIT, _INT8_LEAST_ROWS = 16, 8, 17
@@ -35,10 +34,6 @@ def _serve(kind: Kind, steps: list[Step]) -> torch.Tensor:
         served = first_served(kind, steps, _refusal)
     launch_counts[f"gemm_{served.route}"] += 1
     return served.result
-
-
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    return torch.autocast(device.type, enabled=False) if device.type in ("cpu", "cuda") else contextlib.nullcontext()
 
 
 def _are_matrices_that_fit(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -123,7 +118,7 @@ def routed_scaled_mm(
         # Both hold every fp8 value and every sum of their products, which fp16 does not.
         card = card_of(a.device)
         work = torch.bfloat16 if dtype == torch.bfloat16 and card and card.has_bf16 else torch.float32
-        with _without_autocast(a.device):
+        with without_autocast(a.device):
             sums = matmul(a.to(work), b.to(work)).float()
         sums.mul_(scale_a.reshape(-1, 1)).mul_(scale_b.reshape(1, -1))
         if bias is not None:
@@ -156,7 +151,7 @@ def routed_int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
     def in_fp32() -> torch.Tensor:
         sums = a.new_zeros(rows, columns, dtype=torch.int32)
-        with _without_autocast(a.device):
+        with without_autocast(a.device):
             for left, right in zip(a.split(_EXACT_DEPTH, dim=1), b.split(_EXACT_DEPTH), strict=True):
                 sums += matmul(left.float(), right.float()).int()
         return sums
