@@ -29,10 +29,11 @@ def pictures(paths):
 
 
 @pytest.mark.parametrize("decoder", ["TacitVAEDecode", "VAEDecode"])
-@pytest.mark.parametrize("vae", ["vae", "faster"])
+@pytest.mark.parametrize("vae", ["vae", "faster", "safe"])
 def test_a_graph_saves_the_decoders_frames(tacit_run, levels, decoder, vae):
     graph = decoding_graph() | {
         "faster": node("TacitAccelerateVAE", vae=["vae", 0]),
+        "safe": node("TacitSafeGEMMVAE", vae=["vae", 0]),
         "decode": node(decoder, samples=["latent", 0], vae=[vae, 0]),
     }
     assert np.array_equal(pictures(tacit_run.files(graph)), levels)
@@ -69,6 +70,11 @@ def test_every_form_of_the_demo_gives_the_same_video(tacit_run):
 def test_the_convolution_example_prints_its_report_once(tacit_run, form, x):
     assert tacit_run(EXAMPLES / form, "--set", f"{x}.shape=1,96,2,4,4", "--set", "TacitConv3d.stride=1,2,2") == 0
     assert tacit_run.out.count("-> 1x96x2x2x2 fp16") == 1
+
+
+def test_the_matmul_example_runs(tacit_run):
+    assert tacit_run(EXAMPLES / "unaligned_matmul.json", "--set", "A.shape=9,511") == 0
+    assert "-> 9x1023 fp16" in tacit_run.out
 
 
 def test_every_node_of_the_pack_is_known(tacit_run):
