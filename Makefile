@@ -1,6 +1,8 @@
 # `make demo` and `make test` work from a fresh clone: they install what they need into .venv first.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+# Python compiles the few modules that are used, which is quicker than compiling all of torch.
+export PIP_NO_COMPILE := 1
 PIP := "$(BIN)/python" -m pip --disable-pip-version-check
 
 # ComfyUI has no package of its own. This source archive holds all of 0.30.0, and only the tests use it.

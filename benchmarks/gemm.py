@@ -89,7 +89,8 @@ def _step_rows(device: torch.device) -> list[Row]:
         "Safe GEMM (Model)": lambda: sampled(patched, _IMAGE_SIDE, _STEPS),
         "TACIT_SAFE_GEMM=1": sample_inside_safe_gemm,
     }
-    latents = {name: run() for name, run in runs.items()}
+    for run in runs.values():
+        run()
     turns: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(_TURNS):
         for name, run in runs.items():
@@ -97,8 +98,17 @@ def _step_rows(device: torch.device) -> list[Row]:
             sampled(patched if name == "Safe GEMM (Model)" else stock, _IMAGE_SIDE, 1)
             turns[name].append(seconds_of(run))
     ms = {name: 1000 * statistics.median(seconds) / _STEPS for name, seconds in turns.items()}
-    same = {name: torch.equal(latent, latents["stock"]) for name, latent in latents.items()}
-    return [{"model": name, "ms": ms[name], "of stock": ms[name] / ms["stock"], "same bits": same[name]} for name in ms]
+    rows = {name: {"model": name, "ms": ms[name], "of stock": ms[name] / ms["stock"]} for name in ms}
+    # The stock row is a second run, which shows whether torch even repeats its own bits.
+    for column, deterministic in (("same bits", False), ("same bits, deterministic torch", True)):
+        torch.use_deterministic_algorithms(deterministic, warn_only=True)
+        try:
+            expected = runs["stock"]()
+            for name, run in runs.items():
+                rows[name][column] = torch.equal(run(), expected)
+        finally:
+            torch.use_deterministic_algorithms(False)
+    return list(rows.values())
 
 
 @torch.inference_mode()

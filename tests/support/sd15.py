@@ -1,7 +1,11 @@
 """The three stages of SD 1.5 in ComfyUI, stock and through our nodes. A CPU gets narrow networks."""
 
+import contextlib
+import tempfile
 import time
+from pathlib import Path
 
+import filelock
 import pytest
 import torch
 
@@ -51,6 +55,14 @@ def output_and_seconds(stage, thing):
     return output, min(seconds)
 
 
+@contextlib.contextmanager
+def _card_to_itself():
+    """The healthy and the broken process start together, and must not be timed together."""
+    with filelock.FileLock(Path(tempfile.gettempdir(), "tacit-sd15.lock")):
+        yield
+
+
+@_card_to_itself()
 def run_broken(device):
     """For a process in which cuBLAS fails."""
     results = {}
@@ -67,6 +79,7 @@ def run_broken(device):
     return results
 
 
+@_card_to_itself()
 def run_healthy(device):
     results = {}
     for stage in STAGES:
