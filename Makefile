@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 # Python compiles the few modules that are used, which is quicker than compiling all of torch.
-export PIP_NO_COMPILE := 1
+export PIP_COMPILE := 0
 PIP := "$(BIN)/python" -m pip --disable-pip-version-check
 
 # ComfyUI has no package of its own. This source archive holds all of 0.30.0, and only the tests use it.
