@@ -62,6 +62,20 @@ def test_gradients_and_autocast_pass_through_a_composite_call():
     assert (a.grad == 6).all()
 
 
+@GRAD_MODES
+def test_autocast_reaches_the_same_products_as_without_the_block(grad_mode):
+    def mixed(r):
+        return torch.einsum("ij,jk", r(5, 7), r(7, 3).bfloat16())
+
+    with grad_mode(), torch.autocast("cpu", torch.bfloat16):
+        for name, call in (PRODUCTS | {"einsum of two dtypes": mixed}).items():
+            stock = call(source(CPU, FP32))
+            with safe_gemm("torch"):
+                result = call(source(CPU, FP32))
+            assert result.dtype == stock.dtype, name
+            assert torch.equal(result, stock), name
+
+
 def test_a_tensor_subclass_is_served_and_keeps_its_type():
     class Tagged(torch.Tensor):
         pass

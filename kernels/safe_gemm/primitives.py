@@ -3,6 +3,7 @@
 A dispatch mode sees them, but slows every operation. So it is entered only around single calls that need it.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,6 +41,7 @@ _SERVED = {
     *_WITH_ADDEND,
 }
 _SCALED_BY_TENSOR_OR_ROW = ([0], [1])
+_AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
 
 
 def _product(name: str, as_called: AsCalled, route: str, args: Sequence[Any], beta: Any = 1, alpha: Any = 1) -> Any:
@@ -95,6 +97,8 @@ class _Primitives(TorchDispatchMode):
     def __init__(self, route_for: RouteFor) -> None:
         super().__init__()
         self._route_for = route_for
+        is_off = torch._C._dispatch_tls_is_dispatch_key_excluded
+        self._autocast_on = [kind for kind, key in _AUTOCAST_KEYS.items() if not is_off(key)]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -107,14 +111,25 @@ class _Primitives(TorchDispatchMode):
         kwargs = kwargs or {}
         name, _, overload = func.__name__.partition(".")
         if name in _COMPOSITES:
-            with self:
-                result = func.decompose(*args, **kwargs)
+            result = self._decomposed(func, args, kwargs)
             return func(*args, **kwargs) if result is NotImplemented else result
         if name.rstrip("_") in _AXES_OF_OPERANDS | _WITH_ADDEND and (overload == "out" or name.endswith("_")):
             options = {key: value for key, value in kwargs.items() if key != "out"}
             result = self._served(getattr(torch.ops.aten, name.rstrip("_")).default, args, options)
             return kwargs["out"].resize_(result.shape).copy_(result) if "out" in kwargs else args[0].copy_(result)
         return self._served(func, args, kwargs) if overload == "default" else func(*args, **kwargs)
+
+    def _decomposed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """torch turns autocast off in a dispatch mode. It belongs on inside a call that has no rule of its own."""
+        outer = self._autocast_on
+        self._autocast_on = [kind for kind in outer if not func.has_kernel_for_dispatch_key(_AUTOCAST_KEYS[kind])]
+        try:
+            with self, contextlib.ExitStack() as stack:
+                for kind in self._autocast_on:
+                    stack.enter_context(torch.autocast(kind))
+                return func.decompose(*args, **kwargs)
+        finally:
+            self._autocast_on = outer
 
     def _served(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def as_called() -> Any:
