@@ -76,6 +76,16 @@ def test_autocast_reaches_the_same_products_as_without_the_block(grad_mode):
             assert torch.equal(result, stock), name
 
 
+@GRAD_MODES
+@pytest.mark.parametrize("product", [torch.matmul, torch.linalg.matmul, F.linear])
+def test_a_product_with_out_is_routed(product, grad_mode):
+    with grad_mode(), safe_gemm("padded"), routes_taken() as routes:
+        out = torch.empty(0)
+        assert product(ONES, ONES, out=out) is out
+    assert routes == {"padded"}
+    assert torch.equal(out, 4 * ONES)
+
+
 def test_a_tensor_subclass_is_served_and_keeps_its_type():
     class Tagged(torch.Tensor):
         pass
@@ -92,6 +102,8 @@ def test_a_tensor_subclass_is_served_and_keeps_its_type():
         lambda: torch.bmm(torch.ones(1, 2, 3), torch.ones(2, 3, 2)),
         lambda: torch.mm(ONES[None], ONES),
         lambda: torch.addmm(torch.ones(3), ONES, ONES),
+        lambda: torch.mm(ONES, ONES, out=ONES.int()),
+        lambda: torch.ones(1, 4).addmm_(ONES, ONES),
         lambda: F.conv2d(torch.ones(1, 3, 4, 4), torch.ones(2, 2, 1, 1)),
     ],
 )

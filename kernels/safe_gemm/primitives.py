@@ -113,10 +113,14 @@ class _Primitives(TorchDispatchMode):
         if name in _COMPOSITES:
             result = self._decomposed(func, args, kwargs)
             return func(*args, **kwargs) if result is NotImplemented else result
-        if name.rstrip("_") in _AXES_OF_OPERANDS | _WITH_ADDEND and (overload == "out" or name.endswith("_")):
+        if name.rstrip("_") in _SERVED and (overload == "out" or name.endswith("_")):
             options = {key: value for key, value in kwargs.items() if key != "out"}
             result = self._served(getattr(torch.ops.aten, name.rstrip("_")).default, args, options)
-            return kwargs["out"].resize_(result.shape).copy_(result) if "out" in kwargs else args[0].copy_(result)
+            out = kwargs.get("out", args[0])
+            fits = "out" in kwargs or out.shape == result.shape
+            if not (fits and out.dtype == result.dtype and out.device == result.device):
+                return func(*args, **kwargs)  # For torch's own error.
+            return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
         return self._served(func, args, kwargs) if overload == "default" else func(*args, **kwargs)
 
     def _decomposed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
