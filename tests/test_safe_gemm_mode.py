@@ -86,6 +86,14 @@ def test_a_product_with_out_is_routed(product, grad_mode):
     assert torch.equal(out, 4 * ONES)
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_nested_tensors_are_left_to_torch():
+    nested = torch.nested.nested_tensor([ONES, ONES[:2, :2]])
+    with safe_gemm():
+        result = torch.matmul(nested, nested)
+    assert [part.unique().item() for part in result.unbind()] == [4, 2]
+
+
 def test_a_tensor_subclass_is_served_and_keeps_its_type():
     class Tagged(torch.Tensor):
         pass

@@ -34,7 +34,8 @@ def matmul(a: torch.Tensor, b: torch.Tensor, *, route: str = "auto") -> torch.Te
         except (AttributeError, IndexError):
             pass  # Explained below.
         except RuntimeError as error:
-            if not recoverable_cause(error):
+            # The test above fails on a nested or sparse tensor, which has no sizes or strides.
+            if not recoverable_cause(error) and is_plain(a) and is_plain(b):
                 raise
     return _routed_matmul(a, b, route)[0].result
 
@@ -50,7 +51,7 @@ def linear(
         except (AttributeError, IndexError, TypeError):
             pass  # Explained below.
         except RuntimeError as error:
-            if not recoverable_cause(error):
+            if not recoverable_cause(error) and is_plain(x) and is_plain(weight):
                 raise
     return _routed_linear(x, weight, bias, route)[0].result
 
