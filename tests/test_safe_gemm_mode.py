@@ -94,6 +94,11 @@ def test_nested_tensors_are_left_to_torch():
     assert [part.unique().item() for part in result.unbind()] == [4, 2]
 
 
+def test_an_alpha_of_zero_leaves_the_addend():
+    with failing_cublas(), safe_gemm():
+        assert torch.equal(torch.addmm(ONES[0], ONES * torch.inf, ONES * torch.nan, beta=2, alpha=0), 2 * ONES)
+
+
 def test_a_tensor_subclass_is_served_and_keeps_its_type():
     class Tagged(torch.Tensor):
         pass

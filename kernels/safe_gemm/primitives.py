@@ -49,7 +49,7 @@ def _product(name: str, as_called: AsCalled, route: str, args: Sequence[Any], be
     bias = None if not addends or beta == 0 else addends[0] if beta == 1 else addends[0] * beta
     # Unlike matmul, these broadcast nothing.
     fits = (a.ndim, b.ndim) == _AXES_OF_OPERANDS[_WITH_ADDEND.get(name, name)] and a.shape[:-2] == b.shape[:-2]
-    return routed(product_of(a, b, bias, alpha) if fits and alpha != 0 else None, as_called, route).result
+    return routed(product_of(a, b, bias, alpha) if fits else None, as_called, route).result
 
 
 def _convolution(as_called: AsCalled, args: Sequence[Any]) -> torch.Tensor:

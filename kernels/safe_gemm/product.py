@@ -39,6 +39,8 @@ class Product(NamedTuple):
 
     def computed_by(self, multiply: Multiply) -> torch.Tensor:
         a, b = self.matrices()
+        if self.alpha == 0:  # As in BLAS, even NaN is ignored.
+            a, b = torch.zeros_like(a), torch.zeros_like(b)
         # Scaling down comes first and scaling up last, so that fp16 does not overflow in between.
         early, late = (self.alpha, 1.0) if abs(self.alpha) < 1 else (1.0, self.alpha)
         fused = self.bias is not None and self.bias.shape == b.shape[-1:] == self.shape[-1:] and late == 1
