@@ -114,6 +114,14 @@ def test_forced_tensor_cores_leave_a_models_fp32_products_to_auto():
     assert routes == {"sm80"}
 
 
+@pytest.mark.parametrize("route", ["padded", "simt"])
+@pytest.mark.parametrize("elsewhere", [torch.float64, torch.complex64, torch.int64, "meta"], ids=str)
+def test_a_forced_route_leaves_other_dtypes_and_devices_to_auto(route, elsewhere):
+    other = ONES.to(elsewhere)
+    with emulating():
+        assert Guard(route, CPU, FP32).run(CPU, torch.matmul, other, other).shape == (4, 4)
+
+
 def with_lora(stage, thing):
     from comfy.lora import load_lora
 

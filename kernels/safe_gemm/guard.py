@@ -13,6 +13,7 @@ from .operations import matmul
 from .router import check_gemm_route_name
 
 Result = TypeVar("Result")
+_PADDED_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class Guard:
@@ -23,6 +24,7 @@ class Guard:
             ones = torch.ones(8, 8, device=device, dtype=dtype)
             matmul(ones, ones, route=route)
         self._route, self._stays_on = route, route != "auto" or merits_padding
+        self._device_type = device.type
 
     def run(self, device: torch.device, call: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
         """`call` may be made twice."""
@@ -36,7 +38,9 @@ class Guard:
         with routing(self._route_for):
             return call(*args, **kwargs)
 
-    def _route_for(self, dtype: torch.dtype) -> str:
-        """An fp16 model has a few fp32 products, such as a LoRA's, which tensor cores cannot serve."""
+    def _route_for(self, operand: torch.Tensor) -> str:
+        """A run has a few products that a forced route cannot serve, such as a LoRA's in fp32 or some on the CPU."""
         kernels = GEMM_ROUTES.get(self._route)
-        return "auto" if kernels and dtype not in kernels.dtypes else self._route
+        dtypes = kernels.dtypes if kernels else _PADDED_DTYPES
+        serves = self._route == "torch" or (operand.dtype in dtypes and operand.device.type == self._device_type)
+        return self._route if serves else "auto"

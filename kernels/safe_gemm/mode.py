@@ -55,7 +55,7 @@ class _Routing(TorchFunctionMode):
             return func(*args, **kwargs)
         # A quantised tensor reports a plain dtype and is missing from `types`.
         if func in _DIRECT and len(args) > 1 and not kwargs and all(type(value) in _PLAIN_OR_NONE for value in args):
-            return _DIRECT[func](*args, route=self.route_for(args[0].dtype))
+            return _DIRECT[func](*args, route=self.route_for(args[0]))
         tags = [type(value) for value in args if _is_only_tagged(value)]
         if not tags:
             return self._open(func, args, kwargs)
@@ -65,12 +65,11 @@ class _Routing(TorchFunctionMode):
         return result.as_subclass(tags[0]) if type(result) is torch.Tensor else result
 
     def _open(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func in _CONVOLUTIONS or (func in _ATTENTION and self._is_auto()):
+        if func in _CONVOLUTIONS or (
+            func in _ATTENTION and self.route_for(args[0] if args else kwargs["query"]) == "auto"
+        ):
             return opened_on_fault(func, args, kwargs)
         return opened(func, args, kwargs, self.route_for)
-
-    def _is_auto(self) -> bool:
-        return self.route_for(torch.float16) == "auto"
 
 
 _thread = threading.local()
@@ -97,4 +96,4 @@ def routing(route_for: RouteFor) -> Iterator[None]:
 def safe_gemm(route: str = "auto") -> contextlib.AbstractContextManager[None]:
     """Within the block, and on this thread, torch's matrix products go through the router."""
     check_gemm_route_name(route)
-    return routing(lambda dtype: route)
+    return routing(lambda operand: route)

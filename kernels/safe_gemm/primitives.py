@@ -20,7 +20,8 @@ from .quantised import routed_int_mm, routed_scaled_mm
 from .router import AsCalled, routed
 from .unfolded import untransposed
 
-RouteFor = Callable[[torch.dtype], str]
+RouteFor = Callable[[torch.Tensor], str]
+"""The route for a product, given one of its operands."""
 
 # In inference mode these arrive whole, and have to be taken apart.
 _COMPOSITES = frozenset({
@@ -143,7 +144,7 @@ class _Primitives(TorchDispatchMode):
         if func.namespace != "aten" or name not in _SERVED:
             return as_called()
         plain = [_without_subclass(value) for value in args]
-        route = self._route_for(plain[0].dtype)
+        route = self._route_for(plain[0])
         # Autograd has recorded the call already.
         with torch.no_grad():
             if name in ("linear", "matmul"):
@@ -161,7 +162,7 @@ def _dispatches(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def _auto(dtype: torch.dtype) -> str:
+def _auto(operand: torch.Tensor) -> str:
     return "auto"
 
 
