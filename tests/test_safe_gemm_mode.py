@@ -11,6 +11,7 @@ from comfyui_tacit import Decoder, conv3d, matmul, safe_gemm
 from comfyui_tacit.errors import InputError, RouteError
 from comfyui_tacit.kernels import attention
 from comfyui_tacit.kernels.safe_gemm import unfolded
+from comfyui_tacit.kernels.safe_gemm.primitives import opened
 
 from support.checks import assert_same_pixels
 from support.faults import failing_cublas, routes_taken
@@ -97,6 +98,13 @@ def test_nested_tensors_are_left_to_torch():
 def test_an_alpha_of_zero_leaves_the_addend():
     with failing_cublas(), safe_gemm():
         assert torch.equal(torch.addmm(ONES[0], ONES * torch.inf, ONES * torch.nan, beta=2, alpha=0), 2 * ONES)
+
+
+def test_another_librarys_operation_of_the_same_name_is_left_alone():
+    library = torch.library.Library("tacit_tests", "DEF")
+    library.define("linear_(Tensor(a!) x, Tensor weight) -> Tensor(a!)")
+    library.impl("linear_", torch.Tensor.add_, "CPU")
+    assert torch.equal(opened(torch.ops.tacit_tests.linear_, (ONES.clone(), ONES), {}), 2 * ONES)
 
 
 def test_a_tensor_subclass_is_served_and_keeps_its_type():

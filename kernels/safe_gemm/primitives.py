@@ -42,7 +42,7 @@ _SERVED = {
     *_WITH_ADDEND,
 }
 _SCALED_BY_TENSOR_OR_ROW = ([0], [1])
-_AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
+_AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
 
 def _product(name: str, as_called: AsCalled, route: str, args: Sequence[Any], beta: Any = 1, alpha: Any = 1) -> Any:
@@ -111,6 +111,8 @@ class _Primitives(TorchDispatchMode):
             return NotImplemented  # The subclass goes first, and what it calls comes back here.
         kwargs = kwargs or {}
         name, _, overload = func.__name__.partition(".")
+        if func.namespace != "aten":
+            return func(*args, **kwargs)
         if name in _COMPOSITES:
             result = self._decomposed(func, args, kwargs)
             return func(*args, **kwargs) if result is NotImplemented else result
@@ -126,8 +128,8 @@ class _Primitives(TorchDispatchMode):
 
     def _decomposed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """torch turns autocast off in a dispatch mode. It belongs on inside a call that has no rule of its own."""
-        outer = self._autocast_on
-        self._autocast_on = [kind for kind in outer if not func.has_kernel_for_dispatch_key(_AUTOCAST_KEYS[kind])]
+        outer, has_rule = self._autocast_on, torch._C._dispatch_has_kernel_for_dispatch_key
+        self._autocast_on = [kind for kind in outer if not has_rule(func.name(), _AUTOCAST_KEYS[kind])]
         try:
             with self, contextlib.ExitStack() as stack:
                 for kind in self._autocast_on:
@@ -141,7 +143,7 @@ class _Primitives(TorchDispatchMode):
             return func(*args, **kwargs)
 
         name = func.__name__.partition(".")[0]
-        if func.namespace != "aten" or name not in _SERVED:
+        if name not in _SERVED:
             return as_called()
         plain = [_without_subclass(value) for value in args]
         route = self._route_for(plain[0])
