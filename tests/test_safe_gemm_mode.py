@@ -11,6 +11,7 @@ from comfyui_tacit import Decoder, conv3d, matmul, safe_gemm
 from comfyui_tacit.errors import InputError, RouteError
 from comfyui_tacit.kernels import attention
 from comfyui_tacit.kernels.safe_gemm import unfolded
+from comfyui_tacit.kernels.safe_gemm.primitives import opened
 
 from support.checks import assert_same_pixels
 from support.faults import failing_cublas, routes_taken
@@ -62,6 +63,50 @@ def test_gradients_and_autocast_pass_through_a_composite_call():
     assert (a.grad == 6).all()
 
 
+@GRAD_MODES
+def test_autocast_reaches_the_same_products_as_without_the_block(grad_mode):
+    def mixed(r):
+        return torch.einsum("ij,jk", r(5, 7), r(7, 3).bfloat16())
+
+    with grad_mode(), torch.autocast("cpu", torch.bfloat16):
+        for name, call in (PRODUCTS | {"einsum of two dtypes": mixed}).items():
+            stock = call(source(CPU, FP32))
+            with safe_gemm("torch"):
+                result = call(source(CPU, FP32))
+            assert result.dtype == stock.dtype, name
+            assert torch.equal(result, stock), name
+
+
+@GRAD_MODES
+@pytest.mark.parametrize("product", [torch.matmul, torch.linalg.matmul, F.linear])
+def test_a_product_with_out_is_routed(product, grad_mode):
+    with grad_mode(), safe_gemm("padded"), routes_taken() as routes:
+        out = torch.empty(0)
+        assert product(ONES, ONES, out=out) is out
+    assert routes == {"padded"}
+    assert torch.equal(out, 4 * ONES)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_nested_tensors_are_left_to_torch():
+    nested = torch.nested.nested_tensor([ONES, ONES[:2, :2]])
+    with safe_gemm():
+        result = torch.matmul(nested, nested)
+    assert [part.unique().item() for part in result.unbind()] == [4, 2]
+
+
+def test_an_alpha_of_zero_leaves_the_addend():
+    with failing_cublas(), safe_gemm():
+        assert torch.equal(torch.addmm(ONES[0], ONES * torch.inf, ONES * torch.nan, beta=2, alpha=0), 2 * ONES)
+
+
+def test_another_librarys_operation_of_the_same_name_is_left_alone():
+    library = torch.library.Library("tacit_tests", "DEF")
+    library.define("linear_(Tensor(a!) x, Tensor weight) -> Tensor(a!)")
+    library.impl("linear_", torch.Tensor.add_, "CPU")
+    assert torch.equal(opened(torch.ops.tacit_tests.linear_, (ONES.clone(), ONES), {}), 2 * ONES)
+
+
 def test_a_tensor_subclass_is_served_and_keeps_its_type():
     class Tagged(torch.Tensor):
         pass
@@ -78,6 +123,8 @@ def test_a_tensor_subclass_is_served_and_keeps_its_type():
         lambda: torch.bmm(torch.ones(1, 2, 3), torch.ones(2, 3, 2)),
         lambda: torch.mm(ONES[None], ONES),
         lambda: torch.addmm(torch.ones(3), ONES, ONES),
+        lambda: torch.mm(ONES, ONES, out=ONES.int()),
+        lambda: torch.ones(1, 4).addmm_(ONES, ONES),
         lambda: F.conv2d(torch.ones(1, 3, 4, 4), torch.ones(2, 2, 1, 1)),
     ],
 )

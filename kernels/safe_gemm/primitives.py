@@ -3,6 +3,7 @@
 A dispatch mode sees them, but slows every operation. So it is entered only around single calls that need it.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +20,8 @@ from .quantised import routed_int_mm, routed_scaled_mm
 from .router import AsCalled, routed
 from .unfolded import untransposed
 
-RouteFor = Callable[[torch.dtype], str]
+RouteFor = Callable[[torch.Tensor], str]
+"""The route for a product, given one of its operands."""
 
 # In inference mode these arrive whole, and have to be taken apart.
 _COMPOSITES = frozenset({
@@ -40,6 +42,7 @@ _SERVED = {
     *_WITH_ADDEND,
 }
 _SCALED_BY_TENSOR_OR_ROW = ([0], [1])
+_AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
 
 def _product(name: str, as_called: AsCalled, route: str, args: Sequence[Any], beta: Any = 1, alpha: Any = 1) -> Any:
@@ -47,7 +50,7 @@ def _product(name: str, as_called: AsCalled, route: str, args: Sequence[Any], be
     bias = None if not addends or beta == 0 else addends[0] if beta == 1 else addends[0] * beta
     # Unlike matmul, these broadcast nothing.
     fits = (a.ndim, b.ndim) == _AXES_OF_OPERANDS[_WITH_ADDEND.get(name, name)] and a.shape[:-2] == b.shape[:-2]
-    return routed(product_of(a, b, bias, alpha) if fits and alpha != 0 else None, as_called, route).result
+    return routed(product_of(a, b, bias, alpha) if fits else None, as_called, route).result
 
 
 def _convolution(as_called: AsCalled, args: Sequence[Any]) -> torch.Tensor:
@@ -95,6 +98,8 @@ class _Primitives(TorchDispatchMode):
     def __init__(self, route_for: RouteFor) -> None:
         super().__init__()
         self._route_for = route_for
+        is_off = torch._C._dispatch_tls_is_dispatch_key_excluded
+        self._autocast_on = [kind for kind, key in _AUTOCAST_KEYS.items() if not is_off(key)]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -106,25 +111,42 @@ class _Primitives(TorchDispatchMode):
             return NotImplemented  # The subclass goes first, and what it calls comes back here.
         kwargs = kwargs or {}
         name, _, overload = func.__name__.partition(".")
+        if func.namespace != "aten":
+            return func(*args, **kwargs)
         if name in _COMPOSITES:
-            with self:
-                result = func.decompose(*args, **kwargs)
+            result = self._decomposed(func, args, kwargs)
             return func(*args, **kwargs) if result is NotImplemented else result
-        if name.rstrip("_") in _AXES_OF_OPERANDS | _WITH_ADDEND and (overload == "out" or name.endswith("_")):
+        if name.rstrip("_") in _SERVED and (overload == "out" or name.endswith("_")):
             options = {key: value for key, value in kwargs.items() if key != "out"}
             result = self._served(getattr(torch.ops.aten, name.rstrip("_")).default, args, options)
-            return kwargs["out"].resize_(result.shape).copy_(result) if "out" in kwargs else args[0].copy_(result)
+            out = kwargs.get("out", args[0])
+            fits = "out" in kwargs or out.shape == result.shape
+            if not (fits and out.dtype == result.dtype and out.device == result.device):
+                return func(*args, **kwargs)  # For torch's own error.
+            return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
         return self._served(func, args, kwargs) if overload == "default" else func(*args, **kwargs)
+
+    def _decomposed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """torch turns autocast off in a dispatch mode. It belongs on inside a call that has no rule of its own."""
+        outer, has_rule = self._autocast_on, torch._C._dispatch_has_kernel_for_dispatch_key
+        self._autocast_on = [kind for kind in outer if not has_rule(func.name(), _AUTOCAST_KEYS[kind])]
+        try:
+            with self, contextlib.ExitStack() as stack:
+                for kind in self._autocast_on:
+                    stack.enter_context(torch.autocast(kind))
+                return func.decompose(*args, **kwargs)
+        finally:
+            self._autocast_on = outer
 
     def _served(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def as_called() -> Any:
             return func(*args, **kwargs)
 
         name = func.__name__.partition(".")[0]
-        if func.namespace != "aten" or name not in _SERVED:
+        if name not in _SERVED:
             return as_called()
         plain = [_without_subclass(value) for value in args]
-        route = self._route_for(plain[0].dtype)
+        route = self._route_for(plain[0])
         # Autograd has recorded the call already.
         with torch.no_grad():
             if name in ("linear", "matmul"):
@@ -142,7 +164,7 @@ def _dispatches(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def _auto(dtype: torch.dtype) -> str:
+def _auto(operand: torch.Tensor) -> str:
     return "auto"
 
 
