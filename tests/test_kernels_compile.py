@@ -49,10 +49,6 @@ def every_tile(route):
     return sorted(tiles, key=repr)
 
 
-def helpers_of(route):
-    return [variant(route.target) for variant in (norm_variant, pack_variant, channels_last_variant)]
-
-
 def routes_of(name, card):
     try:
         return [KERNEL_ROUTES[name](card, GPU, dtype) for dtype in KERNEL_ROUTES[name].dtypes]
@@ -61,14 +57,13 @@ def routes_of(name, card):
 
 
 def variants_of(routes):
-    """Every tile. The dtypes take turns, as they change only conversions; TACIT_TEST_EVERY_VARIANT tries them all."""
-    variants = [variant for route in routes for variant in helpers_of(route)]
-    variants += [v for route in routes for v in GEMM_ROUTES[route.name](route.card, GPU, route.dtype).variants()]
+    variants = []
+    for route in routes:
+        variants += [variant(route.target) for variant in (norm_variant, pack_variant, channels_last_variant)]
+        variants += map(route.variant, every_tile(route))
+        variants += GEMM_ROUTES[route.name](route.card, GPU, route.dtype).variants()
     if routes[0].name == "simt":
         variants += [resize_variant(routes[0].target.architecture, size) for size in (1, 2, 4)]
-    for index, tile in enumerate(every_tile(routes[0])):
-        chosen = routes if os.environ.get("TACIT_TEST_EVERY_VARIANT") else [routes[index % len(routes)]]
-        variants += [route.variant(tile) for route in chosen]
     return variants
 
 

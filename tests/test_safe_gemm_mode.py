@@ -100,6 +100,13 @@ def test_an_alpha_of_zero_leaves_the_addend():
         assert torch.equal(torch.addmm(ONES[0], ONES * torch.inf, ONES * torch.nan, beta=2, alpha=0), 2 * ONES)
 
 
+def test_a_tiny_alpha_does_not_underflow_fp16():
+    a, b = (ONES * 1e-3).half(), (ONES * 1e4).half()
+    with failing_cublas(), safe_gemm():
+        result = torch.addmm(a, a, b, beta=0, alpha=1e-5)
+    assert_right(result, 1e-5 * a.double() @ b.double(), torch.float16)
+
+
 def test_another_librarys_operation_of_the_same_name_is_left_alone():
     library = torch.library.Library("tacit_tests", "DEF")
     library.define("linear_(Tensor(a!) x, Tensor weight) -> Tensor(a!)")

@@ -10,6 +10,8 @@ import torch
 from ..tensors import is_plain
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# Attention's scale, for heads of up to 1024 channels, stays on the tensor cores.
+_LEAST_FP16_ALPHA = 2**-5
 
 Multiply = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 """(B, M, K), (B, K, N) and (N,) or None, at any strides -> a new contiguous (B, M, N)."""
@@ -29,6 +31,14 @@ class Product(NamedTuple):
     @property
     def flops(self) -> int:
         return 2 * math.prod(self.shape) * self.a.shape[-1]
+
+    @property
+    def needs_fp32(self) -> bool:
+        """In fp16, scaling by so small an alpha first would underflow, and scaling last could overflow."""
+        return self.a.dtype == torch.float16 and 0 < abs(self.alpha) < _LEAST_FP16_ALPHA
+
+    def in_fp32(self) -> "Product":
+        return self._replace(a=self.a.float(), b=self.b.float(), bias=None if self.bias is None else self.bias.float())
 
     def matrices(self) -> tuple[torch.Tensor, torch.Tensor]:
         a, b = self.a, self.b

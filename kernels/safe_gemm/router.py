@@ -78,6 +78,8 @@ class _Differentiable(torch.autograd.Function):
 def _run(name: str, product: Product, as_called: AsCalled, pays: bool) -> torch.Tensor:
     if name == "torch":
         result = as_called()
+    elif product.needs_fp32:
+        return _run(name, product.in_fp32(), as_called, pays).half()
     else:
         multiply = _multiply_on(name, product, pays)
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in product[:3]):
