@@ -82,6 +82,8 @@ def axes(draw, longest, mode, plain):
 def test_random_problems(way):
     # Emulation is slow, so it gets fewer and smaller cases.
     examples, most_channels, longest = (20, 36, (2, 18, 18)) if way.is_emulated else (150, 200, (6, 40, 45))
+    if way.name == "torch":
+        most_channels = 36  # It has no tiles to cross.
     channels = st.integers(1, most_channels) | st.integers(1, most_channels // 8).map(lambda runs: 8 * runs)
 
     @settings(max_examples=examples)

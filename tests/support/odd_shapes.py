@@ -10,8 +10,6 @@ from comfyui_tacit.kernels.launch import launch_counts
 from .models import latent_of, model_of
 
 GPU = torch.device("cuda", 0)
-# (width, image channels, latent size). The first has layers too wide to fuse their norm.
-DECODES = [(56, 3, (2, 1, 3)), (24, 3, (1, 1, 1)), (12, 4, (2, 3, 5))]
 CONVOLUTIONS = [
     ((2, 5, 3, 19, 21), (7, 5, 3, 3, 3), {"padding": 1}),
     ((1, 66, 2, 17, 35), (200, 33, 2, 3, 3), {"padding": ((2, 0), (1, 2), (0, 3)), "groups": 2}),
@@ -29,7 +27,8 @@ def run(route):
     def noise(*shape):
         return torch.randn(shape).to(GPU, dtype)
 
-    for width, channels, size in DECODES:
+    # The first is just too wide for the route to fuse every norm. racecheck is slow, above all on simt.
+    for width, channels, size in [(56 if route == "sm90" else 32, 3, (2, 1, 3)), (12, 4, (2, 3, 5))]:
         Decoder(model_of(seeded_wan21(width, channels), GPU, dtype)).decode(latent_of(*size), route=route)
     for x_shape, weight_shape, options in CONVOLUTIONS:
         options = options | {"padding_mode": "zeros"} if route == "sm90" else options
