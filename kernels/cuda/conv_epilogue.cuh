@@ -40,7 +40,8 @@ struct Fragment {
       const i64 origin = opaque(tile.output_offset(g, x, y) + channel * g.channel_stride);
       const i64 column = opaque(SCALE * g.pixel_stride), row = opaque(column * (SCALE * g.x.output));
 #pragma unroll
-      for (int i = 0; i < Pixels::COUNT; i++) offsets[i] = opaque(origin + Pixels::dy(i) * row + Pixels::dx(i) * column);
+      for (int i = 0; i < Pixels::COUNT; i++)
+        offsets[i] = opaque(origin + Pixels::dy(i) * row + Pixels::dx(i) * column);
       columns_left = g.x.output - x, rows_left = g.y.output - y, channels_left = g.out_channels - channel;
     }
 

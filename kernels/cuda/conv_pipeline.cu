@@ -33,7 +33,8 @@ using Sums = Fragment<RowPixels>;
 constexpr int PATCH_PIXELS = PATCH_HEIGHT * PATCH_WIDTH;
 constexpr int PATCH_RUN_STRIDE = ceil_div(PATCH_PIXELS, 8) * 8 + 8 / BLOCK_RUNS;
 constexpr int PATCH_SLOTS = BLOCK_RUNS * PATCH_RUN_STRIDE, WEIGHT_SLOTS = STEP_WEIGHT_RUNS / TAPS;
-static_assert(2 * (PATCH_SLOTS + WEIGHT_SLOTS) * SLOT_BYTES == SHARED_BYTES, "the host sizes shared memory differently");
+static_assert(2 * (PATCH_SLOTS + WEIGHT_SLOTS) * SLOT_BYTES == SHARED_BYTES,
+              "the host sizes shared memory differently");
 
 struct Shape {
   static constexpr int ROWS = WARP_ROWS, COLUMNS = TILE_CHANNELS, RUNS = BLOCK_RUNS, SHIFTS = TAPS;
@@ -62,7 +63,8 @@ DEVICE void start_weights(StageCopies& copies, int buffer, const StoredRun* sour
 }
 
 // One of a patch's TAPS shares. This is where padding happens.
-DEVICE void start_patch(StageCopies& copies, int buffer, int share, const Params& p, const Tile& tile, const Step& step) {
+DEVICE void start_patch(StageCopies& copies, int buffer, int share, const Params& p, const Tile& tile,
+                        const Step& step) {
   const Geometry& g = p.problem.geometry;
   const u32 thread = thread_index(), frame = step.source_frame(g, tile), pixel_runs = g.groups * g.in_runs;
   const int run_in_block = thread % BLOCK_RUNS, run = step.k_block * BLOCK_RUNS + run_in_block;

@@ -85,6 +85,7 @@ gemm_sm90(const __grid_constant__ Params p) {
       for (u32 index = blockIdx.x; index < product.tiles; index += gridDim.x) produce(p, Tile(product, index), ring);
   } else {
     grow_registers_to<232>();
-    for (u32 index = blockIdx.x; index < product.tiles; index += gridDim.x) consume(product, Tile(product, index), ring);
+    for (u32 index = blockIdx.x; index < product.tiles; index += gridDim.x)
+      consume(product, Tile(product, index), ring);
   }
 }

@@ -81,9 +81,11 @@ struct Ring {
 };
 
 // Whatever part of the box lies outside the tensor arrives as zeros.
-DEVICE void copy_box(u32 destination, const TensorMap& map, int channel, int x, int y, int frame, int group, u32 barrier) {
+DEVICE void copy_box(u32 destination, const TensorMap& map, int channel, int x, int y, int frame, int group,
+                     u32 barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
       ::"r"(destination), "l"(&map), "r"(channel), "r"(x), "r"(y), "r"(frame), "r"(group), "r"(barrier)
       : "memory");
 }
