@@ -4,6 +4,8 @@ import functools
 import logging
 
 logger = logging.getLogger("comfyui_tacit")
+decode_logger = logger.getChild("decode")
+"""Says which route each decode takes."""
 
 
 def warn(message: str) -> None:

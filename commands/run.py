@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import logging
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, Protocol
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from ..errors import InputError
+from ..log import decode_logger
 from ..workflows.runner.catalog import Catalog
 from ..workflows.runner.documents import read_document
 from ..workflows.runner.folders import Folders
@@ -82,6 +84,18 @@ def _runner(args: argparse.Namespace, folders: Folders, report: Report) -> Itera
         yield ServerRunner(client, folders, report, fetches=False)
 
 
+@contextlib.contextmanager
+def _showing_routes() -> Iterator[None]:
+    """As ComfyUI's console does."""
+    level = decode_logger.level
+    decode_logger.setLevel(logging.INFO)
+    try:
+        with logging_redirect_tqdm():
+            yield
+    finally:
+        decode_logger.setLevel(level)
+
+
 def _check_and_run(args: argparse.Namespace, report: Report) -> Graph:
     document, folders = read_document(args.workflow), _folders(args)
     if not args.dry_run:
@@ -90,7 +104,7 @@ def _check_and_run(args: argparse.Namespace, report: Report) -> Graph:
     output = sys.stderr if args.json or args.dry_run else sys.stdout
     with (
         contextlib.redirect_stdout(output),
-        logging_redirect_tqdm(),
+        _showing_routes(),
         _runner(args, folders, report) as runner,
         contextlib.ExitStack() as on_exit,
     ):

@@ -11,7 +11,7 @@ from ..errors import OutOfMemoryError, RouteError, UnknownVAEError
 from ..kernels.frames import bytes_of
 from ..kernels.out_of_memory import is_out_of_memory
 from ..kernels.routes import check_route_name
-from ..log import logger, warn
+from ..log import decode_logger, warn
 from ..vae.frame_files import Chunks
 from ..vae.job import Job
 from ..vae.latent import check_finite
@@ -54,7 +54,7 @@ def decode(vae: host.VAE, latent: Any, route: str) -> torch.Tensor:
     if model.device.type != "cpu":
         result_bytes = math.prod(job.shape) * bytes_of(dtype) if output_device.type != "cpu" else 0
         _make_room(model.device, job.device_bytes + result_bytes)
-    logger.info("[Tacit] Decoding %s.", job)
+    decode_logger.info("[Tacit] Decoding %s.", job)
     try:
         return job.collect(output_device, dtype, host.progress_bar(job.frame_count))
     except OutOfMemoryError as error:
@@ -85,7 +85,7 @@ def streamed(vae: host.VAE, latent: Any, route: str) -> Iterator[tuple[Chunks, t
     job = Job(model, latent, route)
     if model.device.type != "cpu":
         _make_room(model.device, job.device_bytes)
-    logger.info("[Tacit] Decoding %s.", job)
+    decode_logger.info("[Tacit] Decoding %s.", job)
     try:
         with contextlib.closing(job.stream(torch.device("cpu"), host.progress_bar(job.frame_count))) as chunks:
             yield chunks, job.shape

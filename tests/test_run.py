@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import weakref
 
 import numpy as np
@@ -41,6 +42,11 @@ def test_a_graph_saves_the_decoders_frames(tacit_run, levels, decoder, vae):
     assert ran == {"latent", "vae", vae, "decode", "save"}
     assert f"s  decode ({decoder})" in tacit_run.err
     assert "/5" in tacit_run.err
+
+
+def test_a_run_says_which_route_decoded(tacit_run, caplog):
+    tacit_run.files(decoding_graph())
+    assert re.search(r"Decoding Wan 2\.1, 24x16, 5 frames, route \w+ in", caplog.text)
 
 
 def test_an_animation_holds_every_frame(tacit_run, levels):
