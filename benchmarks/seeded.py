@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from ..vae import wan21
+from ..vae.latent_file import save_latent
 from ..vae.steps import Shape
 
 
@@ -46,7 +47,7 @@ def write_demo_files(folder: Path) -> None:
     save_file(seeded_wan21(width=32), folder / "seeded_vae.safetensors")
     # Smooth, so that the clip shows drifting shapes and not just noise.
     latent = F.interpolate(seeded_latent(40, 24, 5), size=(5, 20, 32), mode="trilinear")
-    save_file({"latent_tensor": latent, "latent_format_version_0": torch.empty(0)}, folder / "clip.latent")
+    save_latent(latent, folder / "clip.latent")
 
 
 if __name__ == "__main__":

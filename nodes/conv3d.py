@@ -12,18 +12,14 @@ from ..kernels.conv3d import conv3d_with_report
 from ..vae.devices import choose_device
 from . import host
 from .inputs import CATEGORY, REPORT_TOOLTIP, ROUTE_INPUT, TENSOR
+from .operands import check_operand
 from .reports import describe, timed, with_report
 from .sizes import parse_padding, parse_per_axis
 
 
 def _check_operands(**operands: Any) -> None:
     for name, operand in operands.items():
-        if not isinstance(operand, torch.Tensor):
-            raise InputError(
-                f"{name} is a {type(operand).__name__}, not a tensor. Wire it to Load Tensor or Random Tensor."
-            )
-        if not operand.is_floating_point():
-            raise InputError(f"{name} is {describe(operand)}. Save it as fp16, bf16 or fp32.")
+        check_operand(name, operand)
     if operands["weight"].ndim not in (4, 5):
         raise InputError(
             f"weight is {describe(operands['weight'])}. Give it the axes (out channels, in channels / groups, time, "

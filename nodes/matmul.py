@@ -12,17 +12,13 @@ from ..kernels.safe_gemm.product import Product, product_of
 from ..vae.devices import choose_device
 from . import host
 from .inputs import CATEGORY, GEMM_ROUTE_INPUT, REPORT_TOOLTIP, TENSOR
+from .operands import check_operand
 from .reports import describe, timed, with_report
 
 
 def _check_operands(**operands: Any) -> None:
     for name, operand in operands.items():
-        if not isinstance(operand, torch.Tensor):
-            raise InputError(
-                f"{name} is a {type(operand).__name__}, not a tensor. Wire it to Load Tensor or Random Tensor."
-            )
-        if not operand.is_floating_point() or (name == "a" and operand.element_size() == 1):
-            raise InputError(f"{name} is {describe(operand)}. Save it as fp16, bf16 or fp32.")
+        check_operand(name, operand, allow_fp8=name != "a")
 
 
 def _checked_product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> Product:

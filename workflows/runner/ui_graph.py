@@ -7,7 +7,7 @@ from ...errors import InputError
 from ...log import warn
 from .catalog import Catalog, InputSpec, types_match
 from .graph import Graph, GraphError, Link, Node, Problem
-from .limits import MAX_HOPS
+from .limits import MAX_HOPS, MAX_PROBLEMS
 from .ui_canvas import SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS, Canvas, SavedNode, Wire, unfold
 from .ui_text import expand_file_name, expand_prompt
 from .ui_widgets import named_values
@@ -15,7 +15,6 @@ from .values import wrapped
 
 _PRIMITIVE, _REROUTE, _SET, _GET = "PrimitiveNode", "Reroute", "SetNode", "GetNode"
 _BROWSER_ONLY = (_PRIMITIVE, _REROUTE, _SET, _GET, "Note", "MarkdownNote")
-_ENOUGH_PROBLEMS = 100
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class _Converter:
                 problems += [problem for problem in error.problems if problem not in problems]
             except InputError as error:
                 problems.append(Problem(node.id, node.type, None, str(error)))
-            if len(problems) >= _ENOUGH_PROBLEMS:
+            if len(problems) >= MAX_PROBLEMS:
                 break
         if problems:
             raise GraphError(problems)

@@ -10,9 +10,8 @@ from ...file_names import prefix_fault
 from ...log import warn
 from .catalog import GROWING, Catalog, InputSpec, types_match
 from .graph import Graph, GraphError, Link, Node, Problem, nearest, suggestion
+from .limits import MAX_PROBLEMS
 from .values import as_text, checked_value, typed_by_looks
-
-_ENOUGH_PROBLEMS = 100
 
 
 def _sources(graph: Graph, node: Node) -> list[str]:
@@ -135,7 +134,7 @@ def checked_graph(graph: Graph, catalog: Catalog, strict: bool) -> Graph:
     `strict` is for graphs written by hand: an unknown input is an error, and one left out gets its default.
     """
     checker = _Checker(graph, catalog, strict)
-    if problems := [problem for problem, _ in zip(checker.problems(), range(_ENOUGH_PROBLEMS), strict=False)]:
+    if problems := [problem for problem, _ in zip(checker.problems(), range(MAX_PROBLEMS), strict=False)]:
         raise GraphError(problems)
     if not _needed(graph, catalog):
         raise InputError("The workflow has no output node, so nothing would run. Add or unmute one, such as SaveImage.")
