@@ -13,6 +13,10 @@ class UnknownVAEError(InputError):
     """Weights that are not those of a VAE family that the engine runs."""
 
 
+class BudgetError(InputError):
+    """A memory budget in which a decode cannot run."""
+
+
 class RouteError(TacitError):
     """A route that cannot serve this machine or this problem."""
 

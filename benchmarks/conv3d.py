@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from ..errors import RouteError
-from ..kernels.conv import ConvLayer, ConvWeights
+from ..kernels.conv import ConvLayer, ConvWeights, new_output
 from ..kernels.conv3d import conv3d, conv3d_with_report
 from ..kernels.routes import KERNEL_ROUTES, open_route, trusted_route
 from .measure import extra_mib, interleaved_ms, measured_row
@@ -132,7 +132,7 @@ def _wan_row(name: str, device: torch.device, dtype: torch.dtype, channels: int,
     frames = list(x[0].movedim(0, -1))
     ms = interleaved_ms(
         {
-            "Tacit": lambda: route.convolve(layer, packed, frames[:2], frames[2:], []),
+            "Tacit": lambda: route.convolve(layer, packed, frames[:2], frames[2:], [], new_output(layer, frames[2:])),
             "cuDNN": lambda: _cudnn(*first, (0, 1, 1), autotuned=False),
             "cuDNN, last": lambda: _cudnn(x, weight, (0, 1, 1), autotuned=True),
         }

@@ -13,6 +13,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from ..errors import InputError
 from ..kernels.routes import ROUTE_NAMES
+from ..vae.budget import parse_size
 from ..vae.checkpoint import load_model
 from ..vae.devices import DTYPES
 from ..vae.frame_files import FILE_SUFFIXES, MAX_FPS, MIN_FPS, Destination
@@ -32,17 +33,28 @@ def _frame_rate(text: str) -> Fraction:
     return fps
 
 
+def budget_argument(text: str) -> int:
+    try:
+        return parse_size(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("latents", nargs="+", type=Path, metavar="LATENT", help="a .latent or single-tensor file")
     parser.add_argument(
         "--vae", required=True, metavar="FILE",
-        help="a Wan 2.1 or Qwen-Image VAE: a file, or hf://OWNER/REPOSITORY/FILE on Hugging Face",
+        help="a Wan 2.1, Wan 2.2 or Qwen-Image VAE: a file, or hf://OWNER/REPOSITORY/FILE on Hugging Face",
     )  # fmt: skip
     parser.add_argument(
         "-o", "--output", required=True, metavar="OUT",
         help=f"a file ({', '.join(FILE_SUFFIXES)}) or a folder for PNGs; several latents give OUT-<latent name> each",
     )  # fmt: skip
     parser.add_argument("--fps", type=_frame_rate, default=Fraction(16), metavar="N", help="default: 16")
+    parser.add_argument(
+        "--vram-budget", type=budget_argument, metavar="SIZE",
+        help="the most device memory to use, weights included, such as 2GiB or 750MiB; default: what is free",
+    )  # fmt: skip
     parser.add_argument("--route", choices=ROUTE_NAMES, default="auto", help="default: the fastest that works")
     parser.add_argument("--device", help="such as cuda:1 or cpu; default: the GPU if there is one")
     parser.add_argument("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on the CPU")
@@ -73,10 +85,10 @@ def _check_nothing_is_overwritten(destinations: Sequence[Destination], inputs: S
             raise InputError(f"The output {destination} is one of the inputs. Choose another name.")
 
 
-def _job_for(model: Model, path: Path, route: str) -> Job:
+def _job_for(model: Model, path: Path, args: argparse.Namespace) -> Job:
     latent = load_latent(path)
     try:
-        return Job(model, latent, route)
+        return Job(model, latent, args.route, args.vram_budget)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
 
@@ -99,7 +111,7 @@ def run(args: argparse.Namespace) -> int:
     model = load_model(vae, args.device, DTYPES.get(args.dtype))
     # Everything is checked before anything is decoded. Latents are read twice so that only one is in memory.
     for path, destination in zip(args.latents, destinations, strict=True):
-        destination.check(_job_for(model, path, args.route).shape)
+        destination.check(_job_for(model, path, args).shape)
     for path, destination in zip(args.latents, destinations, strict=True):
-        _write(_job_for(model, path, args.route), destination, args.fps)
+        _write(_job_for(model, path, args), destination, args.fps)
     return 0

@@ -6,7 +6,12 @@ from contextlib import AbstractContextManager
 import torch
 import torch.nn.functional as F
 
+from .card import card_of
+from .frames import RUN, bytes_of, zero_padding
 from .safe_gemm.primitives import opened_on_fault
+
+# Queries go in blocks whose size depends on the machine alone, so that a budget cannot change the order of a sum.
+_FUSED_QUERIES, _UNFUSED_QUERIES = 8192, 512
 
 
 def _without_cudnn() -> AbstractContextManager[object]:
@@ -17,9 +22,26 @@ def _without_cudnn() -> AbstractContextManager[object]:
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
-def attend(qkv: torch.Tensor) -> torch.Tensor:
-    """(H, W, 3 * C) queries, keys and values -> (H, W, C)."""
-    height, width, _ = qkv.shape
-    query, key, value = qkv.reshape(1, 1, height * width, -1).chunk(3, dim=-1)
+def _is_fused(channels: int, device: torch.device) -> bool:
+    """Whether torch has a kernel that never stores the scores."""
+    if card := card_of(device):
+        return not card.is_zluda and channels % RUN == 0 and torch.backends.cuda.mem_efficient_sdp_enabled()
+    return device.type == "cpu"
+
+
+def attention_scratch_bytes(pixels: int, channels: int, device: torch.device, dtype: torch.dtype) -> int:
+    wide = bytes_of(torch.promote_types(dtype, torch.float32))
+    if _is_fused(channels, device):
+        return min(pixels, _FUSED_QUERIES) * (channels + 1) * (wide + bytes_of(dtype))
+    # Keys and values widened and scaled; scores before, during and after the softmax.
+    return 3 * (pixels * channels + min(pixels, _UNFUSED_QUERIES) * (pixels + channels)) * wide
+
+
+def attend(qkv: torch.Tensor, output: torch.Tensor) -> None:
+    """(H, W, 3 * C) queries, keys and values -> (H, W, C), both in the kernels' layout."""
+    query, key, value = qkv.flatten(0, 1)[None, None].chunk(3, dim=-1)
+    block = _FUSED_QUERIES if _is_fused(output.shape[2], qkv.device) else _UNFUSED_QUERIES
+    zero_padding(output)
     with _without_cudnn():
-        return opened_on_fault(F.scaled_dot_product_attention, (query, key, value), {}).reshape(height, width, -1)
+        for queries, target in zip(query.split(block, dim=2), output.flatten(0, 1).split(block), strict=True):
+            target.copy_(opened_on_fault(F.scaled_dot_product_attention, (queries, key, value), {})[0, 0])

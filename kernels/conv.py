@@ -6,11 +6,13 @@ It works on lists of (H, W, C) frames, is causal in time, and pads with zeros in
     normed = silu(raw / |raw| * gain)            where |raw| is a pixel's length over its channels
 """
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
+
+from .frames import new_frame
 
 MAX_FRAMES = 8
 """The most new frames that one call takes."""
@@ -34,9 +36,16 @@ class ConvLayer:
     float_output: bool = False
     """`raw` is contiguous fp32. Such a layer has no residual and no norm."""
 
+    @property
+    def scale(self) -> int:
+        return 2 if self.upsample else 1
+
+    @property
+    def weight_count(self) -> int:
+        return self.frame_split * self.out_channels * self.in_channels * self.time_taps * self.space_taps**2
+
     def output_shape(self, height: int, width: int) -> tuple[int, int, int]:
-        scale = 2 if self.upsample else 1
-        return height * scale, width * scale, self.out_channels
+        return height * self.scale, width * self.scale, self.out_channels
 
 
 class ConvWeights(NamedTuple):
@@ -54,11 +63,35 @@ class ConvOutput(NamedTuple):
     normed: list[torch.Tensor]
 
 
-class Route(Protocol):
+def new_output(layer: ConvLayer, frames: list[torch.Tensor]) -> ConvOutput:
+    """Room for all that `layer` makes of `frames`."""
+    like, count = frames[0], len(frames) * layer.frame_split
+    shape = layer.output_shape(*like.shape[:2])
+    if layer.float_output:
+        return ConvOutput([like.new_empty(shape, dtype=torch.float32) for _ in range(count)], [])
+    return ConvOutput(
+        *([new_frame(shape, like) for _ in range(count * kept)] for kept in (layer.keeps_raw, layer.norm))
+    )
+
+
+class Grain(NamedTuple):
+    """The pieces in which a route does a layer's work. A piece that is partly empty takes as long as a full one."""
+
+    height: int = 1
+    width: int = 1
+    """Both in pixels of the input."""
+    pieces_to_a_place: int = 1
+    at_once: int = 1
+
+
+class Route(Hashable, Protocol):
     """One way to run convolutions, on one device in one dtype."""
 
-    device: torch.device
-    dtype: torch.dtype
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
 
     @property
     def name(self) -> str: ...
@@ -67,7 +100,10 @@ class Route(Protocol):
         """Get ready to run `layers`, or raise RouteError with the reason."""
 
     def pack(self, layer: ConvLayer, weights: ConvWeights) -> ConvWeights:
-        """Rearrange fp32 weights for `convolve`."""
+        """Rearrange weights for `convolve`. Bias and gain come in fp32."""
+
+    def packed_bytes(self, layer: ConvLayer) -> tuple[int, int, int]:
+        """The size of each part of what `pack` returns, at most."""
 
     def convolve(
         self,
@@ -76,11 +112,16 @@ class Route(Protocol):
         history: list[torch.Tensor],
         frames: list[torch.Tensor],
         residuals: list[torch.Tensor],
-    ) -> ConvOutput:
+        output: ConvOutput,
+        corner: tuple[int, int] = (0, 0),
+    ) -> None:
         """`history` is the `time_taps - 1` frames before `frames`, or fewer at the start of a clip.
 
-        `residuals` is empty, or holds an earlier `raw` of this route for each output frame.
+        `residuals` is empty, or holds a frame in the kernels' layout for each output frame. An output may be its own
+        residual. Outputs may be a part of the whole result, which starts at the input's (row, column) `corner`.
         """
+
+    def grain(self, layer: ConvLayer) -> Grain: ...
 
     def scratch_bytes(self, layer: ConvLayer, height: int, width: int) -> int:
         """Memory that `convolve` needs beyond its inputs and outputs, for input frames of this size."""

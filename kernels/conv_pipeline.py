@@ -24,6 +24,7 @@ class _Params(ctypes.Structure):
 
 class _PipelineRoute(KernelRoute):
     pipeline: ClassVar[Pipeline]
+    blocks_together = BLOCKS_TOGETHER
 
     def choose_tile(self, problem: Problem) -> Tile:
         return self.pipeline.choose_tile(problem, self.card)

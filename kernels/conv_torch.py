@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
 from ..log import warn_once
-from .conv import ConvLayer, ConvOutput, ConvWeights
+from .conv import ConvLayer, ConvOutput, ConvWeights, Grain
 from .frames import bytes_of
 from .launch import launch_counts
 from .safe_gemm.failures import Kind, first_served
@@ -63,12 +64,15 @@ def torch_convolve(
     return first_served(convolution_kind(x), [("torch", by_torch), ("unfolded", unfolded)]).result
 
 
+@dataclass(frozen=True)
 class TorchRoute:
+    device: torch.device
+    dtype: torch.dtype
     name = "torch"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
-        self._wide_dtype = torch.promote_types(dtype, torch.float32)
+    @property
+    def _wide_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
 
     def prepare(self, layers: Iterable[ConvLayer]) -> None:
         """torch serves every layer as it is."""
@@ -78,6 +82,10 @@ class TorchRoute:
         weight = weights.weight.transpose(1, 2).flatten(1, 2).to(self.dtype, memory_format=torch.channels_last)
         return ConvWeights(weight, weights.bias.to(self._wide_dtype), weights.gain.to(self._wide_dtype))
 
+    def packed_bytes(self, layer: ConvLayer) -> tuple[int, int, int]:
+        constants = layer.frame_split * layer.out_channels * bytes_of(self._wide_dtype)
+        return layer.weight_count * bytes_of(self.dtype), constants, constants
+
     def convolve(
         self,
         layer: ConvLayer,
@@ -85,25 +93,34 @@ class TorchRoute:
         history: list[torch.Tensor],
         frames: list[torch.Tensor],
         residuals: list[torch.Tensor],
-    ) -> ConvOutput:
-        inputs, added, output = history + frames, iter(residuals), ConvOutput([], [])
-        for end in range(len(history) + 1, len(inputs) + 1):
-            window = inputs[max(0, end - layer.time_taps) : end]
-            for raw in self._convolve_window(layer, packed, window).chunk(layer.frame_split, dim=-1):
+        output: ConvOutput,
+        corner: tuple[int, int] = (0, 0),
+    ) -> None:
+        inputs = history + frames
+        for index in range(len(frames)):
+            end = len(history) + index + 1
+            sums = self._convolve_window(layer, packed, inputs[max(0, end - layer.time_taps) : end])
+            for target, raw in enumerate(sums.chunk(layer.frame_split, dim=-1), index * layer.frame_split):
+                height, width, _ = (output.raw or output.normed)[target].shape
+                raw = raw.narrow(0, corner[0] * layer.scale, height).narrow(1, corner[1] * layer.scale, width)
                 if residuals:
-                    raw += next(added)
+                    raw += residuals[target]
                 if layer.keeps_raw:
-                    output.raw.append(raw.to(torch.float32 if layer.float_output else self.dtype).contiguous())
+                    output.raw[target].copy_(raw)
                 if layer.norm:
-                    normed = F.normalize(raw, dim=-1).mul_(packed.gain)
-                    output.normed.append((F.silu(normed, inplace=True) if layer.silu else normed).to(self.dtype))
-        return output
+                    F.normalize(raw, dim=-1, out=raw).mul_(packed.gain)
+                    output.normed[target].copy_(F.silu(raw, inplace=True) if layer.silu else raw)
+            del sums, raw
+
+    def grain(self, layer: ConvLayer) -> Grain:
+        return Grain()
 
     def scratch_bytes(self, layer: ConvLayer, height: int, width: int) -> int:
         out_height, out_width, out_channels = layer.output_shape(height, width)
         window = out_height * out_width * layer.in_channels * layer.time_taps * bytes_of(self.dtype)
         sums = math.prod((out_height, out_width, out_channels, layer.frame_split)) * bytes_of(self._wide_dtype)
-        return window + 2 * sums
+        # At a clip's start torch copies the taps that are in use.
+        return window + 2 * sums + layer.weight_count * bytes_of(self.dtype)
 
     def _convolve_window(self, layer: ConvLayer, packed: ConvWeights, window: list[torch.Tensor]) -> torch.Tensor:
         image = (torch.cat(window, dim=-1) if len(window) > 1 else window[0])[None].permute(0, 3, 1, 2)

@@ -28,6 +28,18 @@ def new_frame(shape: tuple[int, int, int], like: torch.Tensor) -> torch.Tensor:
     return padded if channels % RUN == 0 else padded[..., :channels]
 
 
+def with_padding(frame: torch.Tensor) -> torch.Tensor:
+    """A frame in the kernels' layout, as the dense tensor that includes its padding."""
+    height, width, channels = frame.shape
+    return frame if channels % RUN == 0 else frame.as_strided((height, width, frame.stride(1)), frame.stride())
+
+
+def zero_padding(frame: torch.Tensor) -> None:
+    """For a frame that torch fills, and not a kernel."""
+    if frame.shape[2] % RUN:
+        with_padding(frame)[..., frame.shape[2] :].zero_()
+
+
 def in_kernel_layout(frame: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """`frame` itself if a convolution can read it as it is, else a copy that it can."""
     height, width, channels = frame.shape

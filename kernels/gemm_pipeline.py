@@ -29,6 +29,8 @@ def _lines(lines: torch.Tensor) -> _Lines:
 class _PipelineGemm(GemmRoute):
     block_tile: ClassVar[GemmTile]
     warp_tile: ClassVar[tuple[int, int]]
+    stages: ClassVar[int] = 2
+    spread: ClassVar[int] = 0
 
     @property
     def tile(self) -> GemmTile:
@@ -37,10 +39,11 @@ class _PipelineGemm(GemmRoute):
     @functools.cached_property
     def _variant(self) -> Variant:
         tile, (warp_rows, warp_columns) = self.tile, self.warp_tile
-        # Two buffers, as gemm_pipeline.cu lays them out.
-        slots = 2 * (tile.rows + tile.columns) * tile.block_k // RUN
+        slots = self.stages * (tile.rows + tile.columns) * tile.block_k // RUN
         shared_bytes = slots * (16 if self.tensor_cores else 32)
         defines = tile.defines(_Params) | {
+            "STAGES": self.stages,
+            "SPREAD": self.spread,
             "WARP_ROWS": warp_rows,
             "WARP_COLUMNS": warp_columns,
             "TENSOR_CORES": int(self.tensor_cores),

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Iterable
+from typing import ClassVar
 
 import torch
 
@@ -10,9 +11,9 @@ from . import self_test
 from .channel_norm import channel_norm, norm_variant
 from .channels_last import channels_last, channels_last_variant
 from .compiler import Variant
-from .conv import ConvLayer, ConvOutput, ConvWeights
+from .conv import ConvLayer, ConvOutput, ConvWeights, Grain
 from .conv_params import MAX_FRAME_SPLIT, MAX_TIME_TAPS, ProblemParams, geometry_of
-from .frames import addresses, in_kernel_layout, new_frame
+from .frames import addresses, bytes_of, in_kernel_layout
 from .hardware import Hardware
 from .launch import load_all
 from .pack_weights import StepLayout, fold_upsampling, pack_variant, pack_weights, pad_to_tiles
@@ -42,6 +43,9 @@ def _check_counts(problem: Problem, tile: Tile) -> None:
 
 class KernelRoute(Hardware):
     """Implements `Route`, and the bare convolution of whole tensors."""
+
+    blocks_together: ClassVar[int] = 1
+    """On one multiprocessor."""
 
     @abc.abstractmethod
     def choose_tile(self, problem: Problem) -> Tile:
@@ -74,11 +78,18 @@ class KernelRoute(Hardware):
     def pack(self, layer: ConvLayer, weights: ConvWeights) -> ConvWeights:
         weight, bias, gain = weights
         if layer.upsample:
-            weight, bias = fold_upsampling(weight), bias.repeat(4)
+            weight, bias = fold_upsampling(weight.float()), bias.repeat(4)
         problem = problem_of(layer)
         tile = self.choose_tile(problem)
         packed = pack_weights(self.target, problem, tile, self.step_layout(tile), weight.to(self.dtype))
         return ConvWeights(packed, pad_to_tiles(bias, problem, tile), pad_to_tiles(gain, problem, tile))
+
+    def packed_bytes(self, layer: ConvLayer) -> tuple[int, int, int]:
+        problem = problem_of(layer)
+        tile = self.choose_tile(problem)
+        tiles = tile.weight_tiles(problem)
+        constants = tiles * tile.channels * bytes_of(torch.float32)
+        return tiles * tile.weights_in_tile(problem) * bytes_of(self.dtype), constants, constants
 
     def convolve(
         self,
@@ -87,20 +98,14 @@ class KernelRoute(Hardware):
         history: list[torch.Tensor],
         frames: list[torch.Tensor],
         residuals: list[torch.Tensor],
-    ) -> ConvOutput:
+        output: ConvOutput,
+        corner: tuple[int, int] = (0, 0),
+    ) -> None:
         inputs = [in_kernel_layout(frame, self.dtype) for frame in history + frames]
-        height, width, _ = inputs[0].shape
-        shape, count = layer.output_shape(height, width), len(frames) * layer.frame_split
-
-        def allocate(wanted: bool) -> list[torch.Tensor]:
-            if layer.float_output:
-                return [inputs[0].new_empty(shape, dtype=torch.float32) for _ in range(count * wanted)]
-            return [new_frame(shape, like=inputs[0]) for _ in range(count * wanted)]
-
-        problem = problem_of(layer, height, width, len(history), len(frames))
-        tile = self.choose_tile(problem)
-        output = ConvOutput(allocate(layer.keeps_raw), allocate(layer.norm))
         sums = output.raw or output.normed
+        rows, columns = ((inputs[0].shape[i], corner[i], sums[0].shape[i] // layer.scale) for i in (0, 1))
+        problem = problem_of(layer, rows, columns, len(history), len(frames))
+        tile = self.choose_tile(problem)
         norm_apart = layer.norm and layer.out_channels > tile.channels
         raw, normed = (sums, []) if norm_apart else output
         geometry = geometry_of(problem, tile, (0, 0, 1, sums[0].stride(1)), listed=True, silu=layer.silu)
@@ -108,18 +113,22 @@ class KernelRoute(Hardware):
         self.launch(problem, tile, inputs, params)
         if norm_apart:
             channel_norm(self.target, sums, output.normed, packed.gain, layer.silu)
-        return output
+
+    def grain(self, layer: ConvLayer) -> Grain:
+        problem = problem_of(layer)
+        tile = self.choose_tile(problem)
+        at_once = self.card.multiprocessors * self.blocks_together
+        return Grain(tile.height, tile.width, tile.weight_tiles(problem), at_once)
 
     def scratch_bytes(self, layer: ConvLayer, height: int, width: int) -> int:
         return 0
 
-    def prepare_clip(self, problem: Problem) -> Tile:
+    def prepare_clip(self, problem: Problem) -> None:
         """Get ready for `convolve_clip`, or raise RouteError with the reason."""
         tile = self.choose_tile(problem)
         _check_counts(problem, tile)
         variants = {self.variant(tile), pack_variant(self.target), channels_last_variant(self.target)}
         load_all(frozenset(variants), self.device)
-        return tile
 
     def convolve_clip(
         self,

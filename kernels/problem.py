@@ -11,6 +11,9 @@ from .frames import ceil_div
 
 PADDING_MODES = ("zeros", "replicate", "reflect")
 
+Window = tuple[int, int, int]
+"""Along one axis, before any upsampling: the input's length, and the first position and length of the output."""
+
 
 class Storage(enum.IntEnum):
     """How results are written; the same numbers as in conv_problem.cuh."""
@@ -71,10 +74,12 @@ class Problem:
 
 
 @functools.lru_cache(maxsize=1024)
-def problem_of(layer: ConvLayer, height: int = 1, width: int = 1, history: int = 0, frames: int = 1) -> Problem:
+def problem_of(
+    layer: ConvLayer, rows: Window = (1, 0, 1), columns: Window = (1, 0, 1), history: int = 0, frames: int = 1
+) -> Problem:
     """The defaults serve for choosing a tile, which never depends on the frames."""
     taps = 2 if layer.upsample else layer.space_taps
-    y, x = (Axis(side, side, taps, padding=taps // 2) for side in (height, width))
+    y, x = (Axis(side, length, taps, padding=taps // 2 - first) for side, first, length in (rows, columns))
     return Problem(
         Axis(history + frames, frames, layer.time_taps, padding=layer.time_taps - 1 - history),
         y,

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from ..errors import RouteError
-from .conv import ConvLayer, ConvWeights, Route
+from .conv import ConvLayer, ConvWeights, Route, new_output
 
 if TYPE_CHECKING:
     from .gemm_route import GemmRoute
@@ -47,7 +47,9 @@ def check_known_answer(route: Route) -> None:
         return list(clip.contiguous().to(route.dtype).to(route.device))
 
     packed = route.pack(LAYER, ConvWeights(*(part.float().to(route.device) for part in weights)))
-    output = route.convolve(LAYER, packed, [], frames(clip.permute(1, 2, 3, 0)), frames(residuals))
+    inputs = frames(clip.permute(1, 2, 3, 0))
+    output = new_output(LAYER, inputs)
+    route.convolve(LAYER, packed, [], inputs, frames(residuals), output)
     got_raw, got_normed = (torch.stack([frame.cpu() for frame in part]).double() for part in output)
     _check_none((got_raw != raw) | ~((got_normed - normed).abs() <= _NORM_TOLERANCE))
 

@@ -10,12 +10,13 @@ import torch.nn.functional as F
 
 from ..errors import InputError
 from ..file_names import prefix_fault
+from ..vae.budget import from_gibibytes
 from ..vae.frame_files import MAX_FPS, MIN_FPS, Destination
 from ..vae.latent import video_member
 from ..vae.soundtrack import Soundtrack
 from . import host
 from .decoding import streamed
-from .inputs import CATEGORY, ROUTE_INPUT
+from .inputs import BUDGET_INPUT, CATEGORY, ROUTE_INPUT
 
 _FORMATS = ["mp4", "webm"]
 
@@ -50,7 +51,7 @@ class TacitDecodeToVideo:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        fps = "Frames per second. Wan 2.1 makes 16."
+        fps = "Frames per second. Wan 2.1 and the 14B models of Wan 2.2 make 16; its 5B model makes 24."
         prefix = "The file's name in the output folder. A number is added, so no earlier file is replaced."
         container = "mp4 (H.264) plays everywhere. webm (VP9) is slower to write, and keeps transparency."
         return {
@@ -67,6 +68,7 @@ class TacitDecodeToVideo:
                 "audio": ("AUDIO", {"tooltip": "Sound for the video. What outlasts the frames is cut off."}),
                 "format": (_FORMATS, {"default": "mp4", "tooltip": container}),
                 "route": ROUTE_INPUT,
+                "vram_budget": BUDGET_INPUT,
             },
         }
 
@@ -84,13 +86,14 @@ class TacitDecodeToVideo:
         audio: Mapping[str, Any] | None = None,
         format: str = "mp4",
         route: str = "auto",
+        vram_budget: float = 0.0,
     ) -> dict[str, Any]:
         rate = _frame_rate(fps)
         if fault := prefix_fault(filename_prefix):
             raise InputError(fault)
         if format not in _FORMATS:
             raise InputError(f"There is no format {format!r}. Choose one of: {', '.join(_FORMATS)}.")
-        with streamed(vae, video_member(samples["samples"]), route) as (chunks, shape):
+        with streamed(vae, video_member(samples["samples"]), route, from_gibibytes(vram_budget)) as (chunks, shape):
             clips, frames, height, width, _ = shape
             sound = None if audio is None else _soundtrack(audio, clips, frames / rate)
             prefix = filename_prefix.replace("%width%", str(width)).replace("%height%", str(height))

@@ -7,16 +7,15 @@ from typing import Any
 
 import torch
 
-from ..errors import OutOfMemoryError, RouteError, UnknownVAEError
+from ..errors import BudgetError, OutOfMemoryError, RouteError, UnknownVAEError
 from ..kernels.frames import bytes_of
-from ..kernels.out_of_memory import is_out_of_memory
 from ..kernels.routes import check_route_name
-from ..log import decode_logger, warn
+from ..log import warn
+from ..vae.budget import size_text
 from ..vae.frame_files import Chunks
 from ..vae.job import Job
-from ..vae.latent import check_finite
+from ..vae.latent import check_finite, checked_latent
 from ..vae.latent_file import save_latent
-from ..vae.memory import ResultTooLargeError
 from ..vae.model import Model
 from . import host
 from .host_model import model_of
@@ -41,56 +40,44 @@ def model_or_none(vae: host.VAE, route: str) -> Model | None:
         return None
 
 
-def decode(vae: host.VAE, latent: Any, route: str) -> torch.Tensor:
+def decode(vae: host.VAE, latent: Any, route: str, budget: int | None = None) -> torch.Tensor:
     """What `vae.decode(latent)` returns, through the engine where it can."""
-    vae = as_stock(vae)
-    model = model_or_none(vae, route)
-    if model is None:
-        check_finite(latent)
-        return vae.decode(latent)
-
-    job = Job(model, latent, route)
-    output_device, dtype = torch.device(vae.output_device), host.output_dtype(vae)
-    if model.device.type != "cpu":
-        result_bytes = math.prod(job.shape) * bytes_of(dtype) if output_device.type != "cpu" else 0
-        _make_room(model.device, job.device_bytes + result_bytes)
-    decode_logger.info("[Tacit] Decoding %s.", job)
-    try:
+    with _job_or_none(vae, latent, route, budget) as job:
+        if job is None:
+            return as_stock(vae).decode(latent)
+        output_device, dtype = torch.device(vae.output_device), host.output_dtype(vae)
+        _make_room(job, math.prod(job.shape) * bytes_of(dtype) if output_device.type != "cpu" else 0)
         return job.collect(output_device, dtype, host.progress_bar(job.frame_count))
-    except OutOfMemoryError as error:
-        shortage = str(error)
-        stock_may_fit = route in _ROUTES_THAT_ALLOW_STOCK and not isinstance(error, ResultTooLargeError)
-    if stock_may_fit and not hasattr(vae, "tacit_model"):
-        warn(f"{shortage} Handing over to the stock decoder, which may blend tiles.")
-        try:
-            return vae.decode(job.latent)
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-    raise OutOfMemoryError(f"{shortage} {_rescue(job.latent)}")
 
 
 @contextlib.contextmanager
-def streamed(vae: host.VAE, latent: Any, route: str) -> Iterator[tuple[Chunks, tuple[int, ...]]]:
+def streamed(vae: host.VAE, latent: Any, route: str, budget: int | None) -> Iterator[tuple[Chunks, tuple[int, ...]]]:
     """The frames of `decode` a few at a time, and the (B, F, H, W, C) shape of them all."""
-    vae = as_stock(vae)
-    model = model_or_none(vae, route)
-    if model is None:
-        check_finite(latent)
-        images = vae.decode(latent)
-        clips = images if images.ndim == 5 else images[None]
-        yield (frame[None].float().cpu().clamp(0, 1) for clip in clips for frame in clip), tuple(clips.shape)
-        return
-
-    job = Job(model, latent, route)
-    if model.device.type != "cpu":
-        _make_room(model.device, job.device_bytes)
-    decode_logger.info("[Tacit] Decoding %s.", job)
-    try:
+    with _job_or_none(vae, latent, route, budget) as job:
+        if job is None:
+            images = as_stock(vae).decode(latent)
+            clips = images if images.ndim == 5 else images[None]
+            yield (frame[None].float().cpu().clamp(0, 1) for clip in clips for frame in clip), tuple(clips.shape)
+            return
+        _make_room(job)
         with contextlib.closing(job.stream(torch.device("cpu"), host.progress_bar(job.frame_count))) as chunks:
             yield chunks, job.shape
-    except OutOfMemoryError as error:
-        raise OutOfMemoryError(f"{error} {_rescue(job.latent)}") from None
+
+
+@contextlib.contextmanager
+def _job_or_none(vae: host.VAE, latent: Any, route: str, budget: int | None) -> Iterator[Job | None]:
+    """If memory or the budget falls short, here or in the block, the latent is saved."""
+    model = model_or_none(as_stock(vae), route)
+    if model is None:
+        check_finite(latent)
+        if budget is not None:
+            warn("vram_budget has no effect on a VAE that decodes the stock way.")
+        yield None
+        return
+    try:
+        yield Job(model, latent, route, getattr(vae, "tacit_budget", None) if budget is None else budget)
+    except (OutOfMemoryError, BudgetError) as error:
+        raise type(error)(f"{error} {_rescue(checked_latent(latent, model.description))}") from None
 
 
 def _rescue(latent: torch.Tensor) -> str:
@@ -103,11 +90,14 @@ def _rescue(latent: torch.Tensor) -> str:
     return f"The latent is saved as {path}, for `tacit decode` or Load Latent."
 
 
-def _make_room(device: torch.device, needed: int) -> None:
+def _make_room(job: Job, result_bytes: int = 0) -> None:
     """Ask first: Windows does not report a full card, but slows to a crawl in system RAM."""
-    free = host.request_memory(device, needed)
-    if free < needed:
+    device = job.route.device
+    if device.type == "cpu":
+        return
+    free = host.request_memory(device, job.wanted_bytes + result_bytes)
+    if free < job.wanted_bytes + result_bytes and free < (least := job.least_bytes + result_bytes):
         warn(
-            f"This decode needs {needed / 2**30:.1f} GiB on {device} and only {free / 2**30:.1f} GiB are free, so it "
-            "may be very slow. Close other programs that use the card, or use VAE Decode (Tiled)."
+            f"This decode needs {size_text(least)} on {device} and only {size_text(free)} are free, so it may be "
+            "very slow. Close other programs that use the card."
         )

@@ -20,6 +20,19 @@ ROUTE_INPUT = (
     },
 )
 
+BUDGET_INPUT = (
+    "FLOAT",
+    {
+        "default": 0.0,
+        "min": 0.0,
+        "max": 1024.0,
+        "step": 0.25,
+        "round": 0.01,
+        "tooltip": "The most VRAM to decode in, in GiB. Leave at 0 to go as fast as the card allows. A small budget is "
+        "a little slower and lets the diffusion model stay loaded. The picture is the same at any budget.",
+    },
+)
+
 GEMM_ROUTE_INPUT = (
     list(GEMM_ROUTE_NAMES),
     {

@@ -51,6 +51,13 @@ def _forget_earlier_warnings():
     warn_once.cache_clear()
 
 
+@pytest.fixture(autouse=True)
+def _every_frame_is_planned(monkeypatch):
+    from comfyui_tacit.vae.pool import Pool
+
+    monkeypatch.setattr(Pool, "_beyond_plan", lambda _, size: pytest.fail(f"too few slots of {size} bytes"))
+
+
 @pytest.fixture(scope="session")
 def weights():
     """A narrow Wan 2.1 decoder."""

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from comfyui_tacit.kernels.conv import MAX_FRAMES, ConvLayer, ConvWeights
-from comfyui_tacit.kernels.frames import in_kernel_layout
+from comfyui_tacit.kernels.conv import MAX_FRAMES, ConvLayer, ConvOutput, ConvWeights, new_output
+from comfyui_tacit.kernels.frames import in_kernel_layout, new_frame, zero_padding
 from comfyui_tacit.vae import wan21
 
 from support.checks import assert_within_rounding, on_route, poisoned_allocations
@@ -50,13 +50,24 @@ def random_problem(route, layer, size, history, frames, with_residual):
     return weights, inputs[:history], inputs[history:], residuals
 
 
-def check(route, layer, size, history, frames, with_residual):
-    weights, *tensors = random_problem(route, layer, size, history, frames, with_residual)
+def check(route, layer, size, history, frames, with_residual, in_place=False, part=None):
+    """`part` is the rows and columns of the input for which there is output."""
+    weights, earlier, inputs, residuals = random_problem(route, layer, size, history, frames, with_residual)
+    raw, normed = expected_frames(layer, weights, earlier, inputs, residuals)
+    rows, columns = part or map(range, size)
+    crop = (..., *(slice(span.start * layer.scale, span.stop * layer.scale) for span in (rows, columns)), slice(None))
+    raw, normed = raw[crop], normed[crop]
     packed = route.pack(layer, weights)
+    assert all(part.nbytes <= size for part, size in zip(packed, route.packed_bytes(layer), strict=True))
     with on_route(route.name), poisoned_allocations():
-        output = route.convolve(layer, packed, *tensors)
+        residuals = [new_frame(raw.shape[1:], frame).copy_(frame[crop]) for frame in residuals]
+        for frame in residuals:
+            zero_padding(frame)
+        output = new_output(layer, [frame[: len(rows), : len(columns)] for frame in inputs])
+        if in_place and residuals:
+            output = ConvOutput(residuals, output.normed) if layer.keeps_raw else ConvOutput([], residuals)
+        route.convolve(layer, packed, earlier, inputs, residuals, output, (rows.start, columns.start))
 
-    raw, normed = expected_frames(layer, weights, *tensors)
     assert (len(output.raw), len(output.normed)) == (len(raw) * layer.keeps_raw, len(raw) * layer.norm)
     if layer.keeps_raw:
         assert_within_rounding(
@@ -108,7 +119,9 @@ def test_random_layers(way):
     def run(layer, size, data):
         history, frames = data.draw(st.integers(0, layer.time_taps - 1)), data.draw(st.integers(1, most_frames))
         with_residual = not layer.float_output and data.draw(st.booleans())
-        check(opened(way, [layer]), layer, size, history, frames, with_residual)
+        edges = [sorted(data.draw(st.sets(st.integers(0, side), min_size=2, max_size=2))) for side in size]
+        part = data.draw(st.sampled_from([None, [range(*pair) for pair in edges]]))
+        check(opened(way, [layer]), layer, size, history, frames, with_residual, data.draw(st.booleans()), part)
 
     run()
 
@@ -117,7 +130,7 @@ def test_random_layers(way):
 @pytest.mark.parametrize("way", GPU_WAYS, indirect=True)
 def test_more_tiles_than_the_card_runs_at_once(way, channels):
     layer = ConvLayer(channels, channels, 3, 3, norm=True)
-    check(opened(way, [layer]), layer, (131, 203), history=0, frames=4, with_residual=True)
+    check(opened(way, [layer]), layer, (131, 203), history=0, frames=4, with_residual=True, in_place=True)
 
 
 @pytest.mark.large
@@ -140,7 +153,9 @@ def test_a_frame_past_2_to_the_32_elements(way, layer):
     frame = torch.randn(height, width, layer.in_channels, device=GPU, dtype=route.dtype)
     residual = torch.randn(layer.output_shape(height, width), device=GPU, dtype=route.dtype)
     with on_route(way.name), poisoned_allocations():
-        [normed] = route.convolve(layer, route.pack(layer, weights), [], [frame], [residual]).normed
+        output = new_output(layer, [frame])
+        route.convolve(layer, route.pack(layer, weights), [], [frame], [residual], output)
+    [normed] = output.normed
 
     assert normed.numel() > 2**32
     for centre in (4, rows_to_2_32 // 4, rows_to_2_32 // 2, rows_to_2_32, height - 4):

@@ -18,24 +18,35 @@ class Decoder:
         self._model = model
 
     def decode(
-        self, latent: torch.Tensor, *, output_device: torch.device | str = "cpu", route: str = "auto"
+        self,
+        latent: torch.Tensor,
+        *,
+        vram_budget: int | None = None,
+        output_device: torch.device | str = "cpu",
+        route: str = "auto",
     ) -> torch.Tensor:
         """(B, C, T, h, w) as ComfyUI's sampler leaves it -> (B, F, H, W, channels) float32 in 0..1.
 
-        A 4-D latent is a batch of still images, each decoded as one frame.
+        A 4-D latent is a batch of still images, each decoded as one frame. `vram_budget` is in bytes and includes the
+        weights, but not the result; the default is whatever is free. It changes the speed, and never the picture.
         """
-        return Job(self._model, latent, route).collect(choose_device(output_device))
+        return Job(self._model, latent, route, vram_budget).collect(choose_device(output_device))
 
     def stream(
-        self, latent: torch.Tensor, *, output_device: torch.device | str = "cpu", route: str = "auto"
+        self,
+        latent: torch.Tensor,
+        *,
+        vram_budget: int | None = None,
+        output_device: torch.device | str = "cpu",
+        route: str = "auto",
     ) -> Iterator[torch.Tensor]:
         """The frames of `decode`, as (1, f, H, W, channels) chunks: all of one batch item, then all of the next."""
-        chunks = Job(self._model, latent, route).stream(choose_device(output_device))
+        chunks = Job(self._model, latent, route, vram_budget).stream(choose_device(output_device))
         return (chunk[None] for chunk in chunks)
 
 
 def load_vae(
     path: str | os.PathLike[str], device: torch.device | str | None = None, dtype: torch.dtype | None = None
 ) -> Decoder:
-    """Open a Wan 2.1 or Qwen-Image VAE. By default it runs on the GPU in bf16, or on the CPU in fp32."""
+    """Open a Wan 2.1, Wan 2.2 or Qwen-Image VAE. By default it runs on the GPU in bf16, or on the CPU in fp32."""
     return Decoder(load_model(path, device, dtype))

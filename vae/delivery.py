@@ -1,4 +1,4 @@
-"""Hands finished chunks to their destination while the GPU works on the next ones."""
+"""Hands finished pieces to their destination while the GPU works on the next ones."""
 
 import collections
 from collections.abc import Generator, Iterable
@@ -6,47 +6,60 @@ from typing import NamedTuple
 
 import torch
 
-CHUNKS_AHEAD = 3
-"""How far the GPU's queue runs ahead of the caller: enough to hide the host's copy, and short enough for Cancel."""
+from .engine import Piece
+from .section import PARCELS
 
 
-class Chunk(NamedTuple):
-    pixels: torch.Tensor
+class Delivery(NamedTuple):
+    item: int
+    piece: Piece
     total: torch.Tensor
     """The sum of the pixels before clamping. It is finite only if they all were."""
 
 
 class _Transfer(NamedTuple):
-    source: Chunk
+    source: Delivery
     """Held until the copy ends, or the allocator would reuse its memory."""
-    copy: Chunk
+    copy: Delivery
     done: torch.cuda.Event
 
-    def wait(self) -> Chunk:
+    def wait(self) -> Delivery:
         self.done.synchronize()
         return self.copy
 
 
-def deliver(chunks: Iterable[Chunk], device: torch.device, to_host: bool) -> Generator[Chunk, None, None]:
-    """Yield each chunk once it is complete. With `to_host`, a GPU's pixels arrive in pinned memory.
+def deliver(
+    queued: Iterable[Delivery | None], device: torch.device, to_host: bool
+) -> Generator[Delivery | None, None, None]:
+    """Yield each delivery once it is complete, and each None after all that came before it.
 
-    Copy pinned pixels out and drop them: torch then reuses the same few buffers as a ring.
+    With `to_host`, a GPU's pixels arrive in pinned memory. Copy them out and drop them: torch then reuses the same few
+    buffers as a ring.
     """
     if device.type != "cuda":
-        yield from chunks
+        yield from queued
         return
 
     copy_stream = torch.cuda.Stream(device)
     transfers: collections.deque[_Transfer] = collections.deque()
+
+    def start(source: Delivery) -> _Transfer:
+        item, piece, total = source
+        copy_stream.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(copy_stream):
+            pixels = piece.pixels.to("cpu", non_blocking=True) if to_host else piece.pixels
+            copy = Delivery(item, piece._replace(pixels=pixels), total.to("cpu", non_blocking=True))
+        return _Transfer(source, copy, copy_stream.record_event())
+
     try:
-        for chunk in chunks:
-            copy_stream.wait_stream(torch.cuda.current_stream(device))
-            with torch.cuda.stream(copy_stream):
-                pixels = chunk.pixels.to("cpu", non_blocking=True) if to_host else chunk.pixels
-                copy = Chunk(pixels, chunk.total.to("cpu", non_blocking=True))
-            transfers.append(_Transfer(chunk, copy, copy_stream.record_event()))
-            if len(transfers) > CHUNKS_AHEAD:
+        for delivery in queued:
+            if delivery:
+                transfers.append(start(delivery))
+            # The engine fills one more parcel before this loop runs again.
+            while len(transfers) > (PARCELS - 1 if delivery else 0):
                 yield transfers.popleft().wait()
+            if not delivery:
+                yield None
         while transfers:
             yield transfers.popleft().wait()
     finally:

@@ -1,89 +1,156 @@
-"""Runs any family's stages over one clip, a few frames at a time."""
+"""Runs any family's stages by a plan: window by window, section by section, tile by tile, a few frames at a time."""
 
-from collections.abc import Generator, Sequence
+import functools
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
-from ..kernels.attention import attend
 from ..kernels.conv import ConvWeights, Route
+from ..kernels.frames import ceil_div
 from ..kernels.tensors import without_autocast
-from .plan import Plan, even_chunk
-from .steps import LATENT, PIXELS, Conv, Stage
-
-Values = dict[str, torch.Tensor]
-"""One frame's live values, by name."""
-
-
-class _RunningStage:
-    """A stage part-way through a clip."""
-
-    def __init__(self, stage: Stage, route: Route, packed: ConvWeights | None, clip_length: int) -> None:
-        self._stage, self._route, self._packed = stage, route, packed
-        self._frames_to_come = clip_length
-        self._at_start = True
-        self._history: list[torch.Tensor] = []
-
-    def __call__(self, frames: list[Values]) -> list[Values]:
-        step = self._stage.step
-        at_start, self._at_start = self._at_start, False
-        self._frames_to_come -= len(frames)
-        if not isinstance(step, Conv):
-            return [self._carried(values) | {step.target: attend(values[step.source])} for values in frames]
-        if at_start and step.skips_first_frame:
-            first = self._carried(frames[0]) | {step.target: frames[0][step.source]}
-            return [first, *self._convolve(step, frames[1:])] if len(frames) > 1 else [first]
-        return self._convolve(step, frames)
-
-    def _carried(self, values: Values) -> Values:
-        return {name: values[name] for name in self._stage.carried}
-
-    def _convolve(self, step: Conv, frames: list[Values]) -> list[Values]:
-        stage = self._stage
-        assert stage.layer is not None
-        assert self._packed is not None
-        sources = [values[step.source] for values in frames]
-        origins = [values for values in frames for _ in range(step.frame_split)]
-        residuals = [values[step.residual] for values in origins] if step.residual else []
-        output = self._route.convolve(stage.layer, self._packed, self._history, sources, residuals)
-
-        kept = stage.reach_in_time if self._frames_to_come else 0
-        self._history = (self._history + sources)[-kept:] if kept else []
-
-        results = [self._carried(values) for values in origins]
-        for name, written in ((step.target, output.raw), (stage.norm.target if stage.norm else "", output.normed)):
-            for values, frame in zip(results, written, strict=False):
-                values[name] = frame
-        return results
+from .memory import plain_empty, release_cache_beyond
+from .plan import Plan
+from .pool import Pool
+from .reach import even_parts, held_pixels, needed_frames
+from .running_stage import Region, RunningStage, Values
+from .section import PARCELS, Section, output_dtype
+from .shelf import Shelf
+from .steps import LATENT, PIXELS, Description
 
 
-def _latent_frames(latent: torch.Tensor, route: Route) -> list[Values]:
-    frames = latent.permute(1, 2, 3, 0).to(route.dtype).contiguous()
-    if frames.device.type == "cpu" and route.device.type == "cuda":
-        # A copy from pageable memory would wait for all the work that is queued.
-        frames = frames.pin_memory().to(route.device, non_blocking=True)
-    return [{LATENT: frame} for frame in frames.to(route.device)]
+class Piece(NamedTuple):
+    """A few frames of one tile of the result."""
+
+    pixels: torch.Tensor
+    """(f, h, w, C) in fp32 and about -1..1. It is overwritten PARCELS pieces later."""
+    place: Region
+    window: range
+    tile: int
+    tiles: int
+
+    @property
+    def whole_frames(self) -> int:
+        """How many of the clip's frames have all their tiles once this piece is there."""
+        return self.place.frames.stop if self.tile == self.tiles - 1 else self.window.start
+
+    @property
+    def progress(self) -> int:
+        """The work so far, in frames of the clip."""
+        done = self.tile * len(self.window) + self.place.frames.stop - self.window.start
+        return self.window.start + done // self.tiles
 
 
-def run_clip(
-    stages: Sequence[Stage], packed: Sequence[ConvWeights | None], route: Route, plan: Plan, latent: torch.Tensor
-) -> Generator[torch.Tensor, None, None]:
-    """Decode a (C, T, h, w) latent. Yields (f, H, W, C) fp32 chunks in about -1..1, queued on the route's device.
+class _Chunk(NamedTuple):
+    """What leaves a section's last stage."""
 
-    It goes depth first: a chunk reaches the last stage before the next one starts, so memory does not grow with T.
-    """
-    running = [
-        _RunningStage(stage, route, weights, length)
-        for stage, weights, length in zip(stages, packed, plan.clip_lengths, strict=True)
-    ]
-    for latent_chunk in latent.split(even_chunk(latent.shape[1], plan.chunk_lengths[0]), dim=1):
-        waiting = [(0, _latent_frames(latent_chunk, route))]
-        while waiting:
-            first_stage, frames = waiting.pop()
-            with without_autocast(route.device):
-                for index in range(first_stage, len(running)):
-                    length = even_chunk(len(frames), plan.chunk_lengths[index])
-                    if length < len(frames):
-                        waiting.append((index, frames[length:]))
-                        del frames[length:]
-                    frames = running[index](frames)
-            yield torch.stack([values[PIXELS] for values in frames])
+    values: list[Values]
+    held: Region
+    exact: Region
+    tile: int
+
+
+class Engine:
+    def __init__(
+        self, description: Description, packed: Sequence[ConvWeights | None], route: Route, plan: Plan, spare: float
+    ) -> None:
+        """`spare` is the memory beyond the plan's peak that torch may keep in its cache."""
+        self._description, self._packed, self._route, self._plan, self._spare = description, packed, route, plan, spare
+        self._parcels: Iterator[torch.Tensor] | None = None
+
+    def run(self, latent: torch.Tensor, wanted: range) -> Generator[Piece | None, None, None]:
+        """The `wanted` frames of a (C, T, h, w) latent, queued on the route's device.
+
+        It yields None now and then while it has no pixels to show, so that the caller can cancel.
+        """
+        for start in wanted[:: self._plan.window]:
+            yield from self._run_window(latent, range(start, min(start + self._plan.window, wanted.stop)))
+            if len(self._plan.sections) > 1:
+                # Only the last section has room for parcels, so the caller must let go of them now.
+                self._parcels = None
+                yield None
+
+    def _run_window(self, latent: torch.Tensor, window: range) -> Generator[Piece | None, None, None]:
+        stages, (_, length, height, width) = self._description.stages, latent.shape
+        frames = needed_frames(stages, window)
+        shelf = Shelf({LATENT: latent.permute(1, 2, 3, 0)}, range(length))
+        for section in self._plan.sections:
+            for index in section.stages:
+                height, width = height * stages[index].scale, width * stages[index].scale
+            end = section.stages.stop
+            chunks = self._run_section(section, shelf, frames, (height, width))
+            if end == len(stages):
+                yield from (self._piece(chunk, window, section) if chunk.values else None for chunk in chunks)
+                return
+            shelf = Shelf.empty(stages[end].inputs, Region(frames[end], range(height), range(width)), self._route.dtype)
+            for chunk in chunks:
+                for offset, frame in enumerate(chunk.exact.frames):
+                    shelf.put(frame, chunk.values[offset], chunk.held, chunk.exact)
+                yield None
+            shelf.wait()
+
+    def _run_section(
+        self, section: Section, shelf: Shelf, frames: Sequence[range], size: tuple[int, int]
+    ) -> Iterator[_Chunk]:
+        device, (first, end) = self._route.device, (section.stages.start, section.stages.stop)
+        stages = self._description.stages[first:end]
+        release_cache_beyond(self._spare, device)
+        pool = Pool(dict(section.slot_counts), device)
+        for tile, (rows, columns) in enumerate(itertools.product(*map(even_parts, size, section.grid))):
+            spans = held_pixels(stages, rows, size[0]), held_pixels(stages, columns, size[1])
+            regions = list(map(Region, frames[first : end + 1], *spans))
+            done = frames[end].start
+            for values in self._run_tile(section, shelf, regions, pool):
+                exact = Region(range(done, done := done + len(values)), rows, columns)
+                yield _Chunk(values, regions[-1], exact, tile)
+
+    def _run_tile(
+        self, section: Section, shelf: Shelf, regions: Sequence[Region], pool: Pool
+    ) -> Iterator[list[Values]]:
+        """Depth first: a chunk reaches the last stage before the next starts, so memory does not grow with the clip."""
+        places = zip(section.stages, section.output_slots, itertools.pairwise(regions), strict=True)
+        running = [self._start_stage(pool, index, slot, *pair) for index, slot, pair in places]
+        incoming = regions[0].frames
+        for part in even_parts(len(incoming), ceil_div(len(incoming), section.chunk_lengths[0])):
+            waiting = [(0, [self._fetch(section, shelf, incoming[offset], regions[0], pool) for offset in part])]
+            while waiting:
+                index, frames = waiting.pop()
+                with without_autocast(self._route.device):
+                    while frames and index < len(running):
+                        length = section.chunk_lengths[index]
+                        if length < len(frames):
+                            waiting.append((index, frames[length:]))
+                            del frames[length:]
+                        frames, index = running[index](frames), index + 1
+                yield frames
+                # Whoever still refers to the list must not keep its slots from the pool.
+                frames.clear()
+
+    def _start_stage(self, pool: Pool, index: int, slot: int, incoming: Region, outgoing: Region) -> RunningStage:
+        stage = self._description.stages[index]
+        shape = (len(outgoing.rows), len(outgoing.columns), stage.out_channels)
+        take = functools.partial(pool.take, slot, shape, output_dtype(stage, self._route), stage.step.target == PIXELS)
+        return RunningStage(stage, self._route, self._packed[index], incoming, outgoing, take)
+
+    def _fetch(self, section: Section, shelf: Shelf, frame: int, held: Region, pool: Pool) -> Values:
+        inputs = self._description.stages[section.stages.start].inputs
+        values = {
+            name: pool.take(slot, (len(held.rows), len(held.columns), channels), self._route.dtype)
+            for (name, channels), slot in zip(inputs, section.input_slots, strict=True)
+        }
+        shelf.fetch(frame, values, held)
+        return values
+
+    def _piece(self, chunk: _Chunk, window: range, section: Section) -> Piece:
+        if self._parcels is None:
+            self._parcels = itertools.cycle(
+                plain_empty((PARCELS, section.parcel_elements), torch.float32, self._route.device).unbind()
+            )
+        patch, (frames, rows, columns) = self._description.pixel_patch, chunk.exact
+        height, width, channels = chunk.values[0][PIXELS].tensor.shape
+        pixels = next(self._parcels)[: len(frames) * height * width * channels]
+        for target, values in zip(pixels.view(len(frames), height, patch, width, patch, -1), chunk.values, strict=True):
+            target.copy_(values[PIXELS].tensor.view(height, width, -1, patch, patch).permute(0, 4, 1, 3, 2))
+        place = Region(frames, *(range(span.start * patch, span.stop * patch) for span in (rows, columns)))
+        return Piece(pixels.view(*map(len, place), -1), place, window, chunk.tile, section.tiles)

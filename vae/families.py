@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..errors import UnknownVAEError
-from . import wan21
+from . import wan21, wan22
 from .steps import Description, Shape
 
-_FAMILIES = (wan21,)
-SUPPORTED = "Wan 2.1 and Qwen-Image"
+_FAMILIES = (wan21, wan22)
+SUPPORTED = "Wan 2.1, Wan 2.2 and Qwen-Image"
 
 VAES_BY_LATENT_CHANNELS = {
     4: "Stable Diffusion 1.5 or SDXL",

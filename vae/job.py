@@ -1,5 +1,6 @@
 """One decode of one latent, from the checks to the last frame."""
 
+import collections
 import contextlib
 import math
 from collections.abc import Callable, Generator
@@ -8,110 +9,148 @@ from typing import Any
 import torch
 
 from ..errors import DecodeError, OutOfMemoryError
-from ..kernels.conv import MAX_FRAMES, Route
+from ..kernels.frames import bytes_of
 from ..kernels.out_of_memory import is_out_of_memory
 from ..kernels.routes import open_route
-from ..log import warn
-from .delivery import Chunk, deliver
+from ..log import decode_logger, warn
+from .budget import check_budget, size_text
+from .delivery import Delivery, deliver
 from .devices import dtype_name, wider_dtype
-from .engine import run_clip
+from .engine import Engine, Piece
 from .latent import checked_latent
-from .memory import new_result
+from .memory import CPU, free_bytes, new_buffer, new_result, release_cache_beyond
 from .model import Model
-from .plan import Plan, plan_decode
+from .plan import HOST_BYTES, planner_for
+from .reach import within
 
 Progress = Callable[[int, int], None]
 """Called with (frames done, frames in all) after each chunk. It may raise to cancel."""
 
-# torch's allocator holds more than its live tensors: it rounds blocks up, and splits and keeps freed ones.
-_ALLOCATOR_OVERHEAD, _ALLOCATOR_BYTES = 1.2, 64 * 2**20
-
-
-def device_bytes(model: Model, route: Route, plan: Plan) -> int:
-    """The memory to have free on the device: weights and working memory, but not a result collected there."""
-    return int((model.weight_bytes(route.dtype) + plan.working_bytes) * _ALLOCATOR_OVERHEAD) + _ALLOCATOR_BYTES
+# However little is free, tiling for less than this is not worth its time.
+_ALWAYS_FREE = 256 * 2**20
+_SHRINKING = 0.6
 
 
 class _NotFiniteError(Exception):
     """A chunk came out with NaN or infinity in it."""
 
 
+def _part_of(frames: torch.Tensor, first: int, piece: Piece) -> torch.Tensor:
+    """Where a piece belongs in (F, H, W, C) frames that start with frame `first`."""
+    own, rows, columns = piece.place
+    return frames[own.start - first : own.stop - first, rows.start : rows.stop, columns.start : columns.stop]
+
+
 class Job:
-    def __init__(self, model: Model, latent: Any, route: str = "auto", unit_range: bool = True) -> None:
-        """Check the latent, get the route ready and plan; no frame is decoded yet.
+    def __init__(
+        self, model: Model, latent: Any, route: str = "auto", budget: int | None = None, unit_range: bool = True
+    ) -> None:
+        """Check the latent and the budget, and get the route ready; no frame is decoded yet.
 
         Pixels are clamped to 0..1, or without `unit_range` left as the network gives them, in about -1..1.
         """
         self._model, self._route_name, self._unit_range = model, route, unit_range
         self.latent = checked_latent(latent, model.description)
-        self._max_frames = MAX_FRAMES
+        items, _, frames, height, width = self.latent.shape
+        self._latent_size = frames, height, width
+        self.shape = (items, *model.description.output_shape(self._latent_size))
+        """(B, F, H, W, C) of the whole result."""
         self._use_dtype(model.dtype)
+        check_budget(budget, self._planner, f"{model.description.family} at {self.shape[3]}x{self.shape[2]}")
+        self._budget = math.inf if budget is None else budget
+        self.plan = self._planner.unlimited
+        """Once the decode has started, the plan that it follows."""
 
     def _use_dtype(self, dtype: torch.dtype) -> None:
         self.route = open_route(self._route_name, self._model.device, dtype, self._model.description.layers)
-        self._make_plan()
-
-    def _make_plan(self) -> None:
-        _, _, frames, height, width = self.latent.shape
-        self.plan = plan_decode(self._model.description, (frames, height, width), self.route, self._max_frames)
-
-    @property
-    def shape(self) -> tuple[int, int, int, int, int]:
-        """(B, F, H, W, C) of the whole result."""
-        return (len(self.latent), *self.plan.output_shape)
+        self._planner = planner_for(self._model.description, self._latent_size, self.route)
 
     @property
     def frame_count(self) -> int:
         return math.prod(self.shape[:2])
 
     @property
-    def device_bytes(self) -> int:
-        return device_bytes(self._model, self.route, self.plan)
+    def wanted_bytes(self) -> int:
+        """The device memory to have free for the fastest plan within the budget, without a result collected there."""
+        return int(min(self._budget, self._planner.unlimited.peak_bytes))
+
+    @property
+    def least_bytes(self) -> int:
+        return self._planner.least_budget
 
     def __str__(self) -> str:
         _, _, height, width, _ = self.shape
         frames = f"{self.frame_count} frames" if self.frame_count > 1 else "1 frame"
+        tiles = max(section.tiles for section in self.plan.sections)
         return (
             f"{self._model.description.family}, {width}x{height}, {frames}, "
             f"route {self.route.name} in {dtype_name(self.route.dtype)} on {self.route.device}"
+            + (f", as {tiles} exact tiles in {size_text(self.plan.peak_bytes)}" if tiles > 1 else "")
         )
 
     def stream(
         self, output_device: torch.device, progress: Progress | None = None
     ) -> Generator[torch.Tensor, None, None]:
         """Yield (f, H, W, C) fp32 chunks that are the caller's to keep, one batch item after another."""
-        with contextlib.closing(self._borrowed_chunks(output_device, progress)) as chunks:
-            for chunk in chunks:
-                yield chunk.to(output_device, copy=self._crosses_to_host(output_device))
+        unfinished = torch.empty(0)
+
+        def finished_by(item: int, piece: Piece) -> torch.Tensor | None:
+            nonlocal unfinished
+            if piece.tiles == 1:
+                return piece.pixels.to(output_device, copy=True)
+            if len(unfinished) < len(piece.window):
+                unfinished = new_buffer((len(piece.window), *self.shape[2:]), torch.float32)
+            _part_of(unfinished, piece.window.start, piece).copy_(piece.pixels)
+            if piece.tile < piece.tiles - 1:
+                return None
+            return unfinished[within(piece.place.frames, piece.window)].to(output_device, copy=True)
+
+        yield from self._run(finished_by, output_device, progress, streaming=True)
 
     def collect(
         self, output_device: torch.device, dtype: torch.dtype = torch.float32, progress: Progress | None = None
     ) -> torch.Tensor:
         """The whole result, (B, F, H, W, C)."""
         result = new_result(self.shape, dtype, output_device)
-        frames, done = result.flatten(0, 1), 0
-        with contextlib.closing(self._borrowed_chunks(output_device, progress)) as chunks:
-            for chunk in chunks:
-                frames[done : done + len(chunk)] = chunk
-                done += len(chunk)
+
+        def place(item: int, piece: Piece) -> None:
+            _part_of(result[item], 0, piece).copy_(piece.pixels)
+
+        # The system counts host memory as free until it is written.
+        unwritten = result.numel() * bytes_of(dtype) if output_device.type == "cpu" else 0
+        collections.deque(self._run(place, output_device, progress, unwritten=unwritten), maxlen=0)
         return result
 
-    def _crosses_to_host(self, output_device: torch.device) -> bool:
-        return output_device.type == "cpu" and self.route.device.type == "cuda"
-
-    def _borrowed_chunks(
-        self, output_device: torch.device, progress: Progress | None
+    def _run(
+        self,
+        take: Callable[[int, Piece], torch.Tensor | None],
+        output_device: torch.device,
+        progress: Progress | None,
+        streaming: bool = False,
+        unwritten: int = 0,
     ) -> Generator[torch.Tensor, None, None]:
-        done = 0
+        """Give every piece to `take`, and yield what that returns. After a failure, go on from the last whole frame."""
+        whole = shown = 0
+        to_host = output_device.type == "cpu"
         while True:
+            spare = self._make_plan(streaming, unwritten)
             try:
-                with contextlib.closing(self._chunks_from(done, self._crosses_to_host(output_device))) as chunks:
-                    for chunk in chunks:
-                        if len(chunk):
-                            yield chunk
-                        done += len(chunk)
+                with (
+                    contextlib.closing(self._queued(whole, spare)) as queued,
+                    contextlib.closing(deliver(queued, self.route.device, to_host)) as deliveries,
+                ):
+                    for delivery in deliveries:
+                        if delivery:
+                            if not math.isfinite(delivery.total):
+                                raise _NotFiniteError
+                            frames = take(delivery.item, delivery.piece)
+                            earlier = delivery.item * self.shape[1]
+                            whole = earlier + delivery.piece.whole_frames
+                            shown = max(shown, earlier + delivery.piece.progress)
+                            if frames is not None:
+                                yield frames
                         if progress:
-                            progress(done, self.frame_count)
+                            progress(shown, self.frame_count)
                 return
             except _NotFiniteError:
                 recover = self._widen
@@ -119,43 +158,45 @@ class Job:
                 if not is_out_of_memory(error):
                     raise
                 recover = self._shrink
+            finally:
+                delivery = None  # It holds the parcels.
             # Outside the handlers, so that no traceback keeps the failed attempt's tensors alive.
             recover()
 
-    def _chunks_from(self, first_frame: int, to_host: bool) -> Generator[torch.Tensor, None, None]:
-        """Finished chunks from `first_frame` on. Its batch item restarts, since later frames need its history.
+    def _make_plan(self, streaming: bool, unwritten: int) -> float:
+        """Returns how much of the budget is left over."""
+        device, free_on_host = self.route.device, free_bytes(CPU) - unwritten
+        free = free_on_host if device.type == "cpu" else free_bytes(device)
+        limit = min(self._budget, max(free + self._model.resident_bytes(), _ALWAYS_FREE))
+        self.plan = self._planner.plan(limit, streaming, min(HOST_BYTES, free_on_host / 2))
+        decode_logger.info("[Tacit] Decoding %s.", self)
+        return limit - self.plan.peak_bytes
 
-        Chunks before that frame come out empty, so that the caller can cancel meanwhile.
-        """
-        first_item, to_skip = divmod(first_frame, self.shape[1])
-        with (
-            contextlib.closing(self._queued_chunks(first_item)) as queued,
-            contextlib.closing(deliver(queued, self.route.device, to_host)) as finished,
-        ):
-            for pixels, total in finished:
-                if not math.isfinite(total):
-                    raise _NotFiniteError
-                yield pixels[to_skip:]
-                to_skip = max(0, to_skip - len(pixels))
+    def _queued(self, first_frame: int, spare: float) -> Generator[Delivery | None, None, None]:
+        release_cache_beyond(spare, self.route.device)
+        engine = Engine(self._model.description, self._model.packed_for(self.route), self.route, self.plan, spare)
+        first_item, start = divmod(first_frame, self.shape[1])
+        for item in range(first_item, len(self.latent)):
+            for piece in engine.run(self.latent[item], range(start if item == first_item else 0, self.shape[1])):
+                yield piece and self._finished(item, piece)
 
-    def _queued_chunks(self, first_item: int) -> Generator[Chunk, None, None]:
-        packed = self._model.packed_for(self.route)
-        for item in self.latent[first_item:]:
-            for pixels in run_clip(self._model.description.stages, packed, self.route, self.plan, item):
-                total = pixels.sum()
-                yield Chunk(pixels.add_(1).mul_(0.5).clamp_(0, 1) if self._unit_range else pixels, total)
+    def _finished(self, item: int, piece: Piece) -> Delivery:
+        total = piece.pixels.sum()
+        if self._unit_range:
+            piece.pixels.add_(1).mul_(0.5).clamp_(0, 1)
+        return Delivery(item, piece, total)
 
     def _shrink(self) -> None:
-        if max(self.plan.chunk_lengths) == 1:
+        if self.plan.peak_bytes <= self.least_bytes:
             raise OutOfMemoryError(
-                f"Out of memory on {self.route.device}: this decode needs {self.device_bytes / 2**30:.1f} GiB there. "
+                f"Out of memory on {self.route.device}: this decode needs {size_text(self.least_bytes)} there. "
                 "Close other programs that use that memory, or decode at a lower resolution."
             )
+        self._budget = max(self.least_bytes, _SHRINKING * self.plan.peak_bytes)
         warn(
-            f"Out of memory on {self.route.device}, so the decode is redone one frame at a time. Pixels stay the same."
+            f"Out of memory on {self.route.device}, so the decode goes on in {size_text(self._budget)}. "
+            "Pixels stay the same."
         )
-        self._max_frames = 1
-        self._make_plan()
 
     def _widen(self) -> None:
         narrow = self.route.dtype
@@ -170,3 +211,8 @@ class Job:
             )
         warn(f"The decoder overflowed {dtype_name(narrow)}, so the decode is redone in {dtype_name(wider)}.")
         self._use_dtype(wider)
+        if self._budget < self._planner.unlimited.peak_bytes and self._budget < self.least_bytes:
+            raise OutOfMemoryError(
+                f"The decoder overflowed {dtype_name(narrow)}, and in {dtype_name(wider)} it needs "
+                f"{size_text(self.least_bytes)}. Raise the VRAM budget to that, or free that much."
+            )

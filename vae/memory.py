@@ -1,4 +1,4 @@
-"""Refusing a result that memory cannot hold."""
+"""How much memory is free, and allocations that are refused where it cannot hold them."""
 
 import contextlib
 import math
@@ -9,26 +9,69 @@ import torch
 from ..errors import OutOfMemoryError
 from ..kernels.frames import bytes_of
 
+CPU = torch.device("cpu")
+
+# For kernels that are still to load, and for the desktop.
+_LEFT_TO_THE_DRIVER = 256 * 2**20
 _MEMINFO, _CGROUP = Path("/proc/meminfo"), Path("/sys/fs/cgroup")
 # For cgroup v2 and v1: the file with a container's limit, and the statistic that counts what it cannot reclaim.
 _CONTAINER_LIMITS = (("memory.max", "anon"), ("memory/memory.limit_in_bytes", "total_rss"))
 
 
 class ResultTooLargeError(OutOfMemoryError):
-    """Frames that do not fit where they are to be collected, whichever decoder makes them."""
+    """Frames that do not fit where they are to be kept, whatever the budget."""
+
+
+def plain_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """It can be written whether or not inference mode is on, which may change between the chunks of a stream."""
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=dtype, device=device)
+
+
+def _fillable(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor | None:
+    """Linux grants more than it has, and kills the process later."""
+    if device.type != "cpu" or math.prod(shape) * bytes_of(dtype) <= free_bytes(device):
+        with contextlib.suppress(RuntimeError):
+            return plain_empty(shape, dtype, device)
+    return None
 
 
 def new_result(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """An empty tensor that can really be filled. Linux grants more than it has, and kills the process later."""
-    size = math.prod(shape) * bytes_of(dtype)
-    if device.type != "cpu" or size <= _free_host_bytes():
-        with contextlib.suppress(RuntimeError):
-            return torch.empty(shape, dtype=dtype, device=device)
-    raise ResultTooLargeError(
-        f"The decoded frames need {size / 2**30:.1f} GiB {'of RAM' if device.type == 'cpu' else f'on {device}'}, "
-        "and that much is not free. Stream them to a file instead, with the node VAE Decode to Video File, "
-        "`tacit decode` or Decoder.stream."
-    )
+    if (result := _fillable(shape, dtype, device)) is None:
+        raise ResultTooLargeError(
+            f"The decoded frames need {math.prod(shape) * bytes_of(dtype) / 2**30:.1f} GiB "
+            f"{'of RAM' if device.type == 'cpu' else f'on {device}'}, and that much is not free. Stream them to a "
+            "file instead, with the node VAE Decode to Video File, `tacit decode` or Decoder.stream."
+        )
+    return result
+
+
+def new_buffer(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Host memory in which tiles wait."""
+    if (buffer := _fillable(shape, dtype, CPU)) is None:
+        raise ResultTooLargeError(
+            f"Decoding in tiles needs another {math.prod(shape) * bytes_of(dtype) / 2**30:.1f} GiB of RAM, and that "
+            "much is not free. Close other programs, or raise the VRAM budget."
+        )
+    return buffer
+
+
+def free_bytes(device: torch.device) -> float:
+    """What torch could still allocate there. It is infinite where nothing tells."""
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        allocated = torch.cuda.memory_allocated(device)
+        fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(device)
+        return min(free + torch.cuda.memory_reserved(device) - _LEFT_TO_THE_DRIVER, fraction * total) - allocated
+    if device.type == "mps" and hasattr(torch.mps, "recommended_max_memory"):
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    return _free_host_bytes() if device.type == "cpu" else math.inf
+
+
+def release_cache_beyond(spare: float, device: torch.device) -> None:
+    """Blocks that torch keeps for reuse fill the card as much as those in use."""
+    if device.type == "cuda" and torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) > spare:
+        torch.cuda.empty_cache()
 
 
 def _free_host_bytes() -> float:

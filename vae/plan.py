@@ -1,85 +1,175 @@
-"""How many frames each stage takes at once, and the memory that this needs. Pure arithmetic."""
+"""The fastest way to decode within a budget. Pure arithmetic.
 
+A plan cuts the decoder into sections. Each has its own grid of tiles, and leaves its frames in host memory for the
+next. Where that would take too much of it, the clip goes through all the sections a window of frames at a time.
+"""
+
+import bisect
+import functools
+import itertools
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 
-from ..kernels.conv import MAX_FRAMES, Route
-from ..kernels.frames import RUN, bytes_of, ceil_div, round_up
-from .delivery import CHUNKS_AHEAD
-from .steps import LATENT, Description
+from ..kernels.conv import Route
+from ..kernels.frames import bytes_of, ceil_div, round_up
+from .pool import ALIGNMENT
+from .reach import needed_frames
+from .section import Section, Sections
+from .steps import Attention, Description, Stage
 
-# Small frames go several at a time, until a launch fills a large card. Large ones go singly, to save memory.
-_ELEMENTS_THAT_FILL_A_CARD = 18_000_000
-_FLOAT_BYTES = 4
+HOST_BYTES = 3 * 2**30
+"""The most that should wait in host memory."""
+
+# The first fills a large card. More would cost memory and gain nothing.
+_CHUNK_ELEMENTS = (18_000_000, 9_000_000, 4_500_000, 1)
+_MOST_TILES_TO_A_SIDE = 16
+# Shorter windows would spend nearly all their time on the frames before them.
+_SHORTEST_WINDOW = 32
+# A byte's way to the host and back, in the multiply-adds that a card does meanwhile.
+_BYTE_COST = 40_000
+# While a layer is packed, the device also holds it as it was stored, converted and folded.
+_PACKING_BYTES_TO_A_WEIGHT = 12
+# torch's CUDA allocator takes memory for small tensors in blocks of 2 and 20 MiB.
+_CUDA_RESERVE = 32 * 2**20
 
 
 @dataclass(frozen=True)
 class Plan:
-    clip_lengths: tuple[int, ...]
-    """Frames that enter each stage over the whole clip."""
-    chunk_lengths: tuple[int, ...]
-    """The most frames that enter each stage at once."""
-    output_shape: tuple[int, int, int, int]
-    """(F, H, W, C) of one batch item."""
-    working_bytes: int
-    """Peak of live tensors on the device, without the weights or the collected result."""
+    sections: tuple[Section, ...]
+    window: int
+    """Frames of the result that are made together."""
+    peak_bytes: int
+    """On the device, with the weights, and without a result that is collected there."""
+    host_bytes: int
+    """Frames that wait on the host, without the result."""
+    cost: float
+    """The time, in multiply-adds."""
 
 
-def even_chunk(frames: int, limit: int) -> int:
-    """The length of the next chunk, such that none exceeds `limit` and the last is no runt."""
-    return ceil_div(frames, ceil_div(frames, limit))
+def weight_bytes(description: Description, route: Route) -> int:
+    return sum(round_up(part, ALIGNMENT) for layer in description.layers for part in route.packed_bytes(layer))
 
 
-def plan_decode(
-    description: Description, latent_size: tuple[int, int, int], route: Route, max_frames: int = MAX_FRAMES
-) -> Plan:
-    """Plan for one batch item whose latent is (T, h, w), with at most `max_frames` in a launch."""
-    clip_length, height, width = latent_size
-    channels = description.latent_channels
+def _cuts(stages: Sequence[Stage]) -> Iterator[int]:
+    """Where a section may start: once attention has seen whole frames, and just before the frames grow."""
+    grows = [stage.scale * stage.frame_split > 1 for stage in stages]
+    for index in range(2, len(stages)):
+        if isinstance(stages[index - 2].step, Attention) or (grows[index] and not grows[index - 1]):
+            yield index
 
-    def frame_bytes(dtype: torch.dtype = route.dtype) -> int:
-        return height * width * round_up(channels, RUN) * bytes_of(dtype)
 
-    value_bytes = {LATENT: frame_bytes()}
-    value_channels = {LATENT: channels}
-    clip_lengths, chunk_lengths = [], []
-    arriving = min(clip_length, max_frames)
-    history_bytes = waiting_bytes = busiest_bytes = 0
+class Planner:
+    def __init__(self, description: Description, latent_size: tuple[int, int, int], route: Route) -> None:
+        """For one batch item, whose latent is (T, h, w)."""
+        self._stages, self._dtype = description.stages, route.dtype
+        self._sections = Sections(description, latent_size, route)
+        self._section = functools.cache(self._sections.section)
+        self._search = functools.lru_cache(maxsize=8)(self._fastest_plan)
+        self._frames, *frame_shape = description.output_shape(latent_size)
+        self._frame_bytes = math.prod(frame_shape) * bytes_of(torch.float32)
+        self._fixed_bytes = weight_bytes(description, route) + _CUDA_RESERVE * (route.device.type == "cuda")
+        self._packing_bytes = _PACKING_BYTES_TO_A_WEIGHT * max(layer.weight_count for layer in description.layers)
 
-    for stage in description.stages:
-        step, layer = stage.step, stage.layer
-        if layer:
-            # Taps before the clip's start are skipped, so a still image needs less.
-            scratch = route.scratch_bytes(replace(layer, time_taps=min(layer.time_taps, clip_length)), height, width)
-            height, width, channels = layer.output_shape(height, width)
-            # A layer that widens or narrows the frames should not set the chunk for those after it.
-            elements = height * width * min(layer.in_channels, channels)
-        else:
-            channels = value_channels[step.source] // 3
-            scratch, elements = frame_bytes(torch.float32), height * width * channels
-        chunk = min(arriving, max_frames, ceil_div(_ELEMENTS_THAT_FILL_A_CARD, elements))
-        clip_lengths.append(clip_length)
-        chunk_lengths.append(chunk)
+    @functools.cached_property
+    def unlimited(self) -> Plan:
+        return self.plan_of([self._largest(range(len(self._stages)))])
 
-        incoming = sum(value_bytes.values())
-        history_bytes += min(stage.reach_in_time, clip_length - 1) * value_bytes[step.source]
-        waiting_bytes += (arriving - chunk) * incoming
+    @functools.cached_property
+    def least_budget(self) -> int:
+        return min(self._peak_bytes([self._smallest(stages) for stages in parts]) for _, parts in self._partitions)
 
-        targets = [step.target] * stage.keeps_target + ([stage.norm.target] if stage.norm else [])
-        size = height * width * channels * _FLOAT_BYTES if layer and layer.float_output else frame_bytes()
-        value_bytes = {name: value_bytes[name] for name in stage.carried} | dict.fromkeys(targets, size)
-        value_channels |= dict.fromkeys(targets, channels)
-        clip_length = stage.frames_after(clip_length)
-        arriving = min(clip_length, chunk * (layer.frame_split if layer else 1))
-        busiest_bytes = max(busiest_bytes, waiting_bytes + chunk * incoming + arriving * len(targets) * size + scratch)
+    def plan(self, budget: float, streaming: bool = False, host_bytes: float = HOST_BYTES) -> Plan:
+        """The fastest plan within `budget`, or within `least_budget` if that is more.
 
-    frames_in_delivery = min(clip_length, (CHUNKS_AHEAD + 2) * arriving)
-    delivery_bytes = math.prod((frames_in_delivery, height, width, channels, _FLOAT_BYTES))
-    return Plan(
-        tuple(clip_lengths),
-        tuple(chunk_lengths),
-        (clip_length, height, width, channels),
-        history_bytes + busiest_bytes + delivery_bytes,
-    )
+        When `streaming`, finished tiles wait on the host too, until their frames are whole.
+        """
+        if self.unlimited.peak_bytes <= budget:
+            return self.unlimited
+        return self._search(max(budget, self.least_budget) - self._fixed_bytes, streaming, host_bytes)
+
+    def _fastest_plan(self, room: float, streaming: bool, host_bytes: float) -> Plan:
+        fastest = functools.cache(lambda stages: self._fastest_section(stages, room))
+        best, best_rank = self.unlimited, (True, math.inf)
+        for untiled_cost, parts in self._partitions:
+            if best_rank <= (False, untiled_cost):
+                break
+            if all(self._smallest(stages).working_bytes <= room for stages in parts):
+                plan = self.plan_of([fastest(stages) for stages in parts], streaming, host_bytes)
+                if (rank := (plan.host_bytes > host_bytes, plan.cost)) < best_rank:
+                    best, best_rank = plan, rank
+        return best
+
+    def plan_of(self, sections: Sequence[Section], streaming: bool = False, host_bytes: float = HOST_BYTES) -> Plan:
+        """With as few windows as `host_bytes` allows."""
+
+        def waiting(window: int) -> int:
+            needed = needed_frames(self._stages, range(self._frames - window, self._frames))
+            unfinished = window * self._frame_bytes if streaming and sections[-1].tiles > 1 else 0
+            return unfinished + self._shelved_bytes(sections, needed)
+
+        lengths = range(min(_SHORTEST_WINDOW, self._frames), self._frames + 1)
+        longest = lengths[max(0, bisect.bisect_right(lengths, host_bytes, key=waiting) - 1)]
+        window = ceil_div(self._frames, ceil_div(self._frames, longest))
+        return Plan(tuple(sections), window, self._peak_bytes(sections), waiting(window), self._cost(sections, window))
+
+    @functools.cached_property
+    def _partitions(self) -> list[tuple[float, list[range]]]:
+        """Every way to cut the stages, with the time that it takes before any tiling. The quickest comes first."""
+        cuts, partitions = list(_cuts(self._stages)), []
+        for chosen in (chosen for count in range(len(cuts) + 1) for chosen in itertools.combinations(cuts, count)):
+            parts = list(itertools.starmap(range, itertools.pairwise((0, *chosen, len(self._stages)))))
+            partitions.append((self._cost([self._largest(stages) for stages in parts], self._frames), parts))
+        return sorted(partitions, key=lambda partition: partition[0])
+
+    def _finest_grid(self, stages: range) -> tuple[int, int]:
+        height, width = self._sections.sizes[stages.start]
+        return min(height, _MOST_TILES_TO_A_SIDE), min(width, _MOST_TILES_TO_A_SIDE)
+
+    def _smallest(self, stages: range) -> Section:
+        return self._section(stages, self._finest_grid(stages), _CHUNK_ELEMENTS[-1])
+
+    def _largest(self, stages: range) -> Section:
+        return self._section(stages, (1, 1), _CHUNK_ELEMENTS[0])
+
+    def _fastest_section(self, stages: range, room: float) -> Section:
+        if self._largest(stages).working_bytes <= room:
+            return self._largest(stages)
+        lengths = self._sections.lengths[stages.start : stages.stop]
+        fitting = [self._smallest(stages), *(s for size in _CHUNK_ELEMENTS for s in self._coarsest(stages, size, room))]
+        return min(fitting, key=lambda section: sum(map(math.prod, zip(section.frame_costs, lengths, strict=True))))
+
+    def _coarsest(self, stages: range, chunk_elements: int, room: float) -> Iterator[Section]:
+        """For each number of rows, the grids that fit with fewer columns than any before."""
+        most_rows, columns = self._finest_grid(stages)
+        for rows in range(1, most_rows + 1):
+            while columns and (section := self._section(stages, (rows, columns), chunk_elements)).working_bytes <= room:
+                yield section
+                columns -= 1
+
+    def _peak_bytes(self, sections: Sequence[Section]) -> int:
+        return self._fixed_bytes + max(self._packing_bytes, *(section.working_bytes for section in sections))
+
+    def _shelved_bytes(self, sections: Sequence[Section], needed: Sequence[range]) -> int:
+        return bytes_of(self._dtype) * sum(
+            len(needed[cut]) * math.prod(self._sections.sizes[cut]) * channels
+            for cut in (section.stages.start for section in sections[1:])
+            for _, channels in self._stages[cut].inputs
+        )
+
+    def _cost(self, sections: Sequence[Section], window: int) -> float:
+        def cost_of(frames: range) -> float:
+            needed = needed_frames(self._stages, frames)
+            costs = (cost for section in sections for cost in section.frame_costs)
+            work = sum(cost * len(inputs) for cost, inputs in zip(costs, needed, strict=False))
+            return work + _BYTE_COST * self._shelved_bytes(sections, needed)
+
+        later_windows = ceil_div(self._frames, window) - 1
+        return cost_of(range(window)) + later_windows * cost_of(range(self._frames - window, self._frames))
+
+
+@functools.lru_cache(maxsize=8)
+def planner_for(description: Description, latent_size: tuple[int, int, int], route: Route) -> Planner:
+    return Planner(description, latent_size, route)

@@ -5,7 +5,8 @@ finds the latent in LATENT; the last writes PIXELS, in about -1..1.
 """
 
 import functools
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -40,6 +41,7 @@ class Conv:
     target: str
     residual: str | None = None
     upsample: bool = False
+    """Enlarge 2x first. The residual is still small then, and is enlarged by repeating its channels."""
     frame_split: int = 1
     skips_first_frame: bool = False
     """The clip's first frame passes through unchanged, and later frames do not see it."""
@@ -62,9 +64,13 @@ class Stage:
 
     step: Conv | Attention
     norm: Norm | None
+    inputs: tuple[tuple[str, int], ...]
+    """Every value that is alive before the stage, with its channels."""
     carried: frozenset[str]
-    """Values from earlier stages that later ones still read."""
+    """Those of them that later stages still read."""
     keeps_target: bool
+    overwrites_residual: bool
+    """Nothing else reads the residual, so the first output takes its place."""
 
     @functools.cached_property
     def layer(self) -> ConvLayer | None:
@@ -85,25 +91,61 @@ class Stage:
             float_output=step.target == PIXELS,
         )
 
-    @property
+    @functools.cached_property
+    def outputs(self) -> tuple[str, ...]:
+        return (self.step.target,) * self.keeps_target + ((self.norm.target,) if self.norm else ())
+
+    @functools.cached_property
+    def out_channels(self) -> int:
+        return self.layer.out_channels if self.layer else dict(self.inputs)[self.step.source] // 3
+
+    @functools.cached_property
+    def scale(self) -> int:
+        return self.layer.scale if self.layer else 1
+
+    @functools.cached_property
+    def frame_split(self) -> int:
+        return self.layer.frame_split if self.layer else 1
+
+    @functools.cached_property
+    def skipped_frames(self) -> int:
+        return int(isinstance(self.step, Conv) and self.step.skips_first_frame)
+
+    @functools.cached_property
+    def crops(self) -> bool:
+        """Whether its output may cover less than its input: no other value has to stay aligned with it."""
+        step = self.step
+        if not isinstance(step, Conv) or self.carried or step.skips_first_frame:
+            return False
+        return step.upsample or not step.residual
+
+    @functools.cached_property
+    def reach_in_space(self) -> int | None:
+        """How many pixels to each side the stage reads, at its output's scale. None for the whole frame."""
+        return self.layer.space_taps // 2 if self.layer else None
+
+    @functools.cached_property
     def reach_in_time(self) -> int:
         """How many earlier frames the stage reads."""
         return self.layer.time_taps - 1 if self.layer else 0
 
     def frames_after(self, frames: int) -> int:
         """How many frames a clip has after this stage, given how many it had before."""
-        if not isinstance(self.step, Conv):
-            return frames
-        skipped = int(self.step.skips_first_frame)
-        return skipped + (frames - skipped) * self.step.frame_split
+        skipped = min(frames, self.skipped_frames)
+        return skipped + (frames - skipped) * self.frame_split
+
+    def origin_of(self, frame: int) -> int:
+        """The input frame from which an output frame comes."""
+        skipped = min(frame, self.skipped_frames)
+        return skipped + (frame - skipped) // self.frame_split
 
     def read_weights(self, weights: Mapping[str, torch.Tensor], device: torch.device) -> ConvWeights:
-        """A convolution's weights in fp32, as a route's `pack` takes them."""
+        """A convolution's weights as a route's `pack` takes them."""
         assert isinstance(self.step, Conv)
-        weight, bias = (weights[f"{self.step.name}.{part}"].to(device).float() for part in ("weight", "bias"))
-        gain = weights[self.norm.key].to(device).float().flatten() if self.norm else bias.new_empty(0)
+        weight, bias = (weights[f"{self.step.name}.{part}"].to(device) for part in ("weight", "bias"))
+        gain = weights[self.norm.key].to(device).float().flatten() if self.norm else torch.empty(0, device=device)
         # Routes divide by a pixel's length, which is its RMS times sqrt(channels).
-        return ConvWeights(weight if weight.ndim == 5 else weight.unsqueeze(2), bias, gain * len(gain) ** 0.5)
+        return ConvWeights(weight if weight.ndim == 5 else weight.unsqueeze(2), bias.float(), gain * len(gain) ** 0.5)
 
 
 @dataclass(frozen=True)
@@ -113,6 +155,8 @@ class Description:
     family: str
     latent_channels: int
     steps: tuple[Step, ...]
+    pixel_patch: int = 1
+    """Each pixel of PIXELS holds a square of this side, as (channel, column, row)."""
 
     @functools.cached_property
     def weight_shapes(self) -> dict[str, Shape]:
@@ -126,21 +170,50 @@ class Description:
 
     @functools.cached_property
     def stages(self) -> tuple[Stage, ...]:
-        stages: list[Stage] = []
-        needed = {PIXELS}
-        for step, norm in reversed(_with_norms_attached(self.steps)):
-            if norm:
-                needed.discard(norm.target)
-            stages.append(Stage(step, norm, frozenset(needed - {step.target}), keeps_target=step.target in needed))
-            needed.discard(step.target)
-            needed.add(step.source)
-            if isinstance(step, Conv) and step.residual:
-                needed.add(step.residual)
-        return tuple(reversed(stages))
+        pairs = _with_norms_attached(self.steps)
+        stages, channels = [], {LATENT: self.latent_channels}
+        shared: set[str] = set()  # Values that a history or another frame may hold too.
+        for (step, norm), read_later in zip(pairs, _read_after_each(pairs), strict=True):
+            written = {step.target, *([norm.target] if norm else [])}
+            carried = frozenset(read_later - written)
+            keeps_target = step.target in read_later and not (norm and norm.target == step.target)
+            residual = step.residual if isinstance(step, Conv) and not step.upsample and step.frame_split == 1 else None
+            in_place = residual is not None and residual not in {step.source, *carried, *shared}
+            stage = Stage(step, norm, tuple(channels.items()), carried, keeps_target, in_place)
+            if carried and stage.scale > 1:
+                raise ValueError(f"{sorted(carried)} cannot be carried past an upsampling")
+            stages.append(stage)
+
+            shared |= carried if stage.frame_split > 1 else {step.source} if stage.reach_in_time else set()
+            shared = shared & carried | (written if stage.skipped_frames else set())
+            kept = {name: count for name, count in channels.items() if name in carried}
+            channels = kept | dict.fromkeys(stage.outputs, stage.out_channels)
+        return tuple(stages)
 
     @functools.cached_property
     def layers(self) -> tuple[ConvLayer, ...]:
         return tuple(stage.layer for stage in self.stages if stage.layer)
+
+    @functools.cached_property
+    def scale(self) -> int:
+        """Pixels of the picture to one of the latent, along a side."""
+        return math.prod(stage.scale for stage in self.stages) * self.pixel_patch
+
+    def output_shape(self, latent_size: tuple[int, int, int]) -> tuple[int, int, int, int]:
+        """(F, H, W, C) for a latent of (T, h, w)."""
+        frames, height, width = latent_size
+        for stage in self.stages:
+            frames = stage.frames_after(frames)
+        return frames, height * self.scale, width * self.scale, self.stages[-1].out_channels // self.pixel_patch**2
+
+
+def _read_after_each(pairs: Sequence[tuple[Conv | Attention, Norm | None]]) -> list[set[str]]:
+    read, after_each = {PIXELS}, []
+    for step, norm in reversed(pairs):
+        after_each.append(read)
+        residuals = {step.residual} if isinstance(step, Conv) and step.residual else set()
+        read = read - {step.target, norm.target if norm else ""} | {step.source} | residuals
+    return after_each[::-1]
 
 
 def _with_norms_attached(steps: Iterable[Step]) -> list[tuple[Conv | Attention, Norm | None]]:

@@ -16,6 +16,10 @@
 
 #include "numerics.cuh"
 
+struct Idle {
+  DEVICE void operator()(int, int) const {}
+};
+
 // Copies that wait in registers while a warp multiplies.
 template <int COUNT, void PUT(int slot, const StoredRun&)>
 struct HeldCopies {
@@ -33,6 +37,7 @@ struct HeldCopies {
     if (!as_zeros) held[i] = load_run(source);
   }
 
+  template <int PENDING = 0>
   DEVICE void finish() {
 #pragma unroll
     for (int i = 0; i < COUNT; i++)

@@ -25,7 +25,8 @@ struct Copies {
   DEVICE void start(int, int slot, const StoredRun* source, bool as_zeros) {
     copy_async(shared + slot, source, as_zeros);
   }
-  DEVICE void finish() { wait_for_async_copies(); }
+  template <int PENDING = 0>
+  DEVICE void finish() { wait_for_async_copies<PENDING>(); }
 };
 
 DEVICE void mma(float* sums, uint4 a, u32 b_first, u32 b_second) { mma_16x8x16(sums, a, b_first, b_second); }
@@ -33,8 +34,9 @@ DEVICE void mma(float* sums, uint4 a, u32 b_first, u32 b_second) { mma_16x8x16(s
 #endif
 
 // One mma covers 16 rows by 8 columns, two runs deep.
-template <class S>
-DEVICE void multiply(float (&sums)[S::ROWS][S::COLUMNS / 2], int first_row, int first_column) {
+template <class S, class Meanwhile = Idle>
+DEVICE void multiply(float (&sums)[S::ROWS][S::COLUMNS / 2], int first_row, int first_column, Meanwhile meanwhile = {}) {
+  constexpr int GROUPS = S::COLUMNS / 16, PARTS = S::RUNS / 2 * S::SHIFTS * GROUPS;
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int run = 0; run < S::RUNS; run += 2) {
@@ -54,6 +56,7 @@ DEVICE void multiply(float (&sums)[S::ROWS][S::COLUMNS / 2], int first_row, int 
         for (int row = 0; row < S::ROWS; row++) mma(sums[row] + column / 2, a[row + tap], b.x, b.y);
 #pragma unroll
         for (int row = 0; row < S::ROWS; row++) mma(sums[row] + column / 2 + 4, a[row + tap], b.z, b.w);
+        meanwhile((run / 2 * S::SHIFTS + tap) * GROUPS + column / 16, PARTS);
       }
     }
   }

@@ -42,4 +42,8 @@ DEVICE void copy_async(uint4* destination, const void* source, bool as_zeros) {
                : "memory");
 }
 
-DEVICE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// Ends a group of copies, and waits for all groups but the last PENDING.
+template <int PENDING>
+DEVICE void wait_for_async_copies() {
+  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}

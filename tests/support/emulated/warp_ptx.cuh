@@ -29,14 +29,22 @@ inline void mma_16x8x16(float* sums, uint4 a, u32 b_first, u32 b_second) {
 }
 
 // A copy spoils its destination at once and fills it as late as it may, so that both kinds of missing wait show.
-static std::vector<std::pair<uint4*, uint4>> pending_copies[256];
+struct PendingCopy {
+  uint4 *destination, bits;
+  int age;
+};
+static std::vector<PendingCopy> pending_copies[256];
 
 inline void copy_async(uint4* destination, const void* source, bool as_zeros) {
-  pending_copies[threadIdx.x].push_back({destination, as_zeros ? uint4{} : *static_cast<const uint4*>(source)});
+  pending_copies[threadIdx.x].push_back({destination, as_zeros ? uint4{} : *static_cast<const uint4*>(source), 0});
   *destination = {~0u, ~0u, ~0u, ~0u};
 }
 
-inline void wait_for_async_copies() {
-  for (const auto& [destination, bits] : pending_copies[threadIdx.x]) *destination = bits;
-  pending_copies[threadIdx.x].clear();
+template <int PENDING>
+void wait_for_async_copies() {
+  std::vector<PendingCopy> left;
+  for (const auto& [destination, bits, age] : pending_copies[threadIdx.x])
+    if (age < PENDING) left.push_back({destination, bits, age + 1});
+    else *destination = bits;
+  pending_copies[threadIdx.x] = left;
 }

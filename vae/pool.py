@@ -1,0 +1,66 @@
+"""Frames in one block of memory that is laid out ahead, so that the peak is the planned one on any allocator."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+
+from ..kernels.frames import RUN, bytes_of, round_up
+from .memory import plain_empty
+
+ALIGNMENT = 512
+
+FrameShape = tuple[int, int, int]
+
+
+def _stored_shape(shape: FrameShape, dense: bool) -> FrameShape:
+    return shape if dense else (*shape[:2], round_up(shape[2], RUN))
+
+
+def slot_size(shape: FrameShape, dtype: torch.dtype, dense: bool = False) -> int:
+    """Frames are in the kernels' layout unless they are `dense`."""
+    return round_up(math.prod(_stored_shape(shape, dense)) * bytes_of(dtype), ALIGNMENT)
+
+
+class _Slot:
+    def __init__(self, memory: torch.Tensor) -> None:
+        self._memory = memory
+        self._views: dict[tuple[FrameShape, torch.dtype, bool], torch.Tensor] = {}
+
+    def view(self, shape: FrameShape, dtype: torch.dtype, dense: bool) -> torch.Tensor:
+        if (key := (shape, dtype, dense)) not in self._views:
+            stored = _stored_shape(shape, dense)
+            self._views[key] = self._memory.view(dtype)[: math.prod(stored)].view(stored)[..., : shape[2]]
+        return self._views[key]
+
+
+class Frame:
+    """Keeps its slot for as long as someone keeps it. The tensor alone does not."""
+
+    __slots__ = ("_free_slots", "_slot", "tensor")
+
+    def __init__(self, tensor: torch.Tensor, slot: _Slot, free_slots: list[_Slot]) -> None:
+        self.tensor, self._slot, self._free_slots = tensor, slot, free_slots
+
+    def __del__(self) -> None:
+        # Work is queued on one stream, so whatever still reads the slot runs before whatever writes it next.
+        self._free_slots.append(self._slot)
+
+
+class Pool:
+    def __init__(self, slot_counts: Mapping[int, int], device: torch.device) -> None:
+        """`slot_counts` says how many slots there are of each size in bytes."""
+        self._device = device
+        sizes = [size for size, count in slot_counts.items() for _ in range(count)]
+        self._free: dict[int, list[_Slot]] = {size: [] for size in slot_counts}
+        for memory in plain_empty((sum(sizes),), torch.uint8, device).split(sizes):
+            self._free[len(memory)].append(_Slot(memory))
+
+    def take(self, size: int, shape: FrameShape, dtype: torch.dtype, dense: bool = False) -> Frame:
+        free = self._free[size]
+        slot = free.pop() if free else self._beyond_plan(size)
+        return Frame(slot.view(shape, dtype, dense), slot, free)
+
+    def _beyond_plan(self, size: int) -> _Slot:
+        """A debugger or a profiler may keep frames alive for longer than the engine does."""
+        return _Slot(plain_empty((size,), torch.uint8, self._device))

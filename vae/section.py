@@ -1,0 +1,160 @@
+"""A run of stages in one grid of tiles: the memory that it takes and about how long. Pure arithmetic."""
+
+import collections
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..kernels.attention import attention_scratch_bytes
+from ..kernels.conv import MAX_FRAMES, Route
+from ..kernels.frames import bytes_of, ceil_div
+from .pool import slot_size
+from .reach import even_parts, held_pixels, needed_frames
+from .steps import PIXELS, Description, Stage
+
+PARCELS = 4
+"""Chunks of pixels on their way to the host: enough to hide the host's copy, and few enough for a prompt Cancel."""
+
+# Time is counted in multiply-adds. A launch idles each block of a card for about this many.
+_LAUNCH = 4e7
+# torch's allocator keeps what it has freed, and scratch memory comes in many sizes.
+_SCRATCH_SLACK = 1.25
+
+
+@dataclass(frozen=True)
+class Section:
+    """Every tile goes through all the stages and all the frames before the next starts, so only its history is held."""
+
+    stages: range
+    grid: tuple[int, int]
+    """Rows and columns of tiles."""
+    chunk_lengths: tuple[int, ...]
+    """The most frames that enter each stage at once."""
+    input_slots: tuple[int, ...]
+    output_slots: tuple[int, ...]
+    """Slot sizes: for each of the first stage's inputs, and for each stage's outputs."""
+    slot_counts: tuple[tuple[int, int], ...]
+    """The pool, as (size, count)."""
+    parcel_elements: int
+    """In the largest chunk of pixels. It is 0 unless this is the last section."""
+    scratch_bytes: int
+    frame_costs: tuple[float, ...]
+    """For each stage, the time that one input frame takes in all tiles."""
+
+    @functools.cached_property
+    def tiles(self) -> int:
+        return math.prod(self.grid)
+
+    @functools.cached_property
+    def pool_bytes(self) -> int:
+        return sum(size * count for size, count in self.slot_counts)
+
+    @property
+    def parcel_bytes(self) -> int:
+        return PARCELS * self.parcel_elements * bytes_of(torch.float32)
+
+    @property
+    def working_bytes(self) -> int:
+        return self.pool_bytes + self.parcel_bytes + self.scratch_bytes
+
+
+def output_dtype(stage: Stage, route: Route) -> torch.dtype:
+    return torch.float32 if stage.step.target == PIXELS else route.dtype
+
+
+class Sections:
+    """Works out the sections of one decode."""
+
+    def __init__(self, description: Description, latent_size: tuple[int, int, int], route: Route) -> None:
+        self._stages, self._route = description.stages, route
+        self._grains = [route.grain(stage.layer) if stage.layer else None for stage in self._stages]
+        whole_clip = range(description.output_shape(latent_size)[0])
+        self.lengths = [len(frames) for frames in needed_frames(self._stages, whole_clip)]
+        self.sizes = [latent_size[1:]]
+        """With `lengths`, the whole clip before each stage and after the last."""
+        for stage in self._stages:
+            self.sizes.append((self.sizes[-1][0] * stage.scale, self.sizes[-1][1] * stage.scale))
+        self._longest_sides: dict[tuple[range, int, int], list[int]] = {}
+
+    def section(self, stages: range, grid: tuple[int, int], chunk_elements: int) -> Section:
+        """Small frames go several at a time, until a launch has `chunk_elements`."""
+        (height, width), (rows, columns) = self.sizes[stages.stop], grid
+        sizes = list(zip(self._longest(stages, height, rows), self._longest(stages, width, columns), strict=True))
+        chunks = self._chunk_lengths(stages, sizes, chunk_elements)
+        first, last = self._stages[stages[0]], self._stages[stages[-1]]
+        inputs = {name: slot_size((*sizes[0], channels), self._route.dtype) for name, channels in first.inputs}
+        outputs = [
+            slot_size((*size, stage.out_channels), output_dtype(stage, self._route), stage.step.target == PIXELS)
+            for stage, size in zip(self._stages[stages.start : stages.stop], sizes[1:], strict=True)
+        ]
+        parcel = chunks[-1] * last.frame_split * math.prod(sizes[-1]) * last.out_channels
+        return Section(
+            stages,
+            grid,
+            tuple(chunks),
+            tuple(inputs.values()),
+            tuple(outputs),
+            tuple(self._slot_counts(stages, chunks, inputs, outputs).items()),
+            parcel if stages.stop == len(self._stages) else 0,
+            int(_SCRATCH_SLACK * max(map(self._scratch_bytes, stages, sizes))),
+            tuple(math.prod(grid) * cost for cost in map(self._frame_cost, stages, sizes[1:], chunks)),
+        )
+
+    def _longest(self, stages: range, side: int, count: int) -> list[int]:
+        if (key := (stages, side, count)) not in self._longest_sides:
+            own = self._stages[stages.start : stages.stop]
+            tiles = [held_pixels(own, part, side) for part in even_parts(side, count)]
+            self._longest_sides[key] = [max(map(len, spans)) for spans in zip(*tiles, strict=True)]
+        return self._longest_sides[key]
+
+    def _chunk_lengths(self, stages: range, sizes: Sequence[tuple[int, int]], chunk_elements: int) -> list[int]:
+        lengths, arriving = [], MAX_FRAMES
+        for index, (height, width) in zip(stages, sizes[1:], strict=True):
+            stage = self._stages[index]
+            # A layer that widens or narrows the frames should not set the chunk for those after it.
+            channels = min(stage.layer.in_channels, stage.out_channels) if stage.layer else stage.out_channels
+            filling = ceil_div(chunk_elements, height * width * channels)
+            lengths.append(min(arriving, MAX_FRAMES, self.lengths[index], filling))
+            arriving = lengths[-1] * stage.frame_split
+        return lengths
+
+    def _slot_counts(
+        self, stages: range, chunks: Sequence[int], inputs: dict[str, int], outputs: Sequence[int]
+    ) -> dict[int, int]:
+        """Histories are always held. Beside them, each size needs as many slots as its busiest stage has in flight."""
+        histories, waiting, busiest = (collections.defaultdict[int, int](int) for _ in range(3))
+        slots, arriving = inputs, chunks[0]
+        for index, chunk, size in zip(stages, chunks, outputs, strict=True):
+            stage = self._stages[index]
+            histories[slots[stage.step.source]] += min(stage.reach_in_time, self.lengths[index] - 1)
+            in_flight = waiting.copy()
+            for slot in slots.values():
+                waiting[slot] += arriving - chunk
+                in_flight[slot] += arriving
+            arriving = min(chunk * stage.frame_split, self.lengths[index + 1])
+            in_flight[size] += arriving * (len(stage.outputs) - stage.overwrites_residual)
+            for slot, count in in_flight.items():
+                busiest[slot] = max(busiest[slot], count)
+            slots = {name: slots[name] for name in stage.carried} | dict.fromkeys(stage.outputs, size)
+        return {slot: count + histories[slot] for slot, count in busiest.items()}
+
+    def _scratch_bytes(self, index: int, size: tuple[int, int]) -> int:
+        stage, route = self._stages[index], self._route
+        if (layer := stage.layer) is None:
+            return attention_scratch_bytes(math.prod(size), stage.out_channels, route.device, route.dtype)
+        # Taps before the clip's start are skipped, so a still image needs less.
+        if self.lengths[index] < layer.time_taps:
+            layer = replace(layer, time_taps=self.lengths[index])
+        return route.scratch_bytes(layer, *size)
+
+    def _frame_cost(self, index: int, output_size: tuple[int, int], chunk: int) -> float:
+        stage, grain = self._stages[index], self._grains[index]
+        height, width = output_size[0] // stage.scale, output_size[1] // stage.scale
+        if stage.layer is None or grain is None:
+            return 2 * (height * width) ** 2 * stage.out_channels
+        pieces = chunk * ceil_div(height, grain.height) * ceil_div(width, grain.width) * grain.pieces_to_a_place
+        piece = grain.height * grain.width * stage.layer.weight_count * stage.scale / grain.pieces_to_a_place
+        return (ceil_div(pieces, grain.at_once) * piece + _LAUNCH) * grain.at_once / chunk

@@ -1,0 +1,58 @@
+"""Whole frames that wait between two sections, in host memory."""
+
+import collections
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from ..kernels.frames import with_padding, zero_padding
+from .memory import new_buffer
+from .reach import within
+from .running_stage import Region, Values
+
+_COPIES_IN_FLIGHT = 8
+
+
+class Shelf:
+    def __init__(self, clips: Mapping[str, torch.Tensor], frames: range) -> None:
+        """Each clip is (F, H, W, C), and holds `frames`."""
+        self._clips, self._frames = clips, frames
+        self._arriving: collections.deque[tuple[torch.cuda.Event, torch.Tensor, torch.Tensor]] = collections.deque()
+
+    @classmethod
+    def empty(cls, values: Iterable[tuple[str, int]], whole: Region, dtype: torch.dtype) -> "Shelf":
+        return cls({name: new_buffer((*map(len, whole), channels), dtype) for name, channels in values}, whole.frames)
+
+    def _place(self, name: str, frame: int, part: Region) -> torch.Tensor:
+        _, rows, columns = part
+        return self._clips[name][frame - self._frames.start, rows.start : rows.stop, columns.start : columns.stop]
+
+    def put(self, frame: int, values: Values, held: Region, exact: Region) -> None:
+        """Keep the `exact` part of values that cover `held`."""
+        for name, value in values.items():
+            place, tensor = self._place(name, frame, exact), value.tensor
+            part = (within(exact.rows, held.rows), within(exact.columns, held.columns), slice(tensor.shape[2]))
+            if tensor.is_cuda:
+                copy = with_padding(tensor).to("cpu", non_blocking=True)
+                self._arriving.append((torch.cuda.current_stream(tensor.device).record_event(), copy[part], place))
+            else:
+                place.copy_(tensor[part])
+        self.wait(_COPIES_IN_FLIGHT)
+
+    def wait(self, leaving: int = 0) -> None:
+        while len(self._arriving) > leaving:
+            arrived, copy, place = self._arriving.popleft()
+            arrived.synchronize()
+            place.copy_(copy)
+
+    def fetch(self, frame: int, values: Values, held: Region) -> None:
+        """Fill values that cover `held`."""
+        for name, value in values.items():
+            source, target = self._place(name, frame, held), value.tensor
+            if target.is_cuda and source.device.type == "cpu":
+                # A copy from pageable memory would wait for all the work that is queued.
+                pinned = torch.empty_like(with_padding(target), device="cpu", pin_memory=True)
+                zero_padding(pinned[..., : target.shape[2]].copy_(source))
+                with_padding(target).copy_(pinned, non_blocking=True)
+            else:
+                zero_padding(target.copy_(source))

@@ -1,0 +1,81 @@
+"""What the Wan decoders share: their blocks, their start and end, and diffusers' names for these."""
+
+import re
+from collections.abc import Callable, Iterator
+
+from .steps import LATENT, PIXELS, Attention, Conv, Norm, Step
+
+DECODER_PREFIXES = ("decoder.", "conv2.")
+BLOCKS_IN_LEVEL = 3
+LEVEL_WIDTHS = (4, 4, 2, 1)
+"""In multiples of the last level's channels. The first two levels end by doubling the frames."""
+STREAM = "stream"
+
+_CUBE, _POINT = (3, 3, 3), (1, 1, 1)
+_BRANCH = "branch"
+
+
+def residual_block(
+    name: str, channels_in: int, channels: int, source: str = STREAM, target: str = STREAM
+) -> Iterator[Step]:
+    yield Norm(f"{name}.residual.0.gamma", (channels_in, 1, 1, 1), source, _BRANCH)
+    if channels_in != channels:
+        yield Conv(f"{name}.shortcut", (channels, channels_in, *_POINT), source, STREAM)
+        source = STREAM
+    yield Conv(f"{name}.residual.2", (channels, channels_in, *_CUBE), _BRANCH, _BRANCH)
+    yield Norm(f"{name}.residual.3.gamma", (channels, 1, 1, 1), _BRANCH, _BRANCH)
+    yield Conv(f"{name}.residual.6", (channels, channels, *_CUBE), _BRANCH, target, residual=source)
+
+
+def _attention_block(name: str, channels: int) -> Iterator[Step]:
+    yield Norm(f"{name}.norm.gamma", (channels, 1, 1), STREAM, _BRANCH, silu=False)
+    yield Conv(f"{name}.to_qkv", (3 * channels, channels, 1, 1), _BRANCH, _BRANCH)
+    yield Attention(_BRANCH, _BRANCH)
+    yield Conv(f"{name}.proj", (channels, channels, 1, 1), _BRANCH, STREAM, residual=STREAM)
+
+
+def middle(latent_channels: int, channels: int, target: str = STREAM) -> Iterator[Step]:
+    """From the latent to the first level's input."""
+    yield Conv("conv2", (latent_channels, latent_channels, *_POINT), LATENT, STREAM)
+    yield Conv("decoder.conv1", (channels, latent_channels, *_CUBE), STREAM, STREAM)
+    yield from residual_block("decoder.middle.0", channels, channels)
+    yield from _attention_block("decoder.middle.1", channels)
+    yield from residual_block("decoder.middle.2", channels, channels, target=target)
+
+
+def doubling_frames(name: str, channels: int) -> Conv:
+    shape = (2 * channels, channels, 3, 1, 1)
+    return Conv(f"{name}.time_conv", shape, STREAM, STREAM, frame_split=2, skips_first_frame=True)
+
+
+def head(channels_in: int, channels: int) -> Iterator[Step]:
+    yield Norm("decoder.head.0.gamma", (channels_in, 1, 1, 1), STREAM, _BRANCH)
+    yield Conv("decoder.head.2", (channels, channels_in, *_CUBE), _BRANCH, PIXELS)
+
+
+_DIFFUSERS_NAMES = (
+    (r"^post_quant_conv\.", "conv2."),
+    (r"^decoder\.conv_in\.", "decoder.conv1."),
+    (r"^decoder\.norm_out\.", "decoder.head.0."),
+    (r"^decoder\.conv_out\.", "decoder.head.2."),
+    (r"(resnets\.\d+)\.norm1\.", r"\1.residual.0."),
+    (r"(resnets\.\d+)\.conv1\.", r"\1.residual.2."),
+    (r"(resnets\.\d+)\.norm2\.", r"\1.residual.3."),
+    (r"(resnets\.\d+)\.conv2\.", r"\1.residual.6."),
+    (r"\.conv_shortcut\.", ".shortcut."),
+    (r"^decoder\.mid_block\.resnets\.0\.", "decoder.middle.0."),
+    (r"^decoder\.mid_block\.attentions\.0\.", "decoder.middle.1."),
+    (r"^decoder\.mid_block\.resnets\.1\.", "decoder.middle.2."),
+)
+
+
+def original_name(key: str, level_member: Callable[[int, int], str]) -> str:
+    """The original (and ComfyUI's) name for a key that may be in diffusers' naming.
+
+    `level_member(level, index)` names a level's blocks, and after them its upsampler.
+    """
+    for pattern, replacement in _DIFFUSERS_NAMES:
+        key = re.sub(pattern, replacement, key)
+    if match := re.match(r"decoder\.up_blocks\.(\d+)\.(?:resnets\.(\d+)|upsamplers\.0|upsampler)(?=\.)", key):
+        key = level_member(int(match[1]), int(match[2] or BLOCKS_IN_LEVEL)) + key[match.end() :]
+    return key
