@@ -11,6 +11,19 @@ from ..vae import wan21
 _WIDTH = 16
 
 
+def _start_pointwise(name: str, weight: torch.Tensor) -> None:
+    """Leaves a convolution one tap, at the newest frame's centre, so that it mixes channels and moves nothing."""
+    weight.zero_()
+    newest = weight[:, :, -1] if weight.ndim == 5 else weight
+    tap = newest[:, :, newest.shape[2] // 2, newest.shape[3] // 2]
+    outputs, inputs = tap.shape
+    if ".time_conv." in name:
+        # The first frame skips these layers, and only the identity treats the other frames alike.
+        tap.copy_(torch.eye(inputs).repeat(outputs // inputs, 1))
+    else:
+        tap.copy_(torch.nn.init.orthogonal_(torch.empty(outputs, inputs), gain=max(outputs / inputs, 1) ** 0.5))
+
+
 @torch.no_grad()
 def untrained_vae() -> Any:
     """Every residual branch starts at zero, so the network starts shallow and learns at once."""
@@ -20,8 +33,8 @@ def untrained_vae() -> Any:
     for name, weight in vae.named_parameters():
         if re.search(r"\.(conv2|proj)\.", name):
             weight.zero_()
-        elif name.endswith(".weight"):
-            torch.nn.init.orthogonal_(weight)
+        elif name.endswith(".weight") and not re.search(r"\.(conv1|to_qkv)\.", name):
+            _start_pointwise(name, weight)
     vae.decoder.conv_out.weight.mul_(0.3)
     # A small variance, or sampling noise would drown the picture in the first steps.
     vae.quant_conv.weight[wan21.LATENT_CHANNELS :] = 0

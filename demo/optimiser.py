@@ -23,7 +23,7 @@ def _orthogonalised(matrices: torch.Tensor) -> torch.Tensor:
 
 class Optimiser:
     def __init__(self, network: torch.nn.Module) -> None:
-        self._parameters = list(network.parameters())
+        self._parameters: list[torch.Tensor] = list(network.parameters())
         device = self._parameters[0].device
         self.learning_rate = torch.zeros((), device=device)
         # Weights of one shape are updated together, which takes far fewer launches.
@@ -49,14 +49,14 @@ class Optimiser:
             for weights, momentum in self._groups:
                 self._muon_step(weights, momentum)
 
-    def _muon_step(self, weights: list[torch.nn.Parameter], momentum: torch.Tensor) -> None:
+    def _muon_step(self, weights: list[torch.Tensor], momentum: torch.Tensor) -> None:
         gradients = torch.stack([weight.grad for weight in weights if weight.grad is not None])
         momentum.lerp_(gradients, 1 - _MOMENTUM)
         direction = _orthogonalised(gradients.lerp(momentum, _MOMENTUM).flatten(2))
         # Scaled to the size of a usual Adam step, so that one learning rate serves both.
         update = 0.2 * math.sqrt(max(direction.shape[1:])) * direction.reshape(momentum.shape)
-        update = self.learning_rate * (update + _WEIGHT_DECAY * torch.stack([*weights]))
-        torch._foreach_sub_([*weights], update.unbind())
+        update = self.learning_rate * (update + _WEIGHT_DECAY * torch.stack(weights))
+        torch._foreach_sub_(weights, update.unbind())
 
     def forget(self) -> None:
         """In place, since captured graphs point at this state."""

@@ -1,4 +1,6 @@
-"""Trains the demo's VAE, and writes it with the demo clip's latent and a contact sheet. Needs diffusers.
+"""Trains the demo's VAE, and writes it with the demo clip's latent and a contact sheet.
+
+It needs diffusers, and a GPU for more than a few steps.
 
 Half of the training crops come from the demo clip itself, and some steps take all of it. So its PSNR says how well the
 VAE has learnt that clip, and not how it would do on other video.

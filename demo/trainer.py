@@ -16,7 +16,7 @@ _LONG = BatchShape(2, 21, 96, 96)
 # In a crop every pixel is near some padding, in space or time. Only this shape teaches what lies far from it.
 _WHOLE = BatchShape(1, scenes.FRAMES, scenes.HEIGHT, scenes.WIDTH)
 
-_PEAK_LEARNING_RATE = 2e-3
+_PEAK_LEARNING_RATE = 6e-4
 _CHECKS = 20
 _DIVERGED_DECIBELS = 8
 
@@ -28,7 +28,7 @@ def psnr(clip: torch.Tensor, reconstruction: torch.Tensor) -> float:
 
 def _schedule(progress: float) -> float:
     """Warms up, holds, then falls to zero."""
-    return min(progress / 0.02, 1, (1 - progress) / 0.8)
+    return min(progress / 0.03, 1, (1 - progress) / 0.8)
 
 
 def _shape_of_step(number: int, progress: float) -> BatchShape:
