@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..errors import InputError
+from ..vae import wan22
 
 Weights = Mapping[str, torch.Tensor]
 
@@ -45,14 +46,20 @@ def unload_comfyui_models() -> None:
 
 
 def diffusers_vae(weights: Weights) -> Any:
-    """diffusers' Wan 2.1 in fp32 with no encoder. diffusers' own converter renames the weights."""
+    """diffusers' Wan 2.1 or 2.2 in fp32 with no encoder. Its own converter renames the weights of the first."""
     from diffusers import AutoencoderKLWan
     from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
 
     channels, width = weights["decoder.head.2.weight"].shape[:2]
+    latent_channels = len(weights["conv2.weight"])
+    is_wan22 = latent_channels == wan22.LATENT_CHANNELS
+    options = {"z_dim": latent_channels, "is_residual": True, "patch_size": 2} if is_wan22 else {}
     with torch.device("meta"):
-        vae: Any = AutoencoderKLWan(base_dim=width, out_channels=channels)
-    renamed = convert_wan_vae_to_diffusers(dict(weights))
+        vae: Any = AutoencoderKLWan(base_dim=width, out_channels=channels, **options)
+    if is_wan22:
+        renamed = {key: weights[name] for key in vae.state_dict() if (name := wan22.original_name(key)) in weights}
+    else:
+        renamed = convert_wan_vae_to_diffusers(dict(weights))
     for part in ("decoder", "post_quant_conv"):
         own = {key[len(part) + 1 :]: value.float() for key, value in renamed.items() if key.startswith(f"{part}.")}
         getattr(vae, part).load_state_dict(own, assign=True)

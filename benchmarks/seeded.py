@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
-from ..vae import wan21
+from ..vae import wan21, wan22
 from ..vae.latent_file import save_latent
-from ..vae.steps import Shape
+from ..vae.steps import Description, Shape
 
 
 def seeded_weights(shapes: Mapping[str, Shape], seed: int = 0) -> dict[str, torch.Tensor]:
@@ -36,10 +36,15 @@ def seeded_wan21(width: int = 96, image_channels: int = 3, seed: int = 0) -> dic
     return seeded_weights(shapes | {"encoder.conv1.weight": (width, image_channels, 3, 3, 3)}, seed)
 
 
-def seeded_latent(width: int, height: int, frames: int, seed: int = 0) -> torch.Tensor:
-    """The Wan 2.1 latent of a clip of this size in pixels."""
-    shape = (1, wan21.LATENT_CHANNELS, (frames + 3) // 4, height // 8, width // 8)
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+def seeded_wan22(width: int = 256, seed: int = 0) -> dict[str, torch.Tensor]:
+    return seeded_weights(wan22.describe(width).weight_shapes, seed)
+
+
+def seeded_latent(width: int, height: int, frames: int, family: Description | None = None) -> torch.Tensor:
+    """The latent of a clip of this size in pixels. The default family is Wan 2.1."""
+    family = family or wan21.describe()
+    shape = (1, family.latent_channels, (frames + 3) // 4, height // family.scale, width // family.scale)
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
 def write_demo_files(folder: Path) -> None:

@@ -19,6 +19,10 @@ def model_of(weights, device=CPU, dtype=torch.float32):
     return Model(description, {name: weights[key] for name, key in stored_keys.items()}, device, dtype)
 
 
+def latent_for(model, frames, height, width, batch=1):
+    return latent_of(frames, height, width, batch, model.description.latent_channels)
+
+
 def save_latent(latent, path):
     save_file({"latent_tensor": latent.contiguous(), "latent_format_version_0": torch.empty(0)}, path)
     return path

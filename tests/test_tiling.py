@@ -1,0 +1,175 @@
+"""Tiles, chunks and windows never change the picture."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from comfyui_tacit.benchmarks.seeded import seeded_wan21, seeded_wan22
+from comfyui_tacit.vae import engine, reach, wan21, wan22
+from comfyui_tacit.vae.job import Job
+from comfyui_tacit.vae.plan import planner_for
+from comfyui_tacit.vae.steps import LATENT
+
+from support.checks import assert_same_pixels, on_route, poisoned_allocations
+from support.models import CPU, latent_for, model_of
+from support.plans import Layout, cuts_of, layouts, planned_as
+from support.routes import CPU_WAYS, GPU, GPU_WAYS
+
+FAMILIES = pytest.mark.parametrize("seeded", [seeded_wan21, seeded_wan22], ids=["Wan 2.1", "Wan 2.2"])
+
+
+def sizes(frames, side):
+    return st.tuples(st.integers(1, frames), st.integers(1, side), st.integers(1, side))
+
+
+def decoded(model, latent, streaming=False, **options):
+    with poisoned_allocations():
+        if streaming:
+            return torch.cat(list(Job(model, latent, **options).stream(CPU))).unflatten(0, (len(latent), -1))
+        return Job(model, latent, **options).collect(CPU)
+
+
+@FAMILIES
+def test_any_layout_gives_the_untiled_pixels(seeded):
+    model = model_of(seeded(width=4))
+
+    @settings(max_examples=25)
+    @given(sizes(4, 9), st.booleans(), st.data())
+    def run(size, streaming, data):
+        latent = latent_for(model, *size)
+        with planned_as(data.draw(layouts(model.description, size, most_tiles=2))):
+            tiled = decoded(model, latent, streaming)
+        assert_same_pixels(tiled, decoded(model, latent), tolerance=1e-5)
+
+    run()
+
+
+@FAMILIES
+def test_any_budget_gives_the_untiled_pixels(seeded):
+    model, tile_counts = model_of(seeded(width=4)), set()
+
+    @settings(max_examples=6)
+    @given(st.tuples(st.integers(1, 3), st.integers(4, 20), st.integers(4, 20)), st.floats(0.1, 1), st.booleans())
+    def run(size, share, streaming):
+        latent = latent_for(model, *size)
+        roomy = Job(model, latent)
+        budget = int(roomy.least_bytes + share * (roomy.wanted_bytes - roomy.least_bytes))
+        tile_counts.add(planner_for(model.description, size, roomy.route).plan(budget).sections[-1].tiles)
+        assert_same_pixels(decoded(model, latent, streaming, budget=budget), roomy.collect(CPU), tolerance=1e-5)
+
+    run()
+    assert max(tile_counts) > 1
+
+
+@FAMILIES
+def test_windows_that_start_beyond_the_reach_of_the_first_frame(seeded):
+    model = model_of(seeded(width=4))
+    latent = latent_for(model, 46, 1, 2, batch=2)
+    assert reach.needed_frames(model.description.stages, range(170, 181))[0].start > 0
+    with planned_as(Layout((cuts_of(model.description)[-1],), ((1, 1), (1, 2)), window=85)):
+        windowed = decoded(model, latent, streaming=True)
+    assert_same_pixels(windowed, decoded(model, latent), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("family", [wan21, wan22])
+def test_the_halo_in_latent_pixels_and_frames(family):
+    description = family.describe()
+    after_attention, after_lowest_level, *_ = (description.stages[cut:] for cut in cuts_of(description))
+    assert reach.held_pixels(after_attention, range(400, 480), 800)[0] == range(50 - 15, 60 + 15)
+    assert reach.held_pixels(after_lowest_level, range(400, 480), 800)[0] == range(50 - 7, 60 + 7)
+    assert reach.needed_frames(after_lowest_level, range(397, 401))[0] == range(100 - 16, 101)
+
+
+def spoilt_by_nan(model, latent, layout, monkeypatch, point):
+    """The pixels that turn NaN if one value does between the sections. That shows reach, however faint."""
+    fetch = engine.Shelf.fetch
+
+    def fetch_spoilt(shelf, frame, values, held):
+        if LATENT not in values:
+            for clip in shelf._clips.values():
+                if point[0] in shelf._frames:
+                    clip[(point[0] - shelf._frames.start, *point[1:])] = torch.nan
+        fetch(shelf, frame, values, held)
+
+    with monkeypatch.context() as patch, planned_as(layout):
+        patch.setattr(engine.Shelf, "fetch", fetch_spoilt)
+        patch.setattr("comfyui_tacit.vae.job.math.isfinite", lambda _: True)
+        return Job(model, latent).collect(CPU).isnan()
+
+
+def with_reach_cut_short(stage):
+    """Makes a function of reach.py believe that `stage` reads one pixel and one frame less."""
+    short = copy.copy(stage)
+    vars(short).update(reach_in_space=stage.reach_in_space - 1, reach_in_time=stage.reach_in_time - 1)
+    return lambda function: lambda stages, *args: function([short if s is stage else s for s in stages], *args)
+
+
+@FAMILIES
+@pytest.mark.parametrize(
+    ("size", "grid", "window", "point"),
+    [
+        ((1, 1, 36), (1, 2), None, (0, 0, 18 - 15)),
+        ((1, 1, 36), (1, 2), None, (0, 0, 17 + 15)),
+        ((1, 36, 1), (2, 1), None, (0, 18 - 15, 0)),
+        ((1, 36, 1), (2, 1), None, (0, 17 + 15, 0)),
+        ((36, 1, 1), (1, 1), 137, (35 - 32, 0, 0)),
+    ],
+    ids=["left", "right", "above", "below", "earlier"],
+)
+def test_the_outermost_value_of_a_halo_arrives_and_a_halo_one_short_would_show(
+    seeded, monkeypatch, size, grid, window, point
+):
+    model = model_of(seeded(width=4))
+    latent, cut = latent_for(model, *size), cuts_of(model.description)[0]
+
+    def spoilt(grid, window):
+        return spoilt_by_nan(model, latent, Layout((cut,), ((1, 1), grid), window=window), monkeypatch, point)
+
+    expected = spoilt((1, 1), None)
+    assert expected.any()
+    assert torch.equal(spoilt(grid, window), expected)
+
+    claiming_less = with_reach_cut_short(model.description.stages[cut])
+    for name in ("held_pixels", "needed_frames"):
+        monkeypatch.setattr(engine, name, claiming_less(getattr(reach, name)))
+    assert not torch.equal(spoilt(grid, window), expected)
+
+
+@FAMILIES
+@pytest.mark.parametrize("way", CPU_WAYS[1:2], indirect=True)
+def test_emulated_kernels_give_the_same_bits_in_tiles(seeded, way):
+    model = model_of(seeded(width=4), dtype=way.dtype)
+    latent = latent_for(model, 2, 1, 3)
+    with on_route(way.name), planned_as(Layout((cuts_of(model.description)[-1],), ((1, 1), (1, 2)), window=3)):
+        tiled = decoded(model, latent, route=way.name)
+    assert torch.equal(tiled, decoded(model, latent, route=way.name))
+
+
+@pytest.mark.parametrize("way", GPU_WAYS, indirect=True)
+@pytest.mark.parametrize(("seeded", "width"), [(seeded_wan21, 96), (seeded_wan21, 12), (seeded_wan22, 64)])
+def test_the_kernels_give_the_same_bits_in_any_layout(seeded, width, way):
+    model = model_of(seeded(width), GPU, way.dtype)
+
+    @settings(max_examples=10)
+    @given(sizes(7, 40), st.booleans(), st.data())
+    def run(size, streaming, data):
+        latent = latent_for(model, *size)
+        with on_route(way.name), planned_as(data.draw(layouts(model.description, size))):
+            tiled = decoded(model, latent, streaming, route=way.name)
+        assert tiled.std() > 0.02
+        assert torch.equal(tiled, decoded(model, latent, route=way.name))
+
+    run()
+
+
+def test_progress_rises_steadily_through_tiles_and_cancel_works_in_the_first_section(weights):
+    model, seen = model_of(weights), []
+    latent = latent_for(model, 4, 4, 4, batch=2)
+    with planned_as(Layout((cuts_of(model.description)[1],), ((1, 1), (2, 2)), chunk_elements=1)):
+        Job(model, latent).collect(CPU, progress=lambda done, total: seen.append(done))
+    assert seen[:4] == [0] * 4
+    assert seen == sorted(seen)
+    assert set(seen) == set(range(27))
