@@ -12,9 +12,11 @@ from ..errors import RouteError
 from ..kernels.safe_gemm.mode import safe_gemm
 from ..kernels.safe_gemm.operations import linear, matmul, matmul_with_report
 from ..nodes import TacitSafeGEMMModel
-from .measure import interleaved_ms, measured_row, seconds_of
+from .broken_cublas import broken_cublas_rows
+from .measure import empty_the_gpu, interleaved_ms, measured_row, seconds_of
 from .report import Report, Row
 from .rivals import import_comfyui
+from .sd15_stages import IMAGE_SIDE
 from .seeded_sd15 import sampled, seeded_unet
 
 # M, N and K.
@@ -22,7 +24,7 @@ _LARGE_AND_ODD = ((4096, 4095, 4096), (4096, 4096, 4095), (4097, 4097, 4097), (8
 _OTHERS = ((4096, 4096, 4096), (4096, 4100, 4100), (4096, 72, 512), (4096, 36, 512), (4096, 9, 512), (1, 3073, 3073))
 _SIDE = 4096
 _FORCED = (("sm90", torch.float16), ("sm80", torch.float16), ("sm75", torch.float16), ("simt", torch.float32))
-_IMAGE_SIDE, _STEPS, _TURNS = 512, 3, 11
+_STEP_SIDE, _STEPS, _TURNS = 512, 3, 11
 
 
 def _operands(device: torch.device, dtype: torch.dtype, rows: int, columns: int, depth: int) -> list[torch.Tensor]:
@@ -82,11 +84,11 @@ def _step_rows(device: torch.device) -> list[Row]:
 
     def sample_inside_safe_gemm() -> torch.Tensor:
         with safe_gemm():
-            return sampled(stock, _IMAGE_SIDE, _STEPS)
+            return sampled(stock, _STEP_SIDE, _STEPS)
 
     runs = {
-        "stock": lambda: sampled(stock, _IMAGE_SIDE, _STEPS),
-        "Safe GEMM (Model)": lambda: sampled(patched, _IMAGE_SIDE, _STEPS),
+        "stock": lambda: sampled(stock, _STEP_SIDE, _STEPS),
+        "Safe GEMM (Model)": lambda: sampled(patched, _STEP_SIDE, _STEPS),
         "TACIT_SAFE_GEMM=1": sample_inside_safe_gemm,
     }
     for run in runs.values():
@@ -95,7 +97,7 @@ def _step_rows(device: torch.device) -> list[Row]:
     for _ in range(_TURNS):
         for name, run in runs.items():
             # The host takes longer over the first run after a change of clone, whichever clone it is.
-            sampled(patched if name == "Safe GEMM (Model)" else stock, _IMAGE_SIDE, 1)
+            sampled(patched if name == "Safe GEMM (Model)" else stock, _STEP_SIDE, 1)
             turns[name].append(seconds_of(run))
     ms = {name: 1000 * statistics.median(seconds) / _STEPS for name, seconds in turns.items()}
     rows = {name: {"model": name, "ms": ms[name], "of stock": ms[name] / ms["stock"]} for name in ms}
@@ -121,5 +123,8 @@ def run(report: Report, comfyui_dir: Path | None) -> None:
     )
     if comfyui_dir:
         version = import_comfyui(comfyui_dir)
-        title = f"One guided sampler step of SD 1.5 at {_IMAGE_SIDE}x{_IMAGE_SIDE} in fp16, in ComfyUI {version}"
+        title = f"One guided sampler step of SD 1.5 at {_STEP_SIDE}x{_STEP_SIDE} in fp16, in ComfyUI {version}"
         report.add(title, _step_rows(report.device))
+        empty_the_gpu()
+        title = f"SD 1.5 at {IMAGE_SIDE}x{IMAGE_SIDE} through the Safe GEMM nodes, with cuBLAS broken and cuDNN off"
+        report.add(title, broken_cublas_rows(report.device, comfyui_dir))

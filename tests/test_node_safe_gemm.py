@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS
+from comfyui_tacit.benchmarks.sd15_stages import STAGES, build, output_of, protected
 from comfyui_tacit.errors import InputError, RouteError
 from comfyui_tacit.kernels.safe_gemm.guard import Guard
 from comfyui_tacit.nodes import safe_clones
@@ -22,7 +23,6 @@ from support.faults import failing_cublas, routes_taken
 from support.models import latent_of
 from support.node_calls import widget_defaults
 from support.routes import BF16, CPU, FP32, GPU
-from support.sd15 import STAGES, build, output_of, protected
 from support.torch_calls import source
 
 pytestmark = pytest.mark.usefixtures("comfyui")

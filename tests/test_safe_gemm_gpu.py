@@ -19,17 +19,11 @@ torch.save(sd15.run_broken(routes.GPU), "broken.pt")
 
 
 @CUPY
-def test_sd15_fails_without_the_nodes_and_matches_with_them(
-    request, tmp_path, comfyui_dir, record_property, without_cupy
-):
+def test_sd15_fails_without_the_nodes_and_matches_with_them(request, tmp_path, comfyui_dir, without_cupy):
     with with_real_broken_cublas(tmp_path, RUN_SD15.format(folder=str(comfyui_dir.absolute())), without_cupy):
         request.getfixturevalue("comfyui")
         healthy = sd15.run_healthy(GPU)
     broken = torch.load(tmp_path / "broken.pt")
-    for stage in sd15.STAGES:
-        ours, stock = broken[stage]["seconds"], healthy[stage]["seconds"]
-        print(f"{stage}: {1000 * ours:.1f} ms against {1000 * stock:.1f} ms, a slowdown of {ours / stock:.2f}")
-        record_property(f"{stage} slowdown", ours / stock)
     sd15.assert_as_close_to_fp32(broken, healthy)
     for stage in sd15.STAGES:
         routes = set(broken[stage]["routes"])

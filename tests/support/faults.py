@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import os
-import shutil
 import subprocess
 import sys
 import warnings
@@ -13,6 +11,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from comfyui_tacit.benchmarks.cublas_shim import can_break_cublas, environment_with_broken_cublas
 from comfyui_tacit.kernels.launch import launch_counts
 from comfyui_tacit.kernels.safe_gemm.cublas_check import cublas_fails_on
 from comfyui_tacit.kernels.safe_gemm.failures import failed
@@ -31,16 +30,6 @@ _PRODUCTS = (
     "_scaled_mm",
     "_scaled_mm_v2",
 )
-_ENTRY_POINTS = [
-    *(f"cublas{kind}{name}" for kind in "SD" for name in ("gemm_v2", "gemv_v2", "dot_v2")),
-    *(f"cublas{kind}gemm{name}" for kind in "SDH" for name in ("Batched", "StridedBatched")),
-    *(
-        f"cublas{name}Ex"
-        for name in ("Sgemm", "Gemm", "GemmBatched", "GemmStridedBatched", "GemmGroupedBatched", "Dot")
-    ),
-    *("cublasHgemm", "cublasLtMatmul", "cublasLtMatmulAlgoGetHeuristic"),
-]
-_STATUS_NOT_SUPPORTED = 15
 
 
 class Call(NamedTuple):
@@ -100,18 +89,15 @@ def routes_taken(prefix="gemm_"):
 @contextlib.contextmanager
 def with_real_broken_cublas(folder, statement, without_cupy=False):
     """Runs `statement` in a Python whose every cuBLAS product fails, while the block runs."""
-    if not shutil.which("gcc"):
-        pytest.skip("needs gcc")
-    source, library, log = folder / "broken.c", folder / "broken.so", folder / "log.txt"
-    source.write_text("".join(f"int {name}() {{ return {_STATUS_NOT_SUPPORTED}; }}\n" for name in _ENTRY_POINTS))
-    subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True)
+    if not can_break_cublas():
+        pytest.skip("needs Linux and gcc")
+    environment, log = environment_with_broken_cublas(folder), folder / "log.txt"
     code = [
         f"import sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r})",
         *["sys.modules['cupy'] = None"] * without_cupy,
         "import conftest, torch; torch.backends.cudnn.enabled = False",
         statement,
     ]
-    environment = os.environ | {"LD_PRELOAD": f"{library} {os.environ.get('LD_PRELOAD', '')}".strip()}
     with log.open("wb") as output:
         command = [sys.executable, "-u", "-c", "\n".join(code)]
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=subprocess.STDOUT)
