@@ -1,5 +1,6 @@
 """Frames written as video, pictures or a tensor."""
 
+import itertools
 import os
 from fractions import Fraction
 from pathlib import Path
@@ -11,10 +12,11 @@ import torch
 from PIL import Image, ImageSequence
 from safetensors.torch import load_file
 
-from comfyui_tacit.errors import InputError
+from comfyui_tacit.errors import InputError, TacitError
 from comfyui_tacit.vae.frame_files import FILE_SUFFIXES, Destination
 
 from support.checks import tacit_warnings
+from support.folders import refusing_new_files
 
 # Saturated colours, which a wrong colour matrix or range moves by 20 levels and more.
 COLOURS = torch.tensor([[1, 0, 0, 1], [0, 1, 0, 0.8], [0, 0, 1, 0.6], [0.1, 0.1, 0.1, 0.4], [0.9, 0.9, 0.2, 1]])
@@ -96,6 +98,50 @@ def test_a_failed_run_leaves_the_earlier_output_and_nothing_else(tmp_path, suffi
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+def fail_moves(monkeypatch, error, numbers):
+    counter, replace = itertools.count(), Path.replace
+
+    def move(source, target):
+        if next(counter) in numbers:
+            raise error
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", move)
+
+
+@pytest.mark.parametrize("error", [PermissionError, KeyboardInterrupt])
+@pytest.mark.parametrize("move", range(5))
+def test_a_failure_while_moving_pngs_into_place_restores_the_earlier_clip(tmp_path, monkeypatch, error, move):
+    write(Destination(tmp_path, "a"), channels=4, count=2)
+    (tmp_path / "a_00000.png").unlink()
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    fail_moves(monkeypatch, error, [move])
+    with pytest.raises(error):
+        write(Destination(tmp_path, "a"))
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_earlier_pngs_that_cannot_be_restored_are_kept(tmp_path, monkeypatch):
+    write(Destination(tmp_path, "a"), channels=4, count=1)
+    before = (tmp_path / "a_00000.png").read_bytes()
+    fail_moves(monkeypatch, PermissionError, range(2, 9))
+    with pytest.raises(TacitError, match="Move its frames back"):
+        write(Destination(tmp_path, "a"))
+    assert [path.read_bytes() for path in tmp_path.glob(".earlier-*/*")] == [before]
+
+
+def test_a_folder_with_a_frames_name_is_kept(tmp_path):
+    (tmp_path / "a_00002.png" / "inside").mkdir(parents=True)
+    with pytest.raises(OSError, match=r"a_00002\.png"):
+        write(Destination(tmp_path, "a"))
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["a_00002.png", "inside"]
+
+
+def test_a_folder_that_refuses_files_is_asked_only_once(tmp_path):
+    with refusing_new_files(), pytest.raises(InputError, match="Cannot write in"):
+        Destination(tmp_path / "a.mp4").check((1, 1, 8, 8, 3))
+
+
 @pytest.mark.skipif(os.name == "nt", reason="Windows allows no colon in a name")
 def test_a_colon_in_a_relative_path_is_no_protocol(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -121,3 +167,5 @@ def test_what_cannot_be_written_is_refused_beforehand(tmp_path):
         Destination(tmp_path / "a.webp").check((1, 1, 8, 16384, 3))
     with pytest.raises(InputError, match="16384"):
         Destination(tmp_path / "a.mp4").check((1, 1, 16392, 8, 3))
+    with pytest.raises(InputError, match="only even sizes"):
+        Destination(tmp_path / "a.mp4").check((1, 1, 8, 9, 3))

@@ -3,8 +3,10 @@
 import functools
 import json
 import math
+import os
 import re
-import tempfile
+import shutil
+import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -13,7 +15,7 @@ from pathlib import Path
 import torch
 
 from ..atomic import replacing
-from ..errors import InputError
+from ..errors import InputError, TacitError
 from ..log import warn
 from .soundtrack import SoundEncoder, Soundtrack
 
@@ -71,14 +73,19 @@ class Destination:
             raise InputError(f"This VAE gives {channels} channels, which no picture holds. Write a .safetensors file.")
         if max(height, width) > (limit := _MAX_SIDES.get(self._suffix, math.inf)):
             raise InputError(f"{self._suffix} holds at most {limit} pixels a side, not {width}x{height}. Write PNGs.")
+        if self._suffix == ".mp4" and (height % 2 or width % 2):
+            raise InputError(f"MP4 holds only even sizes, not {width}x{height}. Write WebM.")
         if self.png_stem is None and self.path.is_dir():
             raise InputError(f"Cannot write {self.path}: a folder has that name. Choose another.")
         folder = self.path.parent if self.png_stem is None else self.path
         existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        # Not tempfile: on Windows it answers a refusal by trying other names, two billion times.
+        probe = existing / f".{uuid.uuid4().hex}.partial"
         try:
-            tempfile.TemporaryFile(dir=existing).close()
+            probe.touch()
         except OSError as error:
             raise InputError(f"Cannot write in {existing}: {error.strerror}. Choose another output.") from error
+        probe.unlink()
 
     def write(self, chunks: Chunks, shape: tuple[int, ...], fps: Fraction, sound: Soundtrack | None = None) -> None:
         """Only MP4 and WebM hold `sound`."""
@@ -144,14 +151,44 @@ def _write_video(
             container.mux(encoder.last_packets())
 
 
+def _move_all_or_none(new: Path, folder: Path) -> set[str]:
+    """Moves the files in `new` to `folder`, and returns their names."""
+    names, earlier = sorted(os.listdir(new)), folder / f".earlier-{uuid.uuid4().hex}"
+    earlier.mkdir()
+    try:
+        for name in names:
+            if (folder / name).is_file():
+                (folder / name).replace(earlier / name)
+            (new / name).replace(folder / name)
+    except BaseException:
+        try:
+            for name in names:
+                if os.path.lexists(earlier / name):
+                    (earlier / name).replace(folder / name)
+                elif not (new / name).exists():
+                    (folder / name).unlink()
+        except OSError as error:
+            raise TacitError(
+                f"Cannot restore the earlier clip ({error}). Move its frames back from {earlier}."
+            ) from error
+        earlier.rmdir()
+        raise
+    shutil.rmtree(earlier, ignore_errors=True)
+    return set(names)
+
+
 def _write_pngs(folder: Path, stem: str, chunks: Chunks) -> None:
     from PIL import Image
 
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
+    # Not tempfile's: on Windows, files that leave such a folder stay closed to other users.
+    scratch = folder / f".partial-{uuid.uuid4().hex}"
+    scratch.mkdir(parents=True)
+    try:
         for index, frame in enumerate(_byte_frames(chunks)):
-            Image.fromarray(frame.numpy()).save(Path(scratch, f"{stem}_{index:05}.png"), compress_level=4)
-        written = {path.replace(folder / path.name).name for path in list(Path(scratch).iterdir())}
+            Image.fromarray(frame.numpy()).save(scratch / f"{stem}_{index:05}.png", compress_level=4)
+        written = _move_all_or_none(scratch, folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
     # The end of an earlier, longer clip of this name would otherwise pass for part of this one.
     numbered = re.compile(re.escape(stem) + r"_\d{5,}\.png")
     if leftovers := [
