@@ -13,9 +13,12 @@ from safetensors.torch import save_file
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS, load_vae
 from comfyui_tacit.kernels.conv_torch import TorchRoute
-from comfyui_tacit.workflows.runner import stock_nodes
+from comfyui_tacit.workflows.runner import folders, stock_nodes
+from comfyui_tacit.workflows.runner.folders import Folders
+from comfyui_tacit.workflows.runner.output_names import OutputNames
 
 from support.checks import tacit_warnings
+from support.folders import refusing_new_files
 from support.models import latent_of, save_latent
 from support.workflows import EXAMPLES, decoding_graph, node, video_frames
 
@@ -63,10 +66,43 @@ def test_a_second_run_keeps_the_first_runs_files(tacit_run):
     assert [path.name for path in first + second] == [f"frame_{number:05}_.png" for number in range(1, 11)]
 
 
+def test_a_run_takes_no_name_that_another_is_still_writing(tacit_run):
+    other_run = OutputNames(Folders(tacit_run.folder, tacit_run.folder, tacit_run.output))
+    [unfinished] = other_run.new_paths("video/Tacit", ".mp4")
+    [path] = tacit_run.files(json.loads((EXAMPLES / "decode_latent.json").read_text()))
+    assert (unfinished.name, path.name) == ("Tacit_00001_.mp4", "Tacit_00002_.mp4")
+    other_run.release()
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_ctrl_c_among_the_pictures_leaves_no_part_of_the_clip(tacit_run, monkeypatch):
+    def interrupted(images):
+        yield Image.new("RGB", (2, 2))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(stock_nodes, "_pictures", interrupted)
+    assert tacit_run(decoding_graph()) == 130
+    assert not list(tacit_run.output.iterdir())
+
+
+def test_on_windows_a_name_loses_the_characters_that_no_file_may_have(tacit_run, monkeypatch):
+    monkeypatch.setattr(folders, "_IS_WINDOWS", True)
+    first = tacit_run.files(decoding_graph(), "--set", "save.filename_prefix=12:30/why?")[0]
+    assert first == tacit_run.output / "12_30" / "why__00001_.png"
+
+
+def test_an_output_folder_that_cannot_be_written_is_explained(tacit_run):
+    with refusing_new_files():
+        assert "Choose another --output-dir" in tacit_run.refusal(decoding_graph())
+    tacit_run.output.mkdir()
+    (tacit_run.output / "a").touch()
+    assert "Cannot make the folder" in tacit_run.refusal(decoding_graph(), "--set", "save.filename_prefix=a/b")
+
+
 def test_every_form_of_the_demo_gives_the_same_video(tacit_run):
-    folders = ("--input-dir", tacit_run.folder, "--models-dir", tacit_run.folder)
+    options = ("--input-dir", tacit_run.folder, "--models-dir", tacit_run.folder)
     forms = ("decode_latent.json", "api/decode_latent.json", "yaml/decode_latent.yaml")
-    ui, api, yaml = (video_frames(*tacit_run.files(EXAMPLES / form, *folders)) for form in forms)
+    ui, api, yaml = (video_frames(*tacit_run.files(EXAMPLES / form, *options)) for form in forms)
     assert ui.shape == (5, 16, 24, 3)
     assert np.array_equal(ui, api)
     assert np.array_equal(ui, yaml)

@@ -18,6 +18,7 @@ from ...vae.job import Progress
 from .catalog import Catalog, NodeSpec
 from .folders import Folders
 from .graph import Graph, Node, to_api
+from .output_names import OutputNames
 from .report import Report, saved_names
 from .stock_nodes import STOCK_NODES, StockNode
 from .validation import running_order
@@ -31,8 +32,8 @@ _ADVICE = "the built-in runner has no such node. If ComfyUI has it, add --comfyu
 class _Host:
     """Answers the calls of `nodes/host.py`."""
 
-    def __init__(self, folders: Folders, device: torch.device, report: Report) -> None:
-        self._folders, self._device, self._report = folders, device, report
+    def __init__(self, folders: Folders, names: OutputNames, device: torch.device, report: Report) -> None:
+        self._folders, self._names, self._device, self._report = folders, names, device, report
 
     def request_memory(self, device: torch.device, size: int) -> int:
         if device.type != "cuda":
@@ -41,7 +42,7 @@ class _Host:
         return torch.cuda.mem_get_info(device)[0]
 
     def new_output_path(self, prefix: str, suffix: str) -> Path:
-        return self._folders.new_output_paths(prefix, suffix)[0]
+        return self._names.new_paths(prefix, suffix)[0]
 
     def raise_if_cancelled(self) -> None:
         """Ctrl-C raises by itself."""
@@ -64,8 +65,8 @@ class _Host:
 
 
 class BuiltInRunner:
-    def __init__(self, folders: Folders, report: Report) -> None:
-        self._folders, self._report = folders, report
+    def __init__(self, folders: Folders, names: OutputNames, report: Report) -> None:
+        self._folders, self._names, self._report = folders, names, report
         self.catalog = Catalog(_CLASSES, self._describe, _ADVICE)
 
     def _describe(self, class_type: str) -> NodeSpec:
@@ -82,7 +83,7 @@ class BuiltInRunner:
 
     def _file_fault(self, loader: Any, name: str) -> str | None:
         try:
-            loader(self._folders, {}).find(name)
+            loader(self._folders, self._names, {}).find(name)
         except InputError as error:
             return str(error)
         return None
@@ -107,7 +108,7 @@ class BuiltInRunner:
         cls, declared = _CLASSES[node.class_type], self.catalog[node.class_type].inputs_given(node.inputs)
         values = {name: unwrapped(value) for name, value in node.inputs.items()}
         values |= {name: outputs[link.node][link.output] for name, link in node.links.items()}
-        instance = cls(self._folders, metadata) if issubclass(cls, StockNode) else cls()
+        instance = cls(self._folders, self._names, metadata) if issubclass(cls, StockNode) else cls()
         try:
             with torch.inference_mode():
                 returned = getattr(instance, cls.FUNCTION)(
@@ -118,10 +119,13 @@ class BuiltInRunner:
             raise
         except Exception as error:
             raise TacitError(f"{node} failed with {type(error).__name__}: {error} (--verbose shows where)") from error
+        finally:
+            self._names.release()
         return (returned.get("ui", {}), returned.get("result", ())) if isinstance(returned, dict) else ({}, returned)
 
 
 @contextlib.contextmanager
 def built_in_runner(folders: Folders, device: str | None, report: Report) -> Iterator[BuiltInRunner]:
-    with standing_in(_Host(folders, choose_device(device), report)):
-        yield BuiltInRunner(folders, report)
+    names = OutputNames(folders)
+    with standing_in(_Host(folders, names, choose_device(device), report)):
+        yield BuiltInRunner(folders, names, report)

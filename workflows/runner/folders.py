@@ -1,8 +1,8 @@
 """Where a run finds its files and writes its results. No name in a workflow leads out of these folders."""
 
+import os
 import re
-import tempfile
-import time
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from ...errors import InputError
 from ...file_names import leaves_its_folder, prefix_fault
 from .graph import nearest
 
-_TIME_FIELDS = {"year": "%Y", "month": "%m", "day": "%d", "hour": "%H", "minute": "%M", "second": "%S"}
+_IS_WINDOWS = os.name == "nt"
 
 
 def _find(name: str, folders: Sequence[Path], option: str) -> Path:
@@ -48,30 +48,25 @@ class Folders:
 
     def check_output(self) -> None:
         existing = next(path for path in (self.output, *self.output.absolute().parents) if path.exists())
+        # Not tempfile: on Windows it answers a refusal by trying other names, two billion times.
+        probe = existing / f".{uuid.uuid4().hex}.partial"
         try:
-            tempfile.TemporaryFile(dir=existing).close()
+            probe.touch()
         except OSError as error:
             raise InputError(f"Cannot write in {existing}: {error.strerror}. Choose another --output-dir.") from error
+        probe.unlink()
 
     def output_path(self, name: str) -> Path:
         """Makes the folder for it."""
         if fault := prefix_fault(name):
             raise InputError(fault)
+        if _IS_WINDOWS:
+            name = re.sub(r'[<>:"|?*\x00-\x1f]', "_", name)
         path = self.output / name.replace("\\", "/")
         if not path.parent.resolve().is_relative_to(self.output.resolve()):
             raise InputError(f"{path.parent} is a link to outside the output folder. Use another name.")
-        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot make the folder {path.parent}: {error.strerror}. Use another name.") from error
         return path
-
-    def new_output_paths(self, prefix: str, suffix: str, count: int = 1) -> list[Path]:
-        """Names that are not taken, numbered as ComfyUI's save nodes number theirs."""
-        for field, code in _TIME_FIELDS.items():
-            prefix = prefix.replace(f"%{field}%", time.strftime(code))
-        start = self.output_path(prefix)
-        stem = re.escape(start.name).replace("%batch_num%", r"\d+")
-        matches = (re.match(rf"{stem}_(\d+)[_.]", path.name, re.IGNORECASE) for path in start.parent.iterdir())
-        first = 1 + max((int(match[1]) for match in matches if match), default=0)
-        return [
-            start.with_name(f"{start.name.replace('%batch_num%', str(index))}_{first + index:05}_{suffix}")
-            for index in range(count)
-        ]

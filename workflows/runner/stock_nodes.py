@@ -20,6 +20,7 @@ from ...vae.latent_file import load_latent
 from ...vae.model import Model
 from ...vae.tensor_file import TensorFile
 from .folders import Folders
+from .output_names import OutputNames
 
 _WEBP_METHODS = {"default": 4, "fastest": 0, "slowest": 6}
 _IMAGES_AND_PREFIX = {"images": ("IMAGE",), "filename_prefix": ("STRING", {"default": "ComfyUI"})}
@@ -52,13 +53,13 @@ class StockNode:
     FILE_INPUT: str | None = None
     """The input that `find` takes."""
 
-    def __init__(self, folders: Folders, metadata: dict[str, Any]) -> None:
+    def __init__(self, folders: Folders, names: OutputNames, metadata: dict[str, Any]) -> None:
         """`metadata` is the workflow, to be saved inside pictures."""
-        self._folders, self._metadata = folders, metadata
+        self._folders, self._names, self._metadata = folders, names, metadata
 
     def _new_paths(self, prefix: str, images: torch.Tensor, suffix: str, count: int = 1) -> list[Path]:
         prefix = prefix.replace("%width%", str(images.shape[2])).replace("%height%", str(images.shape[1]))
-        return self._folders.new_output_paths(prefix, suffix, count)
+        return self._names.new_paths(prefix, suffix, count)
 
 
 def _saved(paths: Sequence[Path], images: torch.Tensor) -> dict[str, Any]:
@@ -128,9 +129,15 @@ class SaveImage(StockNode):
         for key, value in self._metadata.items():
             texts.add_text(key, json.dumps(value))
         paths = self._new_paths(filename_prefix, images, ".png", len(images))
-        for picture, path in zip(_pictures(images), paths, strict=True):
-            with replacing(path) as scratch:
-                picture.save(scratch, "PNG", pnginfo=texts, compress_level=4)
+        try:
+            for picture, path in zip(_pictures(images), paths, strict=True):
+                with replacing(path) as scratch:
+                    picture.save(scratch, "PNG", pnginfo=texts, compress_level=4)
+        except BaseException:
+            # The first frames would pass for a whole clip.
+            for path in paths:
+                path.unlink(missing_ok=True)
+            raise
         return _saved(paths, images)
 
 
