@@ -111,7 +111,8 @@ def _check_and_run(args: argparse.Namespace, report: Report) -> Graph:
         on_exit.callback(report.close_bar)
         graph = load_graph(document, runner.catalog, args.settings)
         if not args.dry_run:
-            runner.run(graph, document.content if document.is_ui_format else None)
+            # The canvas goes into saved pictures, and after --set it would reopen with values that did not make them.
+            runner.run(graph, document.content if document.is_ui_format and not args.settings else None)
     return graph
 
 

@@ -114,6 +114,11 @@ def test_the_convolution_example_prints_its_report_once(tacit_run, form, x):
     assert tacit_run.out.count("-> 1x96x2x2x2 fp16") == 1
 
 
+def test_two_nodes_that_show_the_same_text_both_print_it(tacit_run):
+    assert tacit_run({side: node("PreviewAny", source="512") for side in ("width", "height")}) == 0
+    assert tacit_run.out.split() == ["512", "512"]
+
+
 def test_the_matmul_example_runs(tacit_run):
     assert tacit_run(EXAMPLES / "unaligned_matmul.json", "--set", "A.shape=9,511") == 0
     assert "-> 9x1023 fp16" in tacit_run.out

@@ -97,6 +97,13 @@ def test_a_saved_picture_runs_again(tacit_run):
     assert json.loads(Image.open(first[0]).info["workflow"]) == drawn("bypassed_subgraph")
 
 
+def test_a_picture_holds_no_canvas_with_the_values_from_before_set(tacit_run):
+    first = tacit_run.files(drawn("bypassed_subgraph"), "--set", "SaveImage.filename_prefix=changed")[0]
+    texts = Image.open(first).info
+    assert "changed" in texts["prompt"]
+    assert "workflow" not in texts
+
+
 @pytest.mark.parametrize("key", ["prompt", "workflow"])
 def test_the_workflow_inside_a_png_or_a_latent_may_hold_nan(tacit_run, key):
     workflow = decoding_graph() if key == "prompt" else drawn("nested_subgraphs")

@@ -98,7 +98,7 @@ class BuiltInRunner:
             shown, outputs[node.id] = self._call(node, outputs, metadata)
             self._report.finish()
             files = [self._folders.output / folder / name for folder, name in saved_names(shown)]
-            self._report.results(node.id, node.class_type, shown, files)
+            self._report.results(node, shown, files)
             # Decoded frames take gigabytes, so each result goes once its last reader has run.
             readers.subtract(link.node for link in node.links.values())
             outputs = {node_id: result for node_id, result in outputs.items() if readers[node_id]}

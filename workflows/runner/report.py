@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from .graph import GraphError
+from .graph import GraphError, Node
 
 
 @dataclass
@@ -40,7 +40,6 @@ class Report:
         self._records: dict[str, _NodeRecord] = {}
         self._running: _NodeRecord | None = None
         self._bar: tqdm | None = None
-        self._printed_texts: set[str] = set()
         self._run_started = self._node_started = time.perf_counter()
 
     def _record(self, node_id: str, class_type: str) -> _NodeRecord:
@@ -74,17 +73,17 @@ class Report:
         record.cached, record.seconds = True, 0.0
         print(f"{'cached':>10}  {record}", file=sys.stderr)
 
-    def results(self, node_id: str, class_type: str, shown: Mapping[str, Any], files: list[Path]) -> None:
+    def results(self, node: Node, shown: Mapping[str, Any], files: list[Path]) -> None:
         """`shown` is what the node returned for the browser."""
-        record, text = self._record(node_id, class_type), shown.get("text") or []
+        record, text = self._record(node.id, node.class_type), shown.get("text") or []
         record.files = [str(path.absolute()) for path in files]
         record.text = [str(item) for item in (text if isinstance(text, list | tuple) else [text])]
         if not self._prints_results:
             return
+        # A report that is wired to Preview as Text comes from both nodes.
+        sources = [self._records[link.node] for link in node.links.values() if link.node in self._records]
         for item in record.text:
-            # A report that is wired to Preview as Text comes from both nodes.
-            if item not in self._printed_texts:
-                self._printed_texts.add(item)
+            if not any(item in source.text for source in sources):
                 print(item)
         if files:
             print(f"Wrote {files[0]}" + (f" to {files[-1].name}, {len(files)} files" if len(files) > 1 else ""))

@@ -18,7 +18,7 @@ from ...errors import InputError, TacitError
 from ...log import warn
 from .catalog import Catalog, NodeSpec
 from .folders import Folders
-from .graph import Graph, GraphError, Problem, to_api
+from .graph import Graph, GraphError, Node, Problem, to_api
 from .report import Report, saved_names
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=300)
@@ -119,7 +119,8 @@ class ServerRunner:
             raise
         # What was saved before a failure is still worth having.
         for node_id, shown in self._history().get("outputs", {}).items():
-            self._report.results(node_id, self._class_of(node_id), shown, list(self._files(shown)))
+            node = graph.get(node_id) or Node(node_id, self._class_of(node_id), {})
+            self._report.results(node, shown, list(self._files(shown)))
         if failure:
             raise TacitError(failure)
 
