@@ -203,6 +203,11 @@ def test_a_misspelt_input_in_json_is_pointed_out(tacit_run, caplog):
     assert "Did you mean route?" in tacit_warnings(caplog)[0]
 
 
+def test_a_date_that_only_the_browser_fills_in_is_pointed_out(tacit_run, caplog):
+    tacit_run.converted(decoding_graph(), "--set", "save.filename_prefix=%date:yyyy%")
+    assert "%year%" in tacit_warnings(caplog)[0]
+
+
 def test_set_takes_each_inputs_own_type(tacit_run):
     settings = ["video.fps=23.976", "video.filename_prefix=007=a.b", "video.vae=[faster, 0]"]
     graph = decoding_graph() | {
@@ -220,6 +225,7 @@ def test_set_takes_each_inputs_own_type(tacit_run):
         ("route=torch", "ID.INPUT=VALUE"),
         ("decod.route=torch", "Did you mean decode?"),
         ("decode.rote=torch", "Did you mean route?"),
+        ("decode.vae=[vea, 0]", "node vea, which does not exist. Did you mean vae?"),
         ("decode.route=fast", "not a choice"),
         ("SaveImage.filename_prefix=a", "fits nodes save, again"),
     ],
@@ -253,8 +259,8 @@ def test_nor_does_a_link_in_it(tacit_run, tmp_path):
 
 def test_no_name_reads_outside_the_input_folder(tacit_run, tmp_path):
     outside = save_latent(latent_of(1, 2, 2), tmp_path / "a.latent")
-    for name in (outside, "../a.latent"):
-        assert "is outside" in tacit_run.refusal(decoding_graph(), "--set", f"latent.latent={name}")
+    for name, words in ((outside, "is a full path"), ("../a.latent", "is outside")):
+        assert words in tacit_run.refusal(decoding_graph(), "--set", f"latent.latent={name}")
 
 
 def test_a_torch_file_is_opened_only_by_a_torch_that_does_so_safely(tacit_run, weights, monkeypatch):

@@ -5,7 +5,7 @@ import re
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from ...errors import InputError
 from ...file_names import leaves_its_folder, prefix_fault
@@ -16,7 +16,8 @@ _IS_WINDOWS = os.name == "nt"
 
 def _find(name: str, folders: Sequence[Path], option: str) -> Path:
     if leaves_its_folder(name):
-        raise InputError(f"{name!r} is outside {folders[-1]}. Give the file's name, and its folder with {option}.")
+        cause = "is a full path" if PureWindowsPath(name).anchor else f"is outside {folders[-1]}"
+        raise InputError(f"{name!r} {cause}. Give the file's name, and its folder with {option}.")
     relative = name.replace("\\", "/")
     try:
         for folder in folders:

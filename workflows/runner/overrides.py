@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from ...errors import InputError
-from .catalog import GROWING, Catalog
+from .catalog import GROWING, Catalog, InputSpec
 from .graph import Graph, Node, Untyped, as_link, suggestion
 
 _LINK = re.compile(r"""\[\s*["']?(.+?)["']?\s*,\s*["']?(\w+)["']?\s*\]""")
@@ -29,9 +29,11 @@ def _target(graph: Graph, path: str) -> tuple[Node, str]:
     raise InputError(f"there is no node {name}. {suggestion(name, names)}")
 
 
-def _value(graph: Graph, text: str) -> Any:
+def _value(graph: Graph, text: str, spec: InputSpec | None) -> Any:
     match = _LINK.fullmatch(text)
-    return as_link(list(match.groups())) if match and match[1] in graph else Untyped(text)
+    # Text may look like a link, but not where only a link will do.
+    is_link = match and (match[1] in graph or (spec and not spec.widget_type and spec.type != "*"))
+    return as_link(list(match.groups())) if match and is_link else Untyped(text)
 
 
 def _apply(graph: Graph, catalog: Catalog, setting: str) -> None:
@@ -39,12 +41,13 @@ def _apply(graph: Graph, catalog: Catalog, setting: str) -> None:
     if not equals or "." not in path:
         raise InputError("write it as ID.INPUT=VALUE, such as video.fps=24.")
     node, name = _target(graph, path)
+    specs: dict[str, InputSpec] = {}
     if node.class_type in catalog:
         specs = catalog[node.class_type].inputs_given(node.inputs)
         group = specs.get(name.rpartition(".")[0])
         if name not in specs and name not in node.inputs and not (group and group.type == GROWING):
             raise InputError(f"{node} has no input {name}. {suggestion(name, specs)}")
-    node.inputs[name] = _value(graph, text)
+    node.inputs[name] = _value(graph, text, specs.get(name))
 
 
 def apply_overrides(graph: Graph, catalog: Catalog, settings: list[str]) -> None:

@@ -38,6 +38,22 @@ def running_order(graph: Graph, catalog: Catalog) -> list[Node]:
     return [graph[node_id] for node_id in _sorted(graph) if node_id in needed]
 
 
+def _check_prefix(node: Node, prefix: str) -> None:
+    if fault := prefix_fault(prefix):
+        raise InputError(fault)
+    if any(character < " " for character in prefix):
+        raise InputError(f"{prefix!r} holds a control character, as \\n or \\t in quotes gives. Put / between folders.")
+    # Another pack's node may fill it in by itself.
+    if "%date:" in prefix and node.class_type.startswith(("Save", "Tacit")):
+        warn(f"{node} does not fill in %date:...%. Write %year%-%month%-%day% in its filename_prefix.")
+
+
+def _fix_for_missing(spec: InputSpec) -> str:
+    if not spec.widget_type:
+        return f"Link it to a {spec.type} output that is not muted."
+    return suggestion("", spec.choices) if spec.choices else "Give it a value."
+
+
 class _Checker:
     def __init__(self, graph: Graph, catalog: Catalog, strict: bool) -> None:
         # A copy, in which values get their declared types.
@@ -75,8 +91,7 @@ class _Checker:
             if self._strict and "default" in spec.options and spec.widget_type:
                 node.inputs[spec.name] = spec.default
                 continue
-            fix = "Give it a value." if spec.widget_type else f"Link it to a {spec.type} output that is not muted."
-            yield Problem(node.id, node.class_type, spec.name, f"it is missing. {fix}")
+            yield Problem(node.id, node.class_type, spec.name, f"it is missing. {_fix_for_missing(spec)}")
 
     def _checked_input(self, node: Node, name: str, value: Any, specs: dict[str, InputSpec]) -> Any:
         spec = specs.get(name)
@@ -93,7 +108,7 @@ class _Checker:
         check = self._catalog[node.class_type].checks.get(name)
         value = as_text(value) if check else checked_value(spec, value)
         if name == "filename_prefix" and isinstance(value, str):
-            check = prefix_fault
+            _check_prefix(node, value)
         if check and (fault := check(value)):
             raise InputError(fault)
         return value

@@ -94,12 +94,14 @@ def _mapping(items: list[tuple[Any, Any]]) -> dict[str, Any]:
     return merged | own
 
 
-def _fix_for(lines: str) -> str:
+def _fix_for(problem: str, lines: str) -> str:
+    if "escape" in problem or "decimal number" in problem:
+        return "Between double quotes a backslash starts an escape. Use single quotes, or / in a path."
     if "\t" in lines:
         return "Indent with spaces, not tabs."
     if "\xa0" in lines:
         return "It or the line before holds a no-break space, as text from a web page does. Type a plain space."
-    return "Check the indentation, and quote text with : or % in it."
+    return "Check the indentation and the space after each colon, and quote text with : or % in it."
 
 
 def parse_yaml(text: str) -> Any:
@@ -109,7 +111,7 @@ def parse_yaml(text: str) -> Any:
         documents = _Reader(text).documents()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        fix = _fix_for("".join(text.split("\n")[max(0, line - 1) : line + 1]))
+        fix = _fix_for(error.problem or "", "".join(text.split("\n")[max(0, line - 1) : line + 1]))
         raise InputError(f"line {line + 1} is not valid YAML ({error.problem}). {fix}") from error
     except yaml.YAMLError as error:
         raise InputError("it holds control characters, so it is not JSON or YAML. Check the file.") from error
