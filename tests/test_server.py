@@ -14,6 +14,7 @@ from comfyui_tacit import NODE_CLASS_MAPPINGS
 from comfyui_tacit.benchmarks.measure import error_against
 from comfyui_tacit.benchmarks.rivals import reference_frames
 from comfyui_tacit.workflows.runner import launch
+from comfyui_tacit.workflows.runner import server as server_module
 from comfyui_tacit.workflows.runner.built_in import built_in_runner
 from comfyui_tacit.workflows.runner.folders import Folders
 from comfyui_tacit.workflows.runner.report import Report
@@ -184,6 +185,34 @@ def test_run_reports_what_the_server_refuses_and_what_fails_there(tacit_run, on_
     assert "node decode (TacitVAEDecode): The latent was already broken" in tacit_run.err
 
 
+def test_a_file_that_the_server_will_not_send_does_not_cost_the_others(tacit_run, on_server, caplog):
+    # ComfyUI saves under a name with two dots, and then refuses to serve it.
+    saves = {
+        name: node("SaveImage", images=["image", 0], filename_prefix=name) for name in ("first", "wait...", "last")
+    }
+    graph = saves | {"image": node("EmptyImage", width=8, height=8, batch_size=1, color=0)}
+    assert tacit_run(graph, *on_server[:2]) == 1
+    assert "1 of the run's files could not be fetched" in tacit_run.err
+    assert "wait..._00001_.png" in caplog.text
+    assert sorted(path.name for path in tacit_run.output.iterdir()) == ["first_00001_.png", "last_00001_.png"]
+
+
+def test_a_run_that_is_cleared_from_the_queue_ends(cpu_server, tacit_run, on_server, monkeypatch):
+    save_latent(latent_of(400, 9, 13), cpu_server.base / "input" / "busy.latent")
+    busy = decoding_graph() | {
+        "latent": node("LoadLatent", latent="busy.latent"),
+        "vae": node("VAELoader", vae_name="wan.safetensors"),
+    }
+    busy_id = cpu_server.request("/prompt", {"prompt": busy})["prompt_id"]
+    monkeypatch.setattr(server_module, "warn_once", lambda waiting: cpu_server.request("/queue", {"clear": True}))
+    try:
+        assert tacit_run(decoding_graph(), *on_server) == 1
+    finally:
+        cpu_server.request("/interrupt", {})
+        cpu_server.wait_for(f"/history/{busy_id}")
+    assert "removed from the server's queue" in tacit_run.err
+
+
 def test_ctrl_c_stops_the_run_on_the_server(cpu_server, tacit_run, on_server, monkeypatch):
     def interrupt(*args):
         raise KeyboardInterrupt
@@ -230,6 +259,7 @@ def test_a_comfyui_that_does_not_start_shows_its_log(tacit_run, tmp_path):
     (tmp_path / "main.py").write_text("import a_missing_package")
     assert tacit_run(decoding_graph(), "--comfyui", tmp_path) == 1
     assert "No module named 'a_missing_package'" in tacit_run.err
+    assert "--device cpu" in tacit_run.err
 
 
 @pytest.mark.gpu("sm90")

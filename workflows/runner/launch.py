@@ -166,8 +166,8 @@ def launched_comfyui(folder: Path, folders: Folders, device: str | None, shows_l
         except ConnectionLostError as error:
             ending = "\n  ".join(log.read_text("utf-8", "replace").splitlines()[-_LOG_LINES:])
             raise TacitError(
-                f"ComfyUI, run by {command[0]}, stopped or does not answer. If it needs another Python or other "
-                f"options, start it yourself and use --server. Its log ends:\n  {ending}"
+                f"ComfyUI, run by {command[0]}, stopped or does not answer. Without a GPU, add --device cpu. If it "
+                f"needs another Python or other options, start it yourself and use --server. Its log ends:\n  {ending}"
             ) from error
         finally:
             _stop(process)

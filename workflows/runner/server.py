@@ -15,7 +15,7 @@ import aiohttp
 
 from ...atomic import replacing
 from ...errors import InputError, TacitError
-from ...log import warn
+from ...log import warn, warn_once
 from .catalog import Catalog, NodeSpec
 from .folders import Folders
 from .graph import Graph, GraphError, Node, Problem, to_api
@@ -90,9 +90,13 @@ class Client:
         asyncio.run(request())
 
     def download(self, subfolder: str, name: str, path: Path) -> None:
+        """Raises InputError if the server refuses this one file."""
+
         async def request(scratch: Path) -> None:
             query = {"filename": name, "subfolder": subfolder, "type": "output"}
-            async with self.session() as session, session.get("view", params=query, raise_for_status=True) as response:
+            async with self.session() as session, session.get("view", params=query) as response:
+                if not response.ok:
+                    raise InputError(f"it answers {response.status} ({response.reason}) when asked for {name!r}.")
                 with scratch.open("wb") as file:
                     async for block in response.content.iter_chunked(2**20):
                         file.write(block)
@@ -107,6 +111,7 @@ class ServerRunner:
         self._client, self._folders, self._report, self._fetches = client, folders, report, fetches
         self._prompt_id = str(uuid.uuid4())
         self._graph: Graph = {}
+        self._unfetched = 0
         infos = client.get("object_info")
         self.catalog = Catalog(infos, lambda name: NodeSpec.from_info(infos[name], {}), _ADVICE)
 
@@ -123,6 +128,10 @@ class ServerRunner:
             self._report.results(node, shown, list(self._files(shown)))
         if failure:
             raise TacitError(failure)
+        if self._unfetched:
+            raise TacitError(
+                f"{self._unfetched} of the run's files could not be fetched. Look in the server's output folder."
+            )
 
     def _class_of(self, node_id: str) -> str:
         return self._graph[node_id].class_type if node_id in self._graph else "made by another node"
@@ -145,14 +154,30 @@ class ServerRunner:
             # ComfyUI accepts a graph of which only some outputs are valid.
             if response.status == 400 or answer.get("node_errors"):
                 raise _refusal(answer)
+            has_started = False
             async for message in socket:
                 event = message.json() if message.type == aiohttp.WSMsgType.TEXT else {}
                 kind, data = event.get("type"), event.get("data")
                 if isinstance(data, dict) and data.get("prompt_id") == self._prompt_id:
                     if kind in ("execution_success", "execution_error", "execution_interrupted"):
                         return self._ending(kind, data)
+                    has_started = True
                     self._show(kind, data)
+                elif kind == "status" and not has_started:
+                    await self._check_place_in_queue(session)
         raise self._client.lost("it closed the connection during the run")
+
+    async def _check_place_in_queue(self, session: aiohttp.ClientSession) -> None:
+        """The server sends no word to a run that someone clears from its queue."""
+        async with session.get("queue", raise_for_status=True) as response:
+            queue = await response.json()
+        running, pending = ([item[1] for item in queue[key]] for key in ("queue_running", "queue_pending"))
+        if running and self._prompt_id in pending:
+            warn_once("ComfyUI is busy, so this run waits in its queue.")
+        if self._prompt_id not in running + pending:
+            async with session.get(f"history/{self._prompt_id}", raise_for_status=True) as response:
+                if self._prompt_id not in await response.json():
+                    raise TacitError("The run was removed from the server's queue before it started.")
 
     def _show(self, kind: str | None, data: dict[str, Any]) -> None:
         if kind == "executing" and data.get("node") is not None:
@@ -189,11 +214,12 @@ class ServerRunner:
                 continue
             try:
                 path = _untaken(self._folders.output_path(f"{subfolder}/{name}" if subfolder else name))
+                self._client.download(subfolder, name, path)
             except InputError as error:
                 warn(f"A result stays on the server: {error}")
-                continue
-            self._client.download(subfolder, name, path)
-            yield path
+                self._unfetched += 1
+            else:
+                yield path
 
     def _is_running(self) -> bool:
         return any(item[1] == self._prompt_id for item in self._client.get("queue")["queue_running"])
