@@ -13,9 +13,12 @@ from safetensors.torch import save_file
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS, load_vae
 from comfyui_tacit.kernels.conv_torch import TorchRoute
-from comfyui_tacit.workflows.runner import stock_nodes
+from comfyui_tacit.workflows.runner import folders, stock_nodes
+from comfyui_tacit.workflows.runner.folders import Folders
+from comfyui_tacit.workflows.runner.output_names import OutputNames
 
 from support.checks import tacit_warnings
+from support.folders import refusing_new_files
 from support.models import latent_of, save_latent
 from support.workflows import EXAMPLES, decoding_graph, node, video_frames
 
@@ -63,10 +66,43 @@ def test_a_second_run_keeps_the_first_runs_files(tacit_run):
     assert [path.name for path in first + second] == [f"frame_{number:05}_.png" for number in range(1, 11)]
 
 
+def test_a_run_takes_no_name_that_another_is_still_writing(tacit_run):
+    other_run = OutputNames(Folders(tacit_run.folder, tacit_run.folder, tacit_run.output))
+    [unfinished] = other_run.new_paths("video/Tacit", ".mp4")
+    [path] = tacit_run.files(json.loads((EXAMPLES / "decode_latent.json").read_text()))
+    assert (unfinished.name, path.name) == ("Tacit_00001_.mp4", "Tacit_00002_.mp4")
+    other_run.release()
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_ctrl_c_among_the_pictures_leaves_no_part_of_the_clip(tacit_run, monkeypatch):
+    def interrupted(images):
+        yield Image.new("RGB", (2, 2))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(stock_nodes, "_pictures", interrupted)
+    assert tacit_run(decoding_graph()) == 130
+    assert not list(tacit_run.output.iterdir())
+
+
+def test_on_windows_a_name_loses_the_characters_that_no_file_may_have(tacit_run, monkeypatch):
+    monkeypatch.setattr(folders, "_IS_WINDOWS", True)
+    first = tacit_run.files(decoding_graph(), "--set", "save.filename_prefix=12:30/why?")[0]
+    assert first == tacit_run.output / "12_30" / "why__00001_.png"
+
+
+def test_an_output_folder_that_cannot_be_written_is_explained(tacit_run):
+    with refusing_new_files():
+        assert "Choose another --output-dir" in tacit_run.refusal(decoding_graph())
+    tacit_run.output.mkdir()
+    (tacit_run.output / "a").touch()
+    assert "Cannot make the folder" in tacit_run.refusal(decoding_graph(), "--set", "save.filename_prefix=a/b")
+
+
 def test_every_form_of_the_demo_gives_the_same_video(tacit_run):
-    folders = ("--input-dir", tacit_run.folder, "--models-dir", tacit_run.folder)
+    options = ("--input-dir", tacit_run.folder, "--models-dir", tacit_run.folder)
     forms = ("decode_latent.json", "api/decode_latent.json", "yaml/decode_latent.yaml")
-    ui, api, yaml = (video_frames(*tacit_run.files(EXAMPLES / form, *folders)) for form in forms)
+    ui, api, yaml = (video_frames(*tacit_run.files(EXAMPLES / form, *options)) for form in forms)
     assert ui.shape == (5, 16, 24, 3)
     assert np.array_equal(ui, api)
     assert np.array_equal(ui, yaml)
@@ -76,6 +112,11 @@ def test_every_form_of_the_demo_gives_the_same_video(tacit_run):
 def test_the_convolution_example_prints_its_report_once(tacit_run, form, x):
     assert tacit_run(EXAMPLES / form, "--set", f"{x}.shape=1,96,2,4,4", "--set", "TacitConv3d.stride=1,2,2") == 0
     assert tacit_run.out.count("-> 1x96x2x2x2 fp16") == 1
+
+
+def test_two_nodes_that_show_the_same_text_both_print_it(tacit_run):
+    assert tacit_run({side: node("PreviewAny", source="512") for side in ("width", "height")}) == 0
+    assert tacit_run.out.split() == ["512", "512"]
 
 
 def test_the_matmul_example_runs(tacit_run):
@@ -162,6 +203,11 @@ def test_a_misspelt_input_in_json_is_pointed_out(tacit_run, caplog):
     assert "Did you mean route?" in tacit_warnings(caplog)[0]
 
 
+def test_a_date_that_only_the_browser_fills_in_is_pointed_out(tacit_run, caplog):
+    tacit_run.converted(decoding_graph(), "--set", "save.filename_prefix=%date:yyyy%")
+    assert "%year%" in tacit_warnings(caplog)[0]
+
+
 def test_set_takes_each_inputs_own_type(tacit_run):
     settings = ["video.fps=23.976", "video.filename_prefix=007=a.b", "video.vae=[faster, 0]"]
     graph = decoding_graph() | {
@@ -179,6 +225,7 @@ def test_set_takes_each_inputs_own_type(tacit_run):
         ("route=torch", "ID.INPUT=VALUE"),
         ("decod.route=torch", "Did you mean decode?"),
         ("decode.rote=torch", "Did you mean route?"),
+        ("decode.vae=[vea, 0]", "node vea, which does not exist. Did you mean vae?"),
         ("decode.route=fast", "not a choice"),
         ("SaveImage.filename_prefix=a", "fits nodes save, again"),
     ],
@@ -212,8 +259,8 @@ def test_nor_does_a_link_in_it(tacit_run, tmp_path):
 
 def test_no_name_reads_outside_the_input_folder(tacit_run, tmp_path):
     outside = save_latent(latent_of(1, 2, 2), tmp_path / "a.latent")
-    for name in (outside, "../a.latent"):
-        assert "is outside" in tacit_run.refusal(decoding_graph(), "--set", f"latent.latent={name}")
+    for name, words in ((outside, "is a full path"), ("../a.latent", "is outside")):
+        assert words in tacit_run.refusal(decoding_graph(), "--set", f"latent.latent={name}")
 
 
 def test_a_torch_file_is_opened_only_by_a_torch_that_does_so_safely(tacit_run, weights, monkeypatch):
