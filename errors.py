@@ -31,3 +31,8 @@ class DecodeError(TacitError):
 
 class OutOfMemoryError(DecodeError):
     """A decode that did not fit on its device."""
+
+
+def first_line(error: BaseException) -> str:
+    """torch and CUDA follow it with paragraphs of general advice."""
+    return str(error).strip().partition("\n")[0]

@@ -26,9 +26,13 @@ class Contender:
     build: Callable[[], Decode]
 
 
-def tacit_decoder(weights: rivals.Weights, device: torch.device) -> Decoder:
+def tacit_model(weights: rivals.Weights, device: torch.device) -> Model:
     description, stored_keys = recognise({key: tuple(weight.shape) for key, weight in weights.items()})
-    return Decoder(Model(description, {name: weights[key] for name, key in stored_keys.items()}, device, DTYPE))
+    return Model(description, {name: weights[key] for name, key in stored_keys.items()}, device, DTYPE)
+
+
+def tacit_decoder(weights: rivals.Weights, device: torch.device) -> Decoder:
+    return Decoder(tacit_model(weights, device))
 
 
 def available_contenders(weights: rivals.Weights, device: torch.device, with_comfyui: bool) -> list[Contender]:

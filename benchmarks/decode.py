@@ -43,8 +43,7 @@ def _streamed(weights: rivals.Weights, size: Size, device: torch.device) -> Row:
 
 
 def _error(contender: Contender, latent: torch.Tensor, reference: torch.Tensor) -> Row:
-    error = error_against(reference, contender.build()(latent))
-    return {"whole clip": error.whole, "worst frame": error.worst_frame, "worst pixel": error.worst_pixel}
+    return error_against(reference, contender.build()(latent)).columns()
 
 
 def _error_rows(

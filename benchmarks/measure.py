@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 
 from ..errors import OutOfMemoryError
+from ..vae.budget import GIB
 from .report import Row
 from .rivals import unload_comfyui_models
 
-GIB = 2**30
 _TURNS, _TURN_SECONDS = 5, 0.02
 
 
@@ -24,6 +24,9 @@ class Error(NamedTuple):
     whole: float
     worst_frame: float
     worst_pixel: float
+
+    def columns(self) -> Row:
+        return {"whole clip": self.whole, "worst frame": self.worst_frame, "worst pixel": self.worst_pixel}
 
 
 def error_against(reference: torch.Tensor, frames: torch.Tensor) -> Error:
@@ -52,6 +55,7 @@ def empty_the_gpu() -> None:
     """So that the next peak counts one contender's weights and working memory, and nobody else's."""
     unload_comfyui_models()
     gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
 

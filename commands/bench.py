@@ -17,7 +17,7 @@ def _clip_size(text: str) -> tuple[int, int, int]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("suite", nargs="?", choices=["conv3d", "gemm", "decode"], help="default: all")
+    parser.add_argument("suite", nargs="?", choices=["conv3d", "gemm", "decode", "budget"], help="default: all")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument(
         "--size", type=_clip_size, action="append", metavar="WxHxF",
@@ -30,10 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..benchmarks import conv3d, decode, gemm
+    from ..benchmarks import budget, conv3d, decode, gemm
     from ..benchmarks.report import Report
 
-    if args.suite in ("conv3d", "gemm") and args.size:
+    if args.suite not in (None, "decode") and args.size:
         raise InputError(f"--size is for the decode suite. The {args.suite} suite has its own shapes, so leave it out.")
     report = Report(args.json)
     if args.suite in (None, "conv3d"):
@@ -42,4 +42,6 @@ def run(args: argparse.Namespace) -> int:
         gemm.run(report, args.comfyui)
     if args.suite in (None, "decode"):
         decode.run(report, args.size, args.comfyui)
+    if args.suite in (None, "budget"):
+        budget.run(report, args.comfyui)
     return 0

@@ -6,9 +6,8 @@ import functools
 import torch
 
 from .compiler import Variant
-from .conv_params import fields
 from .frames import RUN, ceil_div
-from .launch import MAX_GRID_HEIGHT, load_kernel
+from .launch import MAX_GRID_HEIGHT, fields, load_kernel
 from .target import Target
 
 # A warp reads 16 neighbouring pixels and writes two neighbouring runs of each: whole 32-byte sectors both ways.

@@ -117,8 +117,8 @@ class Route(Hashable, Protocol):
     ) -> None:
         """`history` is the `time_taps - 1` frames before `frames`, or fewer at the start of a clip.
 
-        `residuals` is empty, or holds a frame in the kernels' layout for each output frame. An output may be its own
-        residual. Outputs may be a part of the whole result, which starts at the input's (row, column) `corner`.
+        All are in the layout of frames.py. `residuals` is empty, or has a frame for each output frame, which may be
+        that output itself. Outputs may be a part of the whole, starting at the input's (row, column) `corner`.
         """
 
     def grain(self, layer: ConvLayer) -> Grain: ...

@@ -5,15 +5,12 @@ import functools
 
 from .conv import MAX_FRAMES
 from .frames import RUN, ceil_div
+from .launch import fields
 from .problem import PADDING_MODES, Axis, Problem, Tile
 
 MAX_TIME_TAPS, MAX_FRAME_SPLIT = 3, 2
 """Limits for frames that come as a list, since each takes a place in the kernel's argument."""
 MAX_INPUTS, MAX_OUTPUTS = MAX_FRAMES + MAX_TIME_TAPS - 1, MAX_FRAMES * MAX_FRAME_SPLIT
-
-
-def fields(kind: type, names: str) -> list[tuple[str, type]]:
-    return [(name, kind) for name in names.split()]
 
 
 class Geometry(ctypes.Structure):

@@ -4,14 +4,12 @@ import ctypes
 import functools
 from typing import ClassVar
 
-import torch
-
 from .compiler import Variant
 from .conv_params import MAX_INPUTS, ProblemParams, tile_defines
 from .conv_pipeline_tiles import BLOCKS_TOGETHER, SIMT, SM75, SM80, WARPS, Pipeline
-from .frames import RUN, addresses
+from .frames import RUN
 from .hardware import Simt, Sm75, Sm80
-from .kernel_route import KernelRoute
+from .kernel_route import KernelRoute, Launcher
 from .launch import load_kernel
 from .pack_weights import StepLayout
 from .problem import Problem, Tile
@@ -36,9 +34,9 @@ class _PipelineRoute(KernelRoute):
         tap = tile.block_k // RUN * tile.channels
         return StepLayout(tap_y=tap, tap_x=tile.taps * tap, column=1, run=tile.channels, swizzled=False)
 
-    def launch(self, problem: Problem, tile: Tile, inputs: list[torch.Tensor], params: ProblemParams) -> None:
-        kernel = load_kernel(self.variant(tile), self.device)
-        kernel.launch((tile.count(problem), 1), WARPS * 32, _Params(addresses(inputs), params))
+    def launcher(self, problem: Problem, tile: Tile, listed: bool) -> Launcher:
+        kernel, grid = load_kernel(self.variant(tile), self.device), (tile.count(problem), 1)
+        return lambda inputs, params: kernel.launch(grid, WARPS * 32, _Params(inputs, params))
 
 
 @functools.cache

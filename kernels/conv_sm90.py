@@ -3,14 +3,12 @@
 import ctypes
 import functools
 
-import torch
-
 from .compiler import Variant
 from .conv_params import MAX_INPUTS, ProblemParams, tile_defines
 from .conv_sm90_tiles import HOPPER_SHARED_BYTES, block_count, choose_tile, ring_stages
 from .frames import RUN, round_up
 from .hardware import Sm90
-from .kernel_route import KernelRoute
+from .kernel_route import KernelRoute, Launcher
 from .launch import load_kernel
 from .pack_weights import StepLayout
 from .problem import Problem, Tile
@@ -68,9 +66,12 @@ class Sm90Route(Sm90, KernelRoute):
         tap = tile.channels * column
         return StepLayout(tap_y=tile.taps * tap, tap_x=tap, column=column, run=1, swizzled=True)
 
-    def launch(self, problem: Problem, tile: Tile, inputs: list[torch.Tensor], params: ProblemParams) -> None:
-        clip = _boxed_clip(problem, tile, params.geometry.listed)
-        maps = tuple(tensor_map_of(tensor.data_ptr(), clip) for tensor in inputs)
-        kernel = load_kernel(self.variant(tile), self.device)
-        blocks = block_count(problem, tile, self.card)
-        kernel.launch((blocks, 1), _THREADS, _Params(maps, params, tile.count(problem)))
+    def launcher(self, problem: Problem, tile: Tile, listed: bool) -> Launcher:
+        clip, kernel = _boxed_clip(problem, tile, listed), load_kernel(self.variant(tile), self.device)
+        grid, tiles = (block_count(problem, tile, self.card), 1), tile.count(problem)
+
+        def launch(inputs: tuple[int, ...], params: ProblemParams) -> None:
+            maps = tuple([tensor_map_of(address, clip) for address in inputs])
+            kernel.launch(grid, _THREADS, _Params(maps, params, tiles))
+
+        return launch

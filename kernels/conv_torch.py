@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from ..errors import first_line
 from ..log import warn_once
 from .conv import ConvLayer, ConvOutput, ConvWeights, Grain
 from .frames import bytes_of
@@ -52,7 +53,7 @@ def torch_convolve(
         except RuntimeError as error:
             if not cudnn.enabled or not any(fault in str(error).lower() for fault in _CUDNN_FAULTS):
                 raise
-            warn_once(f"cuDNN failed ({str(error).splitlines()[0]}), so torch convolves without it.")
+            warn_once(f"cuDNN failed ({first_line(error)}), so torch convolves without it.")
         return convolve(with_cudnn=False)
 
     def unfolded() -> torch.Tensor:

@@ -2,6 +2,8 @@
 
 import re
 
+from ..errors import first_line
+
 # After these, every CUDA call in the process fails.
 _DEAD_CONTEXT = (
     "illegal memory access", "illegal address", "illegal instruction", "misaligned address", "launch failure",
@@ -12,7 +14,7 @@ _BLAS_FAULT = re.compile(r"(cu|hip|roc)blas(lt)?_status_\w+|no kernel image|name
 
 def killed_the_context(error: BaseException) -> bool:
     # The driver spells its errors with underscores, and torch with spaces. torch's later lines are general advice.
-    words = str(error).strip().partition("\n")[0].lower().replace("_", " ")
+    words = first_line(error).lower().replace("_", " ")
     return any(symptom in words for symptom in _DEAD_CONTEXT)
 
 

@@ -40,18 +40,5 @@ def zero_padding(frame: torch.Tensor) -> None:
         with_padding(frame)[..., frame.shape[2] :].zero_()
 
 
-def in_kernel_layout(frame: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`frame` itself if a convolution can read it as it is, else a copy that it can."""
-    height, width, channels = frame.shape
-    pixel_stride = round_up(channels, RUN)
-    if (
-        frame.dtype == dtype
-        and frame.stride() == (width * pixel_stride, pixel_stride, 1)
-        and frame.data_ptr() % 16 == 0
-    ):
-        return frame
-    return frame.new_zeros(height, width, pixel_stride, dtype=dtype)[..., :channels].copy_(frame)
-
-
 def addresses(frames: Iterable[torch.Tensor]) -> tuple[int, ...]:
-    return tuple(frame.data_ptr() for frame in frames)
+    return tuple(map(torch.Tensor.data_ptr, frames))

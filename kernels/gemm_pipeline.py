@@ -7,11 +7,10 @@ from typing import ClassVar
 import torch
 
 from .compiler import Variant
-from .conv_params import fields
 from .frames import RUN
-from .gemm_route import GemmRoute, GemmTile, ProductParams
+from .gemm_route import GemmRoute, GemmTile, ProductParams, is_aligned
 from .hardware import Simt, Sm75, Sm80
-from .launch import load_kernel
+from .launch import fields, load_kernel
 
 
 class _Lines(ctypes.Structure):
@@ -30,20 +29,23 @@ class _PipelineGemm(GemmRoute):
     block_tile: ClassVar[GemmTile]
     warp_tile: ClassVar[tuple[int, int]]
     stages: ClassVar[int] = 2
-    spread: ClassVar[int] = 0
 
     @property
     def tile(self) -> GemmTile:
         return self.block_tile
 
     @functools.cached_property
-    def _variant(self) -> Variant:
+    def _variants(self) -> dict[bool, Variant]:
+        """By whether B is stored by rows, which only tensor cores can read as it is."""
+        return {b_by_rows: self._variant(b_by_rows) for b_by_rows in {False, self.tensor_cores}}
+
+    def _variant(self, b_by_rows: bool) -> Variant:
         tile, (warp_rows, warp_columns) = self.tile, self.warp_tile
         slots = self.stages * (tile.rows + tile.columns) * tile.block_k // RUN
         shared_bytes = slots * (16 if self.tensor_cores else 32)
         defines = tile.defines(_Params) | {
             "STAGES": self.stages,
-            "SPREAD": self.spread,
+            "B_BY_ROWS": int(b_by_rows),
             "WARP_ROWS": warp_rows,
             "WARP_COLUMNS": warp_columns,
             "TENSOR_CORES": int(self.tensor_cores),
@@ -52,17 +54,19 @@ class _PipelineGemm(GemmRoute):
         return self.target.variant(f"gemm_{self.name}", defines, shared_bytes=shared_bytes, file="gemm_pipeline")
 
     def variants(self) -> set[Variant]:
-        return {self._variant}
+        return set(self._variants.values())
 
     def launch(self, a: torch.Tensor, b: torch.Tensor, params: ProductParams) -> None:
-        a, b = self.aligned(a), self.aligned(b.mT)
+        b_by_rows = self.tensor_cores and is_aligned(b)
+        a, b = self.aligned(a), b if b_by_rows else self.aligned(b.mT)
         warps = self.tile.rows * self.tile.columns // (self.warp_tile[0] * self.warp_tile[1])
-        kernel = load_kernel(self._variant, self.device)
+        kernel = load_kernel(self._variants[b_by_rows], self.device)
         kernel.launch((params.tiles, 1), 32 * warps, _Params(_lines(a), _lines(b), params))
 
 
 class Sm80Gemm(Sm80, _PipelineGemm):
-    block_tile, warp_tile = GemmTile(128, 128, 64), (64, 64)
+    # 48 KiB, so that two blocks share a multiprocessor on RTX cards too.
+    block_tile, warp_tile, stages = GemmTile(128, 128, 32), (64, 64), 3
 
 
 class Sm75Gemm(Sm75, _PipelineGemm):

@@ -10,10 +10,9 @@ from ..errors import UnsuitedRouteError
 from . import self_test
 from .channels_last import channels_last, channels_last_variant
 from .compiler import Variant
-from .conv_params import fields
 from .frames import RUN, ceil_div, round_up
 from .hardware import Hardware
-from .launch import load_all
+from .launch import fields, load_all
 from .resize import resized
 
 _MAX_COUNT = 2**30

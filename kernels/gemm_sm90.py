@@ -6,10 +6,9 @@ import functools
 import torch
 
 from .compiler import Variant
-from .conv_params import fields
 from .gemm_route import GemmRoute, GemmTile, ProductParams, is_aligned
 from .hardware import Sm90
-from .launch import load_kernel
+from .launch import fields, load_kernel
 from .target import Target
 from .tensor_map import BoxedTensor, TensorMap, tensor_map_of
 from .wgmma import wgmma_header

@@ -1,7 +1,8 @@
 """What every route of our own kernels does on the host. A subclass brings its tiles and its convolution kernel."""
 
 import abc
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import ClassVar
 
 import torch
@@ -12,12 +13,14 @@ from .channel_norm import channel_norm, norm_variant
 from .channels_last import channels_last, channels_last_variant
 from .compiler import Variant
 from .conv import ConvLayer, ConvOutput, ConvWeights, Grain
-from .conv_params import MAX_FRAME_SPLIT, MAX_TIME_TAPS, ProblemParams, geometry_of
-from .frames import addresses, bytes_of, in_kernel_layout
+from .conv_params import MAX_FRAME_SPLIT, MAX_TIME_TAPS, Geometry, ProblemParams, geometry_of
+from .frames import RUN, addresses, bytes_of, round_up
 from .hardware import Hardware
 from .launch import load_all
 from .pack_weights import StepLayout, fold_upsampling, pack_variant, pack_weights, pad_to_tiles
 from .problem import Problem, Tile, problem_of
+
+Launcher = Callable[[tuple[int, ...], ProblemParams], None]
 
 # The kernels count tiles, positions and one column's weights in 32 bits, with room for a tile's overhang.
 _MAX_COUNT = 2**30
@@ -58,8 +61,8 @@ class KernelRoute(Hardware):
     def step_layout(self, tile: Tile) -> StepLayout: ...
 
     @abc.abstractmethod
-    def launch(self, problem: Problem, tile: Tile, inputs: list[torch.Tensor], params: ProblemParams) -> None:
-        """`inputs` is a list of frames, or one whole clip, as `params.geometry.listed` says."""
+    def launcher(self, problem: Problem, tile: Tile, listed: bool) -> Launcher:
+        """It takes the addresses of a list of frames, or of one whole clip, as `listed` says."""
 
     def test_itself(self) -> None:
         self.prepare([self_test.LAYER])
@@ -101,16 +104,12 @@ class KernelRoute(Hardware):
         output: ConvOutput,
         corner: tuple[int, int] = (0, 0),
     ) -> None:
-        inputs = [in_kernel_layout(frame, self.dtype) for frame in history + frames]
         sums = output.raw or output.normed
-        rows, columns = ((inputs[0].shape[i], corner[i], sums[0].shape[i] // layer.scale) for i in (0, 1))
-        problem = problem_of(layer, rows, columns, len(history), len(frames))
-        tile = self.choose_tile(problem)
-        norm_apart = layer.norm and layer.out_channels > tile.channels
+        sizes = frames[0].shape, sums[0].shape, corner, len(history), len(frames)
+        launch, geometry, norm_apart = _streaming_launch(self, layer, *sizes)
         raw, normed = (sums, []) if norm_apart else output
-        geometry = geometry_of(problem, tile, (0, 0, 1, sums[0].stride(1)), listed=True, silu=layer.silu)
         params = ProblemParams(geometry, addresses(residuals), addresses(raw), addresses(normed), *addresses(packed))
-        self.launch(problem, tile, inputs, params)
+        launch(addresses(history + frames), params)
         if norm_apart:
             channel_norm(self.target, sums, output.normed, packed.gain, layer.silu)
 
@@ -148,4 +147,25 @@ class KernelRoute(Hardware):
         item, channel, frame, _, pixel = output.stride()
         geometry = geometry_of(problem, tile, (item, frame, channel, pixel), listed=False, silu=False)
         params = ProblemParams(geometry, raw=addresses([output]), weights=packed.data_ptr(), bias=bias.data_ptr())
-        self.launch(problem, tile, [channels_last(self.target, clip, problem.groups)], params)
+        source = channels_last(self.target, clip, problem.groups)
+        self.launcher(problem, tile, listed=False)(addresses([source]), params)
+
+
+# A decode repeats the same few launches, and working one out takes longer than a small tile runs.
+@functools.lru_cache(maxsize=4096)
+def _streaming_launch(
+    route: KernelRoute,
+    layer: ConvLayer,
+    input_shape: torch.Size,
+    output_shape: torch.Size,
+    corner: tuple[int, int],
+    history: int,
+    frames: int,
+) -> tuple[Launcher, Geometry, bool]:
+    """The last says whether the layer's norm needs a pass of its own."""
+    rows, columns = ((input_shape[i], corner[i], output_shape[i] // layer.scale) for i in (0, 1))
+    problem = problem_of(layer, rows, columns, history, frames)
+    tile = route.choose_tile(problem)
+    pixel_stride = layer.out_channels if layer.float_output else round_up(layer.out_channels, RUN)
+    geometry = geometry_of(problem, tile, (0, 0, 1, pixel_stride), listed=True, silu=layer.silu)
+    return route.launcher(problem, tile, listed=True), geometry, layer.norm and layer.out_channels > tile.channels

@@ -19,11 +19,16 @@ launch_counts: collections.Counter[str] = collections.Counter()
 """Launches by kernel name since the process started: the evidence of which route ran."""
 
 
+def fields(kind: type, names: str) -> list[tuple[str, type]]:
+    """For the ctypes structure that is a kernel's argument."""
+    return [(name, kind) for name in names.split()]
+
+
 class Kernel:
     """A variant loaded on one device. It takes one argument, a structure passed by value."""
 
     def __init__(self, variant: Variant, device: torch.device) -> None:
-        self._variant, self._device = variant, device
+        self._variant = variant
         self._driver = driver = cupy_cuda().driver
         code = cubin_of(variant)
         try:
@@ -33,21 +38,24 @@ class Kernel:
                 self._function = driver.moduleGetFunction(driver.moduleLoadData(code), variant.name)
                 if variant.shared_bytes > _SHARED_BYTES_WITHOUT_ASKING:
                     driver.funcSetAttribute(self._function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, variant.shared_bytes)
-                self._context = driver.ctxGetCurrent()
+                self._context, self._index = driver.ctxGetCurrent(), torch.cuda.current_device()
         except driver.CUDADriverError as error:
             raise self._explained("load", error) from error
 
     def launch(self, grid: tuple[int, int], threads: int, params: ctypes.Structure) -> None:
+        # A tiled decode launches thousands of times a second, so the usual case skips torch's slow wrappers.
+        if torch.cuda.current_device() != self._index:
+            with torch.cuda.device(self._index):
+                self.launch(grid, threads, params)
+            return
         arguments = ctypes.c_void_p(ctypes.addressof(params))
         try:
-            with torch.cuda.device(self._device):
-                # torch binds a new thread to the context only when it first needs to.
-                self._driver.ctxSetCurrent(self._context)
-                stream = torch.cuda.current_stream().cuda_stream
-                self._driver.launchKernel(
-                    self._function, *grid, 1, threads, 1, 1, self._variant.shared_bytes, stream,
-                    ctypes.addressof(arguments), 0,
-                )  # fmt: skip
+            # torch binds a new thread to the context only when it first needs to.
+            self._driver.ctxSetCurrent(self._context)
+            self._driver.launchKernel(
+                self._function, *grid, 1, threads, 1, 1, self._variant.shared_bytes,
+                torch._C._cuda_getCurrentRawStream(self._index), ctypes.addressof(arguments), 0,
+            )  # fmt: skip
         except self._driver.CUDADriverError as error:
             raise self._explained("launch", error) from error
         launch_counts[self._variant.name] += 1

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import torch
 
 from .compiler import Variant
-from .conv_params import fields
 from .frames import RUN, ceil_div
-from .launch import MAX_GRID_HEIGHT, load_kernel
+from .launch import MAX_GRID_HEIGHT, fields, load_kernel
 from .problem import Problem, Tile
 from .target import Target
 

@@ -73,7 +73,6 @@ class Problem:
         return 2 * math.prod(outputs) * self.out_channels * self.in_channels * self.kernel_taps
 
 
-@functools.lru_cache(maxsize=1024)
 def problem_of(
     layer: ConvLayer, rows: Window = (1, 0, 1), columns: Window = (1, 0, 1), history: int = 0, frames: int = 1
 ) -> Problem:

@@ -9,9 +9,8 @@ from ..errors import RouteError
 from ..log import warn_once
 from .card import card_of
 from .compiler import Variant, architecture_for
-from .conv_params import fields
 from .frames import ceil_div
-from .launch import Kernel, load_kernel
+from .launch import Kernel, fields, load_kernel
 from .once import Once
 from .target import Target
 

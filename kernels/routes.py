@@ -6,7 +6,7 @@ from typing import TypeVar, cast
 
 import torch
 
-from ..errors import InputError, RouteError, TacitError, UnsuitedRouteError
+from ..errors import InputError, RouteError, TacitError, UnsuitedRouteError, first_line
 from ..log import warn_once
 from .card import Card, card_of
 from .conv import ConvLayer, Route
@@ -58,7 +58,7 @@ def _tested(kind: type[Hardware], device: torch.device, dtype: torch.dtype) -> H
         if is_out_of_memory(error):
             raise torch.cuda.OutOfMemoryError(str(error)) from error
         raise RouteError(
-            f"its self-test failed with {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}. "
+            f"its self-test failed with {type(error).__name__}: {first_line(error)}. "
             f"If CUDA errors follow, restart with the environment variable {SKIP_VARIABLE}={kind.name}"
         ) from error
     return route

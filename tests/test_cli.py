@@ -34,6 +34,19 @@ def test_decode_writes_the_frames_and_reports_progress_and_route(decode, weights
     assert "5/5" in printed.err
 
 
+def test_a_budget_tiles_and_leaves_the_pixels(decode, weights, capsys):
+    latent = latent_of(2, 16, 16)
+    assert decode(str(save_latent(latent, "b.latent")), "-o", "out.safetensors", "--vram-budget", "4MiB") == 0
+    assert_same_pixels(load_file("out.safetensors")["frames"], reference_frames(weights, latent))
+    assert "exact tiles" in capsys.readouterr().out
+
+
+def test_a_budget_needs_its_unit(decode, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        decode("a.latent", "-o", "out.mp4", "--vram-budget", "2")
+    assert "such as 2GiB" in capsys.readouterr().err
+
+
 def test_several_latents_get_an_output_each(decode, tmp_path):
     save_latent(LATENT[:, :, :1], "b.latent")
     assert decode("a.latent", "b.latent", "-o", "videos/clip.mp4") == 0
@@ -51,6 +64,7 @@ def test_several_latents_get_an_output_each(decode, tmp_path):
         (["a.latent", "./a.latent", "-o", "out.mp4"], "same name"),
         (["wide.safetensors", "-o", "wide.safetensors"], "one of the inputs"),
         (["a.latent", "-o", "out.mp4", "--route", "sm90"], "NVIDIA card"),
+        (["a.latent", "-o", "out.mp4", "--vram-budget", "1KiB"], "needs at least 0.01 GiB"),
         (["a.latent", "-o", ""], "no name"),
         (["a.latent", "-o", ".mp4"], "no name"),
     ],

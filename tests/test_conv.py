@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from comfyui_tacit.kernels.conv import MAX_FRAMES, ConvLayer, ConvOutput, ConvWeights, new_output
-from comfyui_tacit.kernels.frames import in_kernel_layout, new_frame, zero_padding
+from comfyui_tacit.kernels.frames import new_frame, zero_padding
 from comfyui_tacit.vae import wan21
 
 from support.checks import assert_within_rounding, on_route, poisoned_allocations
@@ -31,6 +31,12 @@ def expected_frames(layer, weights, history, frames, residuals):
     return raw, F.silu(normed) if layer.silu else normed
 
 
+def in_kernel_layout(frame):
+    copy = new_frame(frame.shape, frame).copy_(frame)
+    zero_padding(copy)
+    return copy
+
+
 def random_problem(route, layer, size, history, frames, with_residual):
     generator = torch.Generator(route.device).manual_seed(0)
 
@@ -44,9 +50,9 @@ def random_problem(route, layer, size, history, frames, with_residual):
         noise(filters).float(),
         (1 + noise(layer.out_channels, scale=0.2).float()) * layer.out_channels**0.5,
     )
-    inputs = [noise(*size, layer.in_channels) for _ in range(history + frames)]
+    inputs = [in_kernel_layout(noise(*size, layer.in_channels)) for _ in range(history + frames)]
     count = frames * layer.frame_split if with_residual else 0
-    residuals = [in_kernel_layout(noise(*layer.output_shape(*size)), route.dtype) for _ in range(count)]
+    residuals = [noise(*layer.output_shape(*size)) for _ in range(count)]
     return weights, inputs[:history], inputs[history:], residuals
 
 
@@ -60,9 +66,7 @@ def check(route, layer, size, history, frames, with_residual, in_place=False, pa
     packed = route.pack(layer, weights)
     assert all(part.nbytes <= size for part, size in zip(packed, route.packed_bytes(layer), strict=True))
     with on_route(route.name), poisoned_allocations():
-        residuals = [new_frame(raw.shape[1:], frame).copy_(frame[crop]) for frame in residuals]
-        for frame in residuals:
-            zero_padding(frame)
+        residuals = [in_kernel_layout(frame[crop]) for frame in residuals]
         output = new_output(layer, [frame[: len(rows), : len(columns)] for frame in inputs])
         if in_place and residuals:
             output = ConvOutput(residuals, output.normed) if layer.keeps_raw else ConvOutput([], residuals)

@@ -10,8 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from comfyui_tacit import Decoder
 from comfyui_tacit.benchmarks import rivals
+from comfyui_tacit.benchmarks.budget import allocator_capped_at
 from comfyui_tacit.benchmarks.measure import error_against
-from comfyui_tacit.benchmarks.seeded import seeded_wan21
+from comfyui_tacit.benchmarks.seeded import seeded_wan21, seeded_wan22
 from comfyui_tacit.errors import OutOfMemoryError
 from comfyui_tacit.kernels.compiler import cubin_of
 from comfyui_tacit.vae.job import Job
@@ -78,6 +79,17 @@ def test_narrow_and_rgba_variants(way, width, image_channels):
     assert_no_worse_than_stock(seeded_wan21(width, image_channels), latent_of(3, 9, 13), way)
 
 
+@pytest.mark.parametrize("way", GPU_WAYS, indirect=True)
+@pytest.mark.parametrize("size", [(1, 1, 3), (2, 17, 45), (9, 22, 36)], ids=str)
+def test_wan_22_is_no_further_from_fp32_than_stock(size, way):
+    assert_no_worse_than_stock(seeded_wan22(width=64), latent_of(*size, channels=48), way)
+
+
+@pytest.mark.parametrize("way", ONE_GPU_WAY_EACH, indirect=True)
+def test_wan_22_at_full_width(way):
+    assert_no_worse_than_stock(seeded_wan22(), latent_of(3, 11, 13, channels=48), way)
+
+
 def test_auto_takes_the_kernel_and_calls_no_torch_convolution(decoder):
     # The self-test convolves on the CPU.
     decoder.decode(latent_of(1, 1, 1))
@@ -96,15 +108,6 @@ def test_same_bits_however_the_frames_are_asked_for(decoder):
     assert torch.equal(torch.cat(list(decoder.stream(latent)), dim=1), frames.flatten(0, 1)[None])
     assert torch.equal(decoder.decode(latent[1:]), frames[1:])
     assert torch.equal(decoder.decode(latent[:, :, :3]), frames[:, :9])
-
-
-@pytest.mark.parametrize("way", ONE_GPU_WAY_EACH, indirect=True)
-def test_same_bits_one_frame_at_a_time(full_weights, way, monkeypatch):
-    decoder, latent = Decoder(model_of(full_weights, GPU, way.dtype)), latent_of(6, 9, 13)
-    expected = decoder.decode(latent, route=way.name)
-    monkeypatch.setattr("comfyui_tacit.vae.job.MAX_FRAMES", 1)
-    with on_route(way.name):
-        assert torch.equal(decoder.decode(latent, route=way.name), expected)
 
 
 def test_on_another_thread_and_stream(decoder):
@@ -149,7 +152,7 @@ def test_the_memory_request_covers_the_peak(full_weights, size, route):
     with on_route(route):
         job.collect(CPU)
     peak = torch.cuda.max_memory_allocated() - before
-    assert peak <= job.device_bytes <= 1.5 * peak + 2**27
+    assert peak <= job.wanted_bytes <= 1.5 * peak + 2**27
 
 
 def test_cancelling_frees_the_memory(full_weights):
@@ -169,19 +172,28 @@ def test_cancelling_frees_the_memory(full_weights):
     assert torch.equal(Job(model, latent).collect(CPU), expected)
 
 
-def test_out_of_memory_says_how_much_is_needed_and_frees_it(decoder):
-    small = latent_of(2, 5, 7)
-    expected, before = decoder.decode(small), allocated()
+def test_on_a_nearly_full_card_it_tiles_and_on_a_full_one_it_says_how_much_is_needed(decoder):
+    latent = latent_of(5, 90, 160)
+    expected, before = decoder.decode(latent), allocated()
     torch.cuda.empty_cache()
-    total = torch.cuda.get_device_properties(GPU).total_memory
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**30) / total)
-    try:
-        with on_route(BEST), pytest.raises(OutOfMemoryError, match=r"needs \d+\.\d GiB"):
-            decoder.decode(latent_of(5, 90, 160))
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    reserved = torch.cuda.memory_reserved()
+    with on_route(BEST), allocator_capped_at(reserved + 2**30, GPU):
+        assert torch.equal(decoder.decode(latent), expected)
+    torch.cuda.empty_cache()
+    with allocator_capped_at(reserved + 2**24, GPU), pytest.raises(OutOfMemoryError, match=r"needs 0\.\d+ GiB"):
+        decoder.decode(latent)
     assert allocated() == before
-    assert torch.equal(decoder.decode(small), expected)
+    assert torch.equal(decoder.decode(latent), expected)
+
+
+def test_running_out_of_memory_all_the_same_is_redone_in_less(decoder, monkeypatch, caplog):
+    latent = latent_of(5, 60, 104)
+    expected = decoder.decode(latent)
+    monkeypatch.setattr("comfyui_tacit.vae.job.free_bytes", lambda _: 2**40)
+    torch.cuda.empty_cache()
+    with on_route(BEST), allocator_capped_at(torch.cuda.memory_reserved() + 2**30, GPU):
+        assert torch.equal(decoder.decode(latent), expected)
+    assert "Pixels stay the same" in tacit_warnings(caplog)[0]
 
 
 @pytest.mark.large

@@ -7,7 +7,7 @@ import torch
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS
 from comfyui_tacit.benchmarks.rivals import comfyui_vae
-from comfyui_tacit.errors import RouteError
+from comfyui_tacit.errors import InputError, RouteError
 
 from support.checks import assert_same_pixels, tacit_warnings
 from support.models import CPU, latent_of, whole_wan21
@@ -43,11 +43,11 @@ def tacit_node(vae):
 
 def test_saved_workflows_rely_on_these_names_and_their_order():
     inputs = Node.INPUT_TYPES()
-    assert (list(inputs["required"]), list(inputs["optional"])) == (["vae"], ["route"])
+    assert (list(inputs["required"]), list(inputs["optional"])) == (["vae"], ["route", "vram_budget"])
     assert Node.RETURN_TYPES == ("VAE",)
 
 
-@pytest.mark.parametrize("decode", [stock_node, stock_tiled_node, network_itself])
+@pytest.mark.parametrize("decode", [stock_node, network_itself])
 @torch.inference_mode()
 def test_every_way_of_decoding_uses_the_engine_and_the_input_never_does(host_vae, engine_calls, decode):
     images = decode(run(host_vae))
@@ -55,6 +55,26 @@ def test_every_way_of_decoding_uses_the_engine_and_the_input_never_does(host_vae
     engine_calls.clear()
     assert_same_pixels(images, decode(host_vae))
     assert not engine_calls
+
+
+@torch.inference_mode()
+def test_the_stock_tiled_node_becomes_exact(host_vae):
+    expected = stock_node(host_vae)
+    assert not torch.allclose(stock_tiled_node(host_vae), expected, atol=0.01)
+    assert_same_pixels(stock_tiled_node(run(host_vae)), expected)
+
+
+@pytest.mark.parametrize("decode", [stock_node, stock_tiled_node, tacit_node, network_itself])
+@torch.inference_mode()
+def test_its_budget_holds_in_every_decode_node(host_vae, caplog, decode):
+    with caplog.at_level("INFO"):
+        decode(run(host_vae, vram_budget=0.005))
+    assert "exact tiles" in caplog.text
+
+
+def test_a_hopeless_budget_fails_here_and_not_after_sampling(host_vae):
+    with pytest.raises(InputError, match=r"any Wan 2\.1 latent needs at least"):
+        run(host_vae, vram_budget=0.0001)
 
 
 @torch.inference_mode()
@@ -105,6 +125,12 @@ def test_the_saved_weights_are_the_inputs(host_vae):
 def test_the_host_is_told_the_engines_need(host_vae):
     short, long = (run(host_vae).memory_used_decode((1, 16, frames, 60, 104), torch.float32) for frames in (21, 203))
     assert 0 < short == long < host_vae.memory_used_decode((1, 16, 21, 60, 104), torch.float32)
+    assert (
+        0
+        < run(host_vae, vram_budget=0.1).memory_used_decode((1, 16, 21, 60, 104), torch.float32)
+        <= 0.1 * 2**30
+        < short
+    )
 
 
 def test_gradients_still_flow(host_vae):

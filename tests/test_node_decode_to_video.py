@@ -56,8 +56,16 @@ def assert_shows(path, images):
     assert np.abs(video_frames(path) @ luma - expected).mean() < 0.25 * expected.std()
 
 
+def test_a_budget_tiles_and_leaves_the_video(save, host_vae, caplog):
+    latent = latent_of(2, 16, 16)
+    with caplog.at_level("INFO"):
+        path = save(latent, vram_budget=0.004)
+    assert "exact tiles" in caplog.text
+    assert_shows(path, host_vae.decode(latent).detach())
+
+
 def test_the_widgets_keep_their_order():
-    assert list(widget_defaults(TacitDecodeToVideo)) == ["fps", "filename_prefix", "format", "route"]
+    assert list(widget_defaults(TacitDecodeToVideo)) == ["fps", "filename_prefix", "format", "route", "vram_budget"]
 
 
 @pytest.mark.parametrize("container", ["mp4", "webm"])

@@ -34,7 +34,7 @@ def stock(vae, latent=LATENT):
 
 def test_saved_workflows_rely_on_these_names_and_their_order():
     inputs = Node.INPUT_TYPES()
-    assert (list(inputs["required"]), list(inputs["optional"])) == (["samples", "vae"], ["route"])
+    assert (list(inputs["required"]), list(inputs["optional"])) == (["samples", "vae"], ["route", "vram_budget"])
     assert Node.RETURN_TYPES == ("IMAGE",)
 
 
@@ -149,18 +149,25 @@ def output_folder(comfyui, tmp_path, monkeypatch):
     return tmp_path / "output"
 
 
-def test_out_of_memory_hands_over_to_stock(host_vae, output_folder, monkeypatch, caplog):
-    monkeypatch.setattr(TorchRoute, "convolve", run_out_of_memory)
-    assert torch.equal(run(host_vae), stock(host_vae))
-    assert "Handing over" in tacit_warnings(caplog)[-1]
-    assert not output_folder.exists()
+def test_a_budget_tiles_and_leaves_the_pixels(host_vae, caplog):
+    latent = latent_of(2, 16, 16)
+    with caplog.at_level("INFO"):
+        images = run(host_vae, latent, vram_budget=0.004)
+    assert "exact tiles" in caplog.text
+    assert_same_pixels(images, stock(host_vae, latent))
+
+
+def test_a_budget_that_is_too_small_names_the_minimum_and_saves_the_latent(host_vae, output_folder, engine_calls):
+    with pytest.raises(InputError, match=r"at least 0\.01 GiB.*saved as .*Tacit_00001_\.latent"):
+        run(host_vae, vram_budget=0.0001)
+    assert torch.equal(load_latent(output_folder / "latents/Tacit_00001_.latent"), LATENT)
+    assert not engine_calls
 
 
 def test_when_nothing_fits_each_latent_is_saved_and_the_error_names_it(host_vae, output_folder, monkeypatch):
     import nodes
 
     monkeypatch.setattr(TorchRoute, "convolve", run_out_of_memory)
-    monkeypatch.setattr("comfy.ldm.wan.vae.WanVAE.decode", run_out_of_memory)
     latents = {"latents/Tacit_00001_.latent": LATENT, "latents/Tacit_00002_.latent": LATENT.transpose(3, 4)}
     for name, latent in latents.items():
         with pytest.raises(OutOfMemoryError, match=f"needs .* GiB.*{re.escape(str(output_folder / name))}"):

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..errors import InputError
+from ..errors import InputError, first_line
 from ..kernels.card import card_of
 from ..log import warn_once
 
@@ -20,7 +20,7 @@ def choose_device(device: torch.device | str | None) -> torch.device:
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
-        cause = str(error).splitlines()[0].split(". ")[0]
+        cause = first_line(error).split(". ")[0]
         raise InputError(f"Cannot use the device {device!r} ({cause}). Name one that exists, such as cpu.") from error
 
 

@@ -72,7 +72,7 @@ class Job:
     @property
     def wanted_bytes(self) -> int:
         """The device memory to have free for the fastest plan within the budget, without a result collected there."""
-        return int(min(self._budget, self._planner.unlimited.peak_bytes))
+        return self._planner.plan(self._budget).peak_bytes
 
     @property
     def least_bytes(self) -> int:

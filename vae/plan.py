@@ -29,7 +29,7 @@ _MOST_TILES_TO_A_SIDE = 16
 # Shorter windows would spend nearly all their time on the frames before them.
 _SHORTEST_WINDOW = 32
 # A byte's way to the host and back, in the multiply-adds that a card does meanwhile.
-_BYTE_COST = 40_000
+_BYTE_COST = 60_000
 # While a layer is packed, the device also holds it as it was stored, converted and folded.
 _PACKING_BYTES_TO_A_WEIGHT = 12
 # torch's CUDA allocator takes memory for small tensors in blocks of 2 and 20 MiB.

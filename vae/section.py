@@ -19,7 +19,7 @@ PARCELS = 4
 """Chunks of pixels on their way to the host: enough to hide the host's copy, and few enough for a prompt Cancel."""
 
 # Time is counted in multiply-adds. A launch idles each block of a card for about this many.
-_LAUNCH = 4e7
+_LAUNCH = 8e7
 # torch's allocator keeps what it has freed, and scratch memory comes in many sizes.
 _SCRATCH_SLACK = 1.25
 

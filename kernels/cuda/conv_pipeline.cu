@@ -39,6 +39,7 @@ static_assert(2 * (PATCH_SLOTS + WEIGHT_SLOTS) * SLOT_BYTES == SHARED_BYTES,
 struct Shape {
   static constexpr int ROWS = WARP_ROWS, COLUMNS = TILE_CHANNELS, RUNS = BLOCK_RUNS, SHIFTS = TAPS;
   static constexpr int EIGHT_LINES = 8, TILE_STRIDE = PATCH_WIDTH, SHIFT_STRIDE = RUNS * COLUMNS;
+  static constexpr bool COLUMNS_ACROSS = false;
 
   DEVICE static int row_slot(int x, int run) { return run * PATCH_RUN_STRIDE + x; }
   DEVICE static int column_slot(int column, int run) { return run * COLUMNS + column; }

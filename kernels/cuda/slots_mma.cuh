@@ -33,15 +33,26 @@ DEVICE void mma(float* sums, uint4 a, u32 b_first, u32 b_second) { mma_16x8x16(s
 
 #endif
 
+// 16 columns from `column` on, two runs deep from `run` on.
+template <class S>
+DEVICE uint4 load_columns(int first_slot, int column, int run) {
+  const int lane = threadIdx.x % 32;
+  if constexpr (S::COLUMNS_ACROSS) {
+    return load_transposed_matrices(shared + first_slot + S::slot_across(lane % 16, column / RUN + lane / 16) +
+                                    run * S::EIGHT_DEEP);
+  } else {
+    return load_matrices(shared + first_slot + S::column_slot(lane / 16 * 8 + lane % 8, run + lane / 8 % 2) +
+                         column / 8 * S::EIGHT_LINES);
+  }
+}
+
 // One mma covers 16 rows by 8 columns, two runs deep.
-template <class S, class Meanwhile = Idle>
-DEVICE void multiply(float (&sums)[S::ROWS][S::COLUMNS / 2], int first_row, int first_column, Meanwhile meanwhile = {}) {
-  constexpr int GROUPS = S::COLUMNS / 16, PARTS = S::RUNS / 2 * S::SHIFTS * GROUPS;
+template <class S>
+DEVICE void multiply(float (&sums)[S::ROWS][S::COLUMNS / 2], int first_row, int first_column) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int run = 0; run < S::RUNS; run += 2) {
     const uint4* rows = shared + first_row + S::row_slot(lane % 16, run + lane / 16);
-    const uint4* columns = shared + first_column + S::column_slot(lane / 16 * 8 + lane % 8, run + lane / 8 % 2);
     // The taps share most of their rows, so each is loaded once for all of them.
     uint4 a[S::ROWS + S::SHIFTS - 1];
 #pragma unroll
@@ -51,12 +62,11 @@ DEVICE void multiply(float (&sums)[S::ROWS][S::COLUMNS / 2], int first_row, int 
         a[row] = load_matrices(rows + row * S::TILE_STRIDE);
 #pragma unroll
       for (int column = 0; column < S::COLUMNS; column += 16) {
-        const uint4 b = load_matrices(columns + tap * S::SHIFT_STRIDE + column / 8 * S::EIGHT_LINES);
+        const uint4 b = load_columns<S>(first_column + tap * S::SHIFT_STRIDE, column, run);
 #pragma unroll
         for (int row = 0; row < S::ROWS; row++) mma(sums[row] + column / 2, a[row + tap], b.x, b.y);
 #pragma unroll
         for (int row = 0; row < S::ROWS; row++) mma(sums[row] + column / 2 + 4, a[row + tap], b.z, b.w);
-        meanwhile((run / 2 * S::SHIFTS + tap) * GROUPS + column / 16, PARTS);
       }
     }
   }

@@ -14,9 +14,8 @@ DEVICE void put(int slot, const StoredRun& stored) {
 template <int COUNT>
 using Copies = HeldCopies<COUNT, put>;
 
-template <class S, class Meanwhile = Idle>
-DEVICE void multiply(float (&sums)[S::ROWS][S::COLUMNS / 2], int first_row, int first_column, Meanwhile meanwhile = {}) {
-  meanwhile(0, 1);
+template <class S>
+DEVICE void multiply(float (&sums)[S::ROWS][S::COLUMNS / 2], int first_row, int first_column) {
   const int lane = threadIdx.x % 32;
   // Not unrolled, to stay within the instruction cache.
 #pragma unroll 1

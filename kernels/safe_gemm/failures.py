@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...errors import RouteError, TacitError, UnsuitedRouteError
+from ...errors import RouteError, TacitError, UnsuitedRouteError, first_line
 from ...log import warn_once
 from ..cuda_errors import blas_fault_in, killed_the_context
 from ..out_of_memory import is_out_of_memory
@@ -47,7 +47,7 @@ def raise_if_fatal(error: BaseException) -> None:
         raise error
     if killed_the_context(error):
         raise DeadContextError(
-            f"{str(error).strip().splitlines()[0]}. After this error the card serves nothing more in the same "
+            f"{first_line(error)}. After this error the card serves nothing more in the same "
             "process, so no route can help. Restart ComfyUI, or the program that you are running."
         ) from error
 

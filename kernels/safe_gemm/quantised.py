@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...errors import InputError
+from ...errors import InputError, first_line
 from ..card import card_of
 from ..frames import round_up
 from ..launch import launch_counts
@@ -24,9 +24,7 @@ _EXACT_DEPTH = 1024
 
 def _refusal(error: Exception) -> str | None:
     """The operands were checked before, so whatever torch refuses is its own limit."""
-    return recoverable_cause(error) or (
-        None if is_out_of_memory(error) else f'torch says "{str(error).splitlines()[0]}"'
-    )
+    return recoverable_cause(error) or (None if is_out_of_memory(error) else f'torch says "{first_line(error)}"')
 
 
 def _serve(kind: Kind, steps: list[Step]) -> torch.Tensor:

@@ -3,11 +3,13 @@
 import torch
 
 from comfyui_tacit import Decoder, conv3d
-from comfyui_tacit.benchmarks.seeded import seeded_wan21
+from comfyui_tacit.benchmarks.seeded import seeded_wan21, seeded_wan22
 from comfyui_tacit.kernels.gemm_routes import GEMM_ROUTES, trusted_gemm
 from comfyui_tacit.kernels.launch import launch_counts
+from comfyui_tacit.vae.pool import Pool, slot_size
 
 from .models import latent_of, model_of
+from .plans import Layout, cuts_of, planned_as
 
 GPU = torch.device("cuda", 0)
 CONVOLUTIONS = [
@@ -21,8 +23,25 @@ CONVOLUTIONS = [
 PRODUCTS = [(1, 1, 1, 1), (2, 131, 9, 77), (1, 33, 264, 328)]
 
 
-def run(route):
+def take_apart(pool, size, shape, dtype, dense=False, take=Pool.take):
+    """Within the pool's one block, a stray access would land in the next frame and go unseen."""
+    own = slot_size(shape, dtype, dense)
+    return take(Pool({own: 1}, GPU), own, shape, dtype, dense)
+
+
+def decode_wan22(route, dtype):
+    """576x352x33, whose sides are multiples of 16 but not of 32: whole, and then in tiles."""
+    model = model_of(seeded_wan22(256 if route == "sm90" else 16), GPU, dtype)
+    Decoder(model).decode(latent_of(9, 22, 36, channels=48), route=route)
+    with planned_as(Layout((cuts_of(model.description)[1],), ((1, 1), (2, 2)), window=3)):
+        Decoder(model).decode(latent_of(2, 17, 19, channels=48), route=route)
+
+
+def run(route, tool):
     dtype = GEMM_ROUTES[route].dtypes[0]
+    Pool.take = take_apart
+    if tool == "memcheck":
+        decode_wan22(route, dtype)
 
     def noise(*shape):
         return torch.randn(shape).to(GPU, dtype)

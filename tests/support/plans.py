@@ -8,10 +8,10 @@ import weakref
 import pytest
 import torch
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from comfyui_tacit.vae import job, shelf
+from comfyui_tacit.vae import job, memory, shelf
 from comfyui_tacit.vae.plan import Planner, _cuts
 
 
@@ -53,44 +53,49 @@ def layouts(draw, description, latent_size, most_tiles=3):
     return Layout(cuts, grids, draw(st.sampled_from([1, 5_000, 18_000_000])), window)
 
 
-class Allocations(TorchDispatchMode):
-    """The most bytes that tensors made inside the block held at once, apart from a decode's result and host buffers.
-
-    What an operation allocates inside itself is not seen.
-    """
+class Live:
+    """Tensors that have not been freed, and the most bytes that they held at once."""
 
     def __init__(self):
+        self.peak, self._storages = 0, weakref.WeakSet()
+
+    def add(self, tensor):
+        self._storages.add(tensor.untyped_storage())
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self._storages))
+        return tensor
+
+
+@contextlib.contextmanager
+def host_buffers():
+    live = Live()
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (job, shelf):
+            patch.setattr(module, "new_buffer", lambda *args: live.add(memory.new_buffer(*args)))
+        yield live
+
+
+class _Recording(TorchDispatchMode):
+    def __init__(self, live):
         super().__init__()
-        self.peak = self.host_peak = 0
-        self._device, self._host, self._ignored = weakref.WeakSet(), weakref.WeakSet(), weakref.WeakSet()
-
-    def __enter__(self):
-        self._patch = pytest.MonkeyPatch()
-        for module, name, storages in [
-            (job, "new_result", self._ignored),
-            (job, "new_buffer", self._host),
-            (shelf, "new_buffer", self._host),
-        ]:
-            self._patch.setattr(module, name, self._counted_in(storages, getattr(module, name)))
-        return super().__enter__()
-
-    def __exit__(self, *exception):
-        self._patch.undo()
-        return super().__exit__(*exception)
-
-    def _counted_in(self, storages, allocate):
-        def counted(*args):
-            peak, tensor = self.peak, allocate(*args)
-            self._device.discard(tensor.untyped_storage())
-            storages.add(tensor.untyped_storage())
-            self.peak, self.host_peak = peak, max(self.host_peak, sum(storage.nbytes() for storage in self._host))
-            return tensor
-
-        return counted
+        self._live = live
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs or {}))
         if not operation.is_view and not operation._schema.is_mutable:
-            self._device.update(leaf.untyped_storage() for leaf in tree_leaves(result) if torch.is_tensor(leaf))
-            self.peak = max(self.peak, sum(storage.nbytes() for storage in self._device))
+            for tensor in filter(torch.is_tensor, tree_leaves(result)):
+                self._live.add(tensor)
         return result
+
+
+@contextlib.contextmanager
+def working_memory():
+    """Every new tensor but a decode's result and host buffers. What an operation allocates inside is not seen."""
+
+    def unseen(shape, dtype, *_):
+        with _disable_current_modes():
+            return torch.empty(shape, dtype=dtype)
+
+    live = Live()
+    with pytest.MonkeyPatch.context() as patch, _Recording(live):
+        patch.setattr(memory, "_fillable", unseen)
+        yield live

@@ -11,6 +11,17 @@ inline uint4 load_matrices(const uint4* row) {
   return {part(0), part(1), part(2), part(3)};
 }
 
+inline uint4 load_transposed_matrices(const uint4* row) {
+  const uint4* const* rows = exchange(row);
+  const auto part = [&](int matrix) {
+    const auto value = [&](int i) -> u32 {
+      return reinterpret_cast<const unsigned short*>(rows[8 * matrix + threadIdx.x % 4 * 2 + i])[threadIdx.x % 32 / 4];
+    };
+    return value(0) | value(1) << 16;
+  };
+  return {part(0), part(1), part(2), part(3)};
+}
+
 inline void mma_16x8x8(float* sums, u32 a_top, u32 a_bottom, u32 b) {
   struct Operands { float2 a[2], b; };
   const Operands* lanes = exchange(Operands{{unpack_pair(a_top), unpack_pair(a_bottom)}, unpack_pair(b)});

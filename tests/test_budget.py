@@ -1,0 +1,189 @@
+"""A budget is a promise: the planner keeps within it, and so does the decode."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from comfyui_tacit import Decoder
+from comfyui_tacit.benchmarks.budget import allocator_capped_at
+from comfyui_tacit.benchmarks.measure import empty_the_gpu
+from comfyui_tacit.benchmarks.seeded import seeded_wan21, seeded_wan22
+from comfyui_tacit.errors import BudgetError, InputError, OutOfMemoryError
+from comfyui_tacit.kernels import attention
+from comfyui_tacit.kernels.card import Card
+from comfyui_tacit.kernels.routes import KERNEL_ROUTES
+from comfyui_tacit.vae import job, memory, wan21, wan22
+from comfyui_tacit.vae.budget import GIB, MIB, from_gibibytes, parse_size
+from comfyui_tacit.vae.job import Job
+from comfyui_tacit.vae.plan import HOST_BYTES, Planner
+
+from support.checks import assert_same_pixels, on_route
+from support.models import CPU, latent_for, latent_of, model_of, overflowing_fp16
+from support.plans import host_buffers, working_memory
+from support.routes import GPU
+
+RTX_3060 = Card("RTX 3060", (8, 6), 28)
+
+
+@pytest.fixture
+def planner_on_a_card(monkeypatch):
+    monkeypatch.setattr(attention, "card_of", lambda _: RTX_3060)
+    route = KERNEL_ROUTES["sm80"](RTX_3060, GPU, torch.bfloat16)
+    return lambda family, *latent_size: Planner(family.describe(), latent_size, route)
+
+
+@pytest.mark.parametrize(
+    ("family", "size", "budget"),
+    [(wan21, (60, 104), 0.75), (wan21, (90, 160), 1.5), (wan21, (136, 240), 3), (wan22, (44, 80), 3)],
+)
+@pytest.mark.parametrize("frames", [21, 204, 2000])
+def test_real_sizes_fit_at_any_length_with_bounded_host_memory(planner_on_a_card, family, size, budget, frames):
+    planner = planner_on_a_card(family, frames, *size)
+    plan = planner.plan(budget * GIB, streaming=True)
+    assert plan.peak_bytes <= budget * GIB < planner.unlimited.peak_bytes
+    assert plan.host_bytes <= HOST_BYTES
+    assert plan.cost < 2 * planner.unlimited.cost
+
+
+def test_a_large_card_never_tiles_and_more_memory_is_never_slower(planner_on_a_card):
+    planner = planner_on_a_card(wan21, 21, 90, 160)
+    plans = [planner.plan(budget * GIB) for budget in (0.5, 1, 2, 4, 6, math.inf)]
+    assert [plan.cost for plan in plans] == sorted((plan.cost for plan in plans), reverse=True)
+    [section] = plans[-2].sections
+    assert (section.tiles, plans[-2].host_bytes) == (1, 0)
+    assert planner_on_a_card(wan21, 204, 90, 160).unlimited.peak_bytes == plans[-1].peak_bytes
+
+
+def test_every_budget_from_the_least_up_has_a_plan(planner_on_a_card):
+    @settings(max_examples=15)
+    @given(
+        st.sampled_from([wan21, wan22]),
+        st.tuples(st.integers(1, 300), st.integers(1, 200), st.integers(1, 200)),
+        st.just(0) | st.floats(0, 1),
+        st.booleans(),
+    )
+    def run(family, size, share, streaming):
+        planner = planner_on_a_card(family, *size)
+        budget = planner.least_budget + share * (planner.unlimited.peak_bytes - planner.least_budget)
+        assert planner.plan(budget, streaming).peak_bytes <= budget
+
+    run()
+
+
+@pytest.mark.parametrize("seeded", [seeded_wan21, seeded_wan22])
+@pytest.mark.parametrize(("frames", "share"), [(3, 1), (3, 0.4), (12, 0.4)])
+def test_the_measured_peak_is_within_the_budget_and_near_the_prediction(seeded, frames, share):
+    model = model_of(seeded(width=8))
+    latent = latent_for(model, frames, 10, 12)
+    budget = int(share * Job(model, latent[:, :, :3]).wanted_bytes)
+    decode = Job(model, latent, budget=budget)
+    with working_memory() as allocations:
+        decode.collect(CPU)
+    assert allocations.peak <= decode.plan.peak_bytes <= budget
+    assert decode.plan.peak_bytes <= 1.15 * allocations.peak
+
+
+def test_a_long_stream_holds_a_window_on_the_host_and_not_the_clip(weights, monkeypatch):
+    model, latent = model_of(weights), latent_of(24, 6, 8)
+    roomy = Job(model, latent)
+    expected = roomy.collect(CPU)[0]
+    monkeypatch.setattr(job, "HOST_BYTES", expected.nbytes * 2 // 3)
+    decode = Job(model, latent, budget=roomy.least_bytes + (roomy.wanted_bytes - roomy.least_bytes) // 6)
+    with host_buffers() as buffers:
+        frames = torch.cat(list(decode.stream(CPU)))
+    assert decode.plan.sections[-1].tiles > 1
+    assert 0 < buffers.peak <= decode.plan.host_bytes <= job.HOST_BYTES
+    assert_same_pixels(frames, expected, tolerance=1e-5)
+
+
+def test_with_no_budget_it_takes_what_is_free(weights, monkeypatch):
+    model, latent = model_of(weights), latent_of(2, 16, 16)
+    decode = Job(model, latent)
+    free = decode.wanted_bytes // 2
+    monkeypatch.setattr(job, "_ALWAYS_FREE", 0)
+    monkeypatch.setattr(memory, "_free_host_bytes", lambda: free)
+    next(decode.stream(CPU))
+    assert decode.plan.peak_bytes <= free
+    assert "exact tiles" in str(decode)
+
+
+@pytest.mark.parametrize("method", ["decode", "stream"])
+def test_a_budget_below_the_minimum_is_refused_at_once_with_the_minimum(weights, engine_calls, method):
+    model, latent = model_of(weights), latent_of(1, 3, 3)
+    least = Job(model, latent).least_bytes
+    with pytest.raises(BudgetError, match=rf"Wan 2\.1 at 24x24 needs at least 0\.01 GiB \({least:,} bytes\)"):
+        getattr(Decoder(model), method)(latent, vram_budget=least - 1)
+    assert not engine_calls
+    assert_same_pixels(Decoder(model).decode(latent, vram_budget=least), Decoder(model).decode(latent), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("budget", ["2GiB", True, math.nan, [2]])
+def test_a_budget_that_is_no_number(weights, budget):
+    with pytest.raises(InputError, match="number of bytes"):
+        Decoder(model_of(weights)).decode(latent_of(1, 1, 1), vram_budget=budget)
+
+
+def test_an_overflow_does_not_break_the_budget(weights):
+    model, latent = model_of(overflowing_fp16(weights), dtype=torch.float16), latent_of(1, 2, 3)
+    with pytest.raises(OutOfMemoryError, match=r"overflowed fp16, and in fp32 it needs"):
+        Decoder(model).decode(latent, vram_budget=Job(model, latent).least_bytes)
+
+
+def test_tiles_that_ram_cannot_hold_are_refused(weights, monkeypatch):
+    decode = Job(model_of(weights), latent_of(2, 16, 16), budget=4 * MIB)
+    monkeypatch.setattr(memory, "_free_host_bytes", lambda: 1000)
+    with pytest.raises(OutOfMemoryError, match=r"in tiles needs another .* of RAM"):
+        next(decode.stream(CPU))
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("2GiB", 2 * GIB), (" 1.5 gb ", 1.5 * GIB), ("750M", 750 * MIB), (".5G", GIB / 2)]
+)
+def test_sizes_as_people_type_them(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("text", ["2", "GiB", "-1GiB", "0MiB", "1,5GiB", "2 gigs", "infGiB", ""])
+def test_sizes_that_would_be_a_guess(text):
+    with pytest.raises(InputError, match="such as 2GiB"):
+        parse_size(text)
+
+
+def test_a_nodes_budget():
+    assert [from_gibibytes(0), from_gibibytes(0.75)] == [None, 768 * MIB]
+    for budget in (-1, math.nan, math.inf):
+        with pytest.raises(InputError, match="no vram_budget"):
+            from_gibibytes(budget)
+
+
+@pytest.mark.gpu("sm80")
+@pytest.mark.parametrize("capped", [True, False], ids=["capped", "left to itself"])
+@pytest.mark.parametrize(
+    ("seeded", "width", "size", "budget"),
+    [
+        (seeded_wan21, 96, (5, 60, 104), 0.75),
+        (seeded_wan21, 96, (50, 30, 52), 0.35),
+        (seeded_wan21, 96, (1, 166, 166), 1),
+        (seeded_wan22, 128, (30, 22, 36), 0.6),
+    ],
+)
+def test_on_the_gpu_the_allocator_stays_within_the_budget(monkeypatch, seeded, width, size, budget, capped):
+    monkeypatch.setattr(job, "HOST_BYTES", 100 * MIB)
+    weights, budget = seeded(width), int(budget * GIB)
+    model = model_of(weights, GPU, torch.bfloat16)
+    latent = latent_for(model, *size)
+    expected = Job(model, latent, "sm80").collect(CPU)[0]
+    decode = Job(model_of(weights, GPU, torch.bfloat16), latent, "sm80", budget)
+    del model
+    empty_the_gpu()
+    before = torch.cuda.memory_reserved()
+    with on_route("sm80"), allocator_capped_at(before + budget if capped else None, GPU):
+        frames = torch.cat(list(decode.stream(CPU)))
+    peak = torch.cuda.max_memory_reserved() - before
+    assert decode.plan.sections[-1].tiles > 1
+    assert peak <= budget
+    assert abs(decode.plan.peak_bytes - peak) <= 0.15 * peak
+    assert torch.equal(frames, expected)
