@@ -11,7 +11,7 @@ from .frames import RUN, bytes_of, zero_padding
 from .safe_gemm.primitives import opened_on_fault
 
 # Queries go in blocks whose size depends on the machine alone, so that a budget cannot change the order of a sum.
-_FUSED_QUERIES, _UNFUSED_QUERIES = 8192, 512
+_FUSED_QUERIES, _UNFUSED_QUERIES = 32768, 512
 
 
 def _without_cudnn() -> AbstractContextManager[object]:

@@ -165,10 +165,11 @@ class Job:
 
     def _make_plan(self, streaming: bool, unwritten: int) -> float:
         """Returns how much of the budget is left over."""
-        device, free_on_host = self.route.device, free_bytes(CPU) - unwritten
-        free = free_on_host if device.type == "cpu" else free_bytes(device)
+        free = free_bytes(self.route.device) - (unwritten if self.route.device.type == "cpu" else 0)
         limit = min(self._budget, max(free + self._model.resident_bytes(), _ALWAYS_FREE))
-        self.plan = self._planner.plan(limit, streaming, min(HOST_BYTES, free_on_host / 2))
+        self.plan = self._planner.unlimited
+        if self.plan.peak_bytes > limit:
+            self.plan = self._planner.plan(limit, streaming, min(HOST_BYTES, (free_bytes(CPU) - unwritten) / 2))
         decode_logger.info("[Tacit] Decoding %s.", self)
         return limit - self.plan.peak_bytes
 
@@ -177,8 +178,11 @@ class Job:
         engine = Engine(self._model.description, self._model.packed_for(self.route), self.route, self.plan, spare)
         first_item, start = divmod(first_frame, self.shape[1])
         for item in range(first_item, len(self.latent)):
-            for piece in engine.run(self.latent[item], range(start if item == first_item else 0, self.shape[1])):
-                yield piece and self._finished(item, piece)
+            wanted = range(start if item == first_item else 0, self.shape[1])
+            # Python 3.12 keeps a closed generator's variables, and so the pool, unless it had a block to leave.
+            with contextlib.closing(engine.run(self.latent[item], wanted)) as pieces:
+                for piece in pieces:
+                    yield piece and self._finished(item, piece)
 
     def _finished(self, item: int, piece: Piece) -> Delivery:
         total = piece.pixels.sum()

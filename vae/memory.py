@@ -60,9 +60,9 @@ def free_bytes(device: torch.device) -> float:
     """What torch could still allocate there. It is infinite where nothing tells."""
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
-        allocated = torch.cuda.memory_allocated(device)
+        allocated, reserved = _held_by_torch(device)
         fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(device)
-        return min(free + torch.cuda.memory_reserved(device) - _LEFT_TO_THE_DRIVER, fraction * total) - allocated
+        return min(free + reserved - _LEFT_TO_THE_DRIVER, fraction * total) - allocated
     if device.type == "mps" and hasattr(torch.mps, "recommended_max_memory"):
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     return _free_host_bytes() if device.type == "cpu" else math.inf
@@ -70,8 +70,16 @@ def free_bytes(device: torch.device) -> float:
 
 def release_cache_beyond(spare: float, device: torch.device) -> None:
     """Blocks that torch keeps for reuse fill the card as much as those in use."""
-    if device.type == "cuda" and torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) > spare:
-        torch.cuda.empty_cache()
+    if device.type == "cuda":
+        allocated, reserved = _held_by_torch(device)
+        if reserved - allocated > spare:
+            torch.cuda.empty_cache()
+
+
+def _held_by_torch(device: torch.device) -> tuple[int, int]:
+    """In use, and with the cache. torch's functions for these each flatten and sort all its statistics."""
+    statistics = torch.cuda.memory_stats_as_nested_dict(device)
+    return statistics["allocated_bytes"]["all"]["current"], statistics["reserved_bytes"]["all"]["current"]
 
 
 def _free_host_bytes() -> float:

@@ -43,63 +43,115 @@ static_assert(STAGES * BUFFER_SLOTS * SLOT_BYTES == SHARED_BYTES, "the host size
 static_assert(!B_BY_ROWS || WARP_COLUMNS % 64 == 0, "runs trade places only within a warp's columns");
 using StepCopies = Copies<BUFFER_SLOTS / THREADS>;
 
-struct Span {
-  int first, end;
+// This thread's share of LINES lines of LENGTH values in each step, which go to slot FIRST and on. The depth runs along
+// the lines, or with DEEP_LINES across them. Past the matrix's ends it fills in zeros.
+template <int FIRST, int LINES, int LENGTH, bool DEEP_LINES>
+struct LineCopier {
+  static constexpr int RUNS = LENGTH / RUN, AT_ONCE = THREADS / RUNS;
+  static_assert(LINES % AT_ONCE == 0 && AT_ONCE % 8 == 0, "a thread's copies all trade places alike");
+
+  const StoredRun* source;
+  i64 stride;
+  int lines_left, values_left;
+
+  // The tile starts at `first` of `count` rows or columns.
+  DEVICE LineCopier(const Lines& matrix, int item, int first, int count, int depth) : stride(matrix.stride) {
+    const int line = threadIdx.x / RUNS + (DEEP_LINES ? 0 : first);
+    const int value = threadIdx.x % RUNS * RUN + (DEEP_LINES ? first : 0);
+    source = matrix.first + item * matrix.item_stride + line * stride + value / RUN;
+    lines_left = (DEEP_LINES ? depth : count) - line, values_left = (DEEP_LINES ? count : depth) - value;
+  }
+
+  DEVICE void start_step(StepCopies& copies, int buffer) {
+    const int slot = buffer + FIRST + slot_of<RUNS>(threadIdx.x / RUNS, threadIdx.x % RUNS);
+#pragma unroll
+    for (int i = 0; i < LINES / AT_ONCE; i++)
+      copies.start(FIRST / THREADS + i, slot + i * THREADS, source + i * AT_ONCE * stride,
+                   values_left <= 0 || lines_left <= i * AT_ONCE);
+    source += DEEP_LINES ? BLOCK_K * stride : RUNS;
+    (DEEP_LINES ? lines_left : values_left) -= BLOCK_K;
+  }
 };
 
-// This thread's share of LINES lines of LENGTH values, which start at slot FIRST. Past the ends it fills in zeros.
-template <int FIRST, int LINES, int LENGTH>
-DEVICE void start_lines(StepCopies& copies, int buffer, const Lines& matrix, int item, Span lines, Span values) {
-  constexpr int RUNS = LENGTH / RUN, AT_ONCE = THREADS / RUNS;
-  static_assert(LINES % AT_ONCE == 0 && AT_ONCE % 8 == 0, "a thread's copies all trade places alike");
-  const int line = lines.first + threadIdx.x / RUNS, run = values.first / RUN + threadIdx.x % RUNS;
-  const int lines_left = run * RUN < values.end ? lines.end - line : 0;
-  const int slot = buffer + FIRST + slot_of<RUNS>(threadIdx.x / RUNS, threadIdx.x % RUNS);
-  const StoredRun* source = matrix.first + opaque(item * matrix.item_stride + line * matrix.stride + run);
+// The buffers, and the copies that fill them in turn.
+struct Ring {
+  LineCopier<0, TILE_ROWS, BLOCK_K, false> a;
+  LineCopier<A_SLOTS, B_BY_ROWS ? BLOCK_K : TILE_COLUMNS, B_BY_ROWS ? TILE_COLUMNS : BLOCK_K, B_BY_ROWS> b;
+  int full = BUFFER_SLOTS, free = 0;
+
+  DEVICE Ring(const Params& p, const Tile& tile)
+      : a(p.a, tile.item, tile.row, p.product.rows, p.product.depth),
+        b(p.b, tile.item, tile.column, p.product.columns, p.product.depth) {
 #pragma unroll
-  for (int i = 0; i < LINES / AT_ONCE; i++, source += AT_ONCE * matrix.stride) {
-    const bool outside = i * AT_ONCE >= lines_left;
-    copies.start(FIRST / THREADS + i, slot + i * THREADS, outside ? matrix.first : source, outside);
+    for (int step = 0; step < STAGES - 1; step++) {
+      StepCopies copies;
+      start_step(copies);
+      advance(copies);
+    }
+  }
+
+  DEVICE void start_step(StepCopies& copies) {
+    a.start_step(copies, free);
+    b.start_step(copies, free);
+  }
+
+  // Afterwards `full` holds the next step, and every warp has left `free`.
+  DEVICE void advance(StepCopies& copies) {
+    copies.finish<STAGES - 2>();
+    __syncthreads();
+    free = full;
+    full = full == (STAGES - 1) * BUFFER_SLOTS ? 0 : full + BUFFER_SLOTS;
+  }
+};
+
+using Sums = float[Shape::ROWS][WARP_COLUMNS / 2];
+
+#if BEFORE_AMPERE
+
+DEVICE void multiply_steps(Sums& sums, Ring& ring, int steps, int first_row, int first_column) {
+#pragma unroll 1
+  for (int step = 0; step < steps; step++) {
+    StepCopies copies;
+    ring.start_step(copies);
+    multiply<Shape>(sums, ring.full + first_row, ring.full + first_column);
+    ring.advance(copies);
   }
 }
 
-DEVICE void start_step(StepCopies& copies, int buffer, const Params& p, const Tile& tile, int step) {
-  const Span rows{tile.row, p.product.rows}, columns{tile.column, p.product.columns};
-  const Span depth{step * BLOCK_K, p.product.depth};
-  if (depth.first >= depth.end) return;
-  start_lines<0, TILE_ROWS, BLOCK_K>(copies, buffer, p.a, tile.item, rows, depth);
-  if constexpr (B_BY_ROWS)
-    start_lines<A_SLOTS, BLOCK_K, TILE_COLUMNS>(copies, buffer, p.b, tile.item, depth, columns);
-  else
-    start_lines<A_SLOTS, TILE_COLUMNS, BLOCK_K>(copies, buffer, p.b, tile.item, columns, depth);
+#else
+
+// Copies take no registers here, which leaves room to load operands ahead. The tensor cores then have work to do
+// while a warp passes the barrier.
+DEVICE void multiply_steps(Sums& sums, Ring& ring, int steps, int first_row, int first_column) {
+  static_assert(Shape::RUNS % 4 == 0, "a step ends with the operands that it started with");
+  Operands<Shape> operands[2];
+  operands[0].load(ring.full + first_row, ring.full + first_column, 0);
+#pragma unroll 1
+  for (int step = 0; step < steps; step++) {
+    StepCopies copies;
+#pragma unroll
+    for (int run = 0; run < Shape::RUNS; run += 2) {
+      const int next_run = (run + 2) % Shape::RUNS;
+      if (next_run == 0) ring.advance(copies);
+      operands[next_run / 2 % 2].load(ring.full + first_row, ring.full + first_column, next_run);
+      if (run == 0) ring.start_step(copies);
+      operands[run / 2 % 2].multiply(sums);
+    }
+  }
+  StepCopies().finish();
 }
+
+#endif
 
 extern "C" __global__ void __launch_bounds__(THREADS) ENTRY(const Params p) {
   const Tile tile(p.product, blockIdx.x);
   const int warp_row = threadIdx.x / 32 / WARPS_ACROSS * WARP_ROWS;
   const int warp_column = threadIdx.x / 32 % WARPS_ACROSS * WARP_COLUMNS;
-  const int first_row = warp_row * Shape::RUNS;
   const int first_column = A_SLOTS + (B_BY_ROWS ? warp_column / RUN : warp_column * Shape::RUNS);
 
-#pragma unroll
-  for (int step = 0; step < STAGES - 1; step++) {
-    StepCopies copies;
-    start_step(copies, step * BUFFER_SLOTS, p, tile, step);
-    copies.finish<STAGES - 2>();
-  }
-  float sums[Shape::ROWS][WARP_COLUMNS / 2] = {};
-  constexpr int LAST_BUFFER = (STAGES - 1) * BUFFER_SLOTS;
-  int buffer = 0, free_buffer = LAST_BUFFER;
-#pragma unroll 1
-  for (int step = 0; step < ceil_div(p.product.depth, BLOCK_K); step++) {
-    __syncthreads();
-    StepCopies copies;
-    start_step(copies, free_buffer, p, tile, step + STAGES - 1);
-    multiply<Shape>(sums, buffer + first_row, buffer + first_column);
-    copies.finish<STAGES - 2>();
-    free_buffer = buffer;
-    buffer = buffer == LAST_BUFFER ? 0 : buffer + BUFFER_SLOTS;
-  }
+  Ring ring(p, tile);
+  Sums sums = {};
+  multiply_steps(sums, ring, ceil_div(p.product.depth, BLOCK_K), warp_row * Shape::RUNS, first_column);
 #pragma unroll
   for (int i = 0; i < Shape::ROWS; i++)
     store_sums(p.product, tile.item, tile.row + warp_row + 16 * i, tile.column + warp_column, sums[i]);

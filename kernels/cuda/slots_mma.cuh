@@ -71,3 +71,29 @@ DEVICE void multiply(float (&sums)[S::ROWS][S::COLUMNS / 2], int first_row, int 
     }
   }
 }
+
+// A warp's operands for two runs of depth, for a loop that loads them ahead of their use.
+template <class S>
+struct Operands {
+  uint4 a[S::ROWS], b[S::COLUMNS / 16];
+
+  DEVICE void load(int first_row, int first_column, int run) {
+    const uint4* rows = shared + first_row + S::row_slot(threadIdx.x % 16, run + threadIdx.x / 16 % 2);
+#pragma unroll
+    for (int row = 0; row < S::ROWS; row++) a[row] = load_matrices(rows + row * S::TILE_STRIDE);
+#pragma unroll
+    for (int i = 0; i < S::COLUMNS / 16; i++) b[i] = load_columns<S>(first_column, 16 * i, run);
+  }
+
+  DEVICE void multiply(float (&sums)[S::ROWS][S::COLUMNS / 2]) const {
+#pragma unroll
+    for (int i = 0; i < S::COLUMNS / 8; i++)
+#pragma unroll
+      for (int turn = 0; turn < S::ROWS; turn++) {
+        // Going back and forth, each mma shares an operand with the one before it.
+        const int row = i % 2 ? S::ROWS - 1 - turn : turn;
+        const uint4 pair = b[i / 2];
+        mma(sums[row] + 4 * i, a[row], i % 2 ? pair.z : pair.x, i % 2 ? pair.w : pair.y);
+      }
+  }
+};

@@ -1,11 +1,17 @@
 """Runs every kernel of one route on small, odd shapes. test_sanitizer.py runs this under compute-sanitizer."""
 
+import time
+from dataclasses import replace
+
 import torch
 
 from comfyui_tacit import Decoder, conv3d
 from comfyui_tacit.benchmarks.seeded import seeded_wan21, seeded_wan22
+from comfyui_tacit.kernels.conv import ConvWeights, new_output
 from comfyui_tacit.kernels.gemm_routes import GEMM_ROUTES, trusted_gemm
 from comfyui_tacit.kernels.launch import launch_counts
+from comfyui_tacit.kernels.routes import open_route
+from comfyui_tacit.vae import wan21
 from comfyui_tacit.vae.pool import Pool, slot_size
 
 from .models import latent_of, model_of
@@ -29,33 +35,54 @@ def take_apart(pool, size, shape, dtype, dense=False, take=Pool.take):
     return take(Pool({own: 1}, GPU), own, shape, dtype, dense)
 
 
-def decode_wan22(route, dtype):
-    """576x352x33, whose sides are multiples of 16 but not of 32: whole, and then in tiles."""
+def decode_both_families(route, dtype):
+    Pool.take = take_apart
+    # The first is just too wide for the route to fuse every norm.
+    for width, channels, size in [(56 if route == "sm90" else 32, 3, (2, 1, 3)), (12, 4, (2, 3, 5))]:
+        Decoder(model_of(seeded_wan21(width, channels), GPU, dtype)).decode(latent_of(*size), route=route)
+    # 576x352x33, whose sides are multiples of 16 but not of 32; then tiles and windows.
     model = model_of(seeded_wan22(256 if route == "sm90" else 16), GPU, dtype)
     Decoder(model).decode(latent_of(9, 22, 36, channels=48), route=route)
     with planned_as(Layout((cuts_of(model.description)[1],), ((1, 1), (2, 2)), window=3)):
         Decoder(model).decode(latent_of(2, 17, 19, channels=48), route=route)
 
 
+def run_each_kind_of_layer(route, dtype, noise):
+    """A race shows within one block, and racecheck is far too slow for whole decodes on simt."""
+    layers = {replace(layer, in_channels=72 if route == "sm90" else 40) for layer in wan21.describe().layers}
+    kernels = open_route(route, GPU, dtype, layers)
+    for layer in layers:
+        filters, taps = layer.out_channels * layer.frame_split, layer.space_taps
+        weight = noise(filters, layer.in_channels, layer.time_taps, taps, taps)
+        packed = kernels.pack(layer, ConvWeights(weight, noise(filters).float(), noise(layer.out_channels).float()))
+        frames = [noise(3, 5, layer.in_channels)]
+        kernels.convolve(layer, packed, frames[: layer.time_taps - 1], frames, [], new_output(layer, frames))
+
+
 def run(route, tool):
     dtype = GEMM_ROUTES[route].dtypes[0]
-    Pool.take = take_apart
-    if tool == "memcheck":
-        decode_wan22(route, dtype)
 
     def noise(*shape):
         return torch.randn(shape).to(GPU, dtype)
 
-    # The first is just too wide for the route to fuse every norm. racecheck is slow, above all on simt.
-    for width, channels, size in [(56 if route == "sm90" else 32, 3, (2, 1, 3)), (12, 4, (2, 3, 5))]:
-        Decoder(model_of(seeded_wan21(width, channels), GPU, dtype)).decode(latent_of(*size), route=route)
+    def stage(name):
+        torch.cuda.synchronize()
+        print(f"{name} done at {time.process_time():.0f} s", flush=True)
+
+    if tool == "memcheck":
+        decode_both_families(route, dtype)
+    run_each_kind_of_layer(route, dtype, noise)
+    stage("layers")
+    # The output's layout changes nothing in shared memory.
+    layouts = [torch.contiguous_format, *[torch.channels_last_3d] * (tool == "memcheck")]
     for x_shape, weight_shape, options in CONVOLUTIONS:
         options = options | {"padding_mode": "zeros"} if route == "sm90" else options
-        for layout in (torch.contiguous_format, torch.channels_last_3d):
+        for layout in layouts:
             x = noise(*x_shape).contiguous(memory_format=layout)
             conv3d(x, noise(*weight_shape), noise(weight_shape[0]), **options, route=route)
+    stage("convolutions")
     for items, rows, columns, depth in PRODUCTS:
         for b in (noise(items, depth, columns), noise(items, columns, depth).mT):
             trusted_gemm(route, GPU, dtype).product(noise(items, rows, depth), b, noise(columns))
-    torch.cuda.synchronize()
+    stage("products")
     print("launched", *sorted(launch_counts))
