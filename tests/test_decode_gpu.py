@@ -1,12 +1,10 @@
 """Whole decodes on the kernels, against diffusers in fp32."""
 
-import contextlib
 import gc
 import threading
 
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from comfyui_tacit import Decoder
 from comfyui_tacit.benchmarks import rivals
@@ -16,9 +14,10 @@ from comfyui_tacit.errors import OutOfMemoryError
 from comfyui_tacit.kernels.compiler import cubin_of
 from comfyui_tacit.vae.job import Job
 
-from support.checks import on_route, poisoned_allocations, tacit_warnings
+from support.accuracy import assert_no_worse_than_stock
+from support.checks import on_route, tacit_warnings
 from support.models import CPU, latent_of, model_of, overflowing_fp16
-from support.routes import GPU, GPU_WAYS, ONE_GPU_WAY_EACH, Way, opened
+from support.routes import GPU, GPU_WAYS, ONE_GPU_WAY_EACH, Way
 
 pytestmark = pytest.mark.gpu("sm80")
 # What `auto` takes in bf16.
@@ -39,27 +38,6 @@ def allocated():
     gc.collect()
     torch.cuda.synchronize()
     return torch.cuda.memory_allocated()
-
-
-def assert_no_worse_than_stock(weights, latent, way):
-    dtype = way.dtype
-    opened(way, [])
-    with on_route(way.name), poisoned_allocations():
-        frames = Decoder(model_of(weights, GPU, dtype)).decode(latent, route=way.name)
-    # With one pixel to a frame, diffusers' strides make torch's fused attention raise.
-    with sdpa_kernel(SDPBackend.MATH) if latent.shape[-2:] == (1, 1) else contextlib.nullcontext():
-        reference = rivals.reference_frames(weights, latent.to(GPU)).cpu()
-        stock_vae = torch.nn.Module.to(rivals.diffusers_vae(weights), GPU, dtype)
-        stock = error_against(reference, rivals.as_frames(stock_vae.decode(latent.to(GPU, dtype)).sample))
-    ours = error_against(reference, frames)
-    assert frames.shape == reference.shape
-    if dtype == torch.float32:
-        # The reference is this stock decode without TF32, so only rounding separates the two.
-        assert ours.worst_pixel <= 1e-4
-    assert ours.whole <= stock.whole
-    assert ours.worst_frame <= stock.worst_frame
-    # The largest of many random errors varies too much to compare exactly.
-    assert ours.worst_pixel <= 1.5 * stock.worst_pixel
 
 
 @pytest.mark.parametrize("way", GPU_WAYS, indirect=True)
