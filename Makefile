@@ -12,8 +12,7 @@ export COMFYUI_DIR ?= $(CURDIR)/.venv/ComfyUI
 .PHONY: demo test test-browser lint
 
 demo: .venv/installed
-	cd .venv && "$(BIN)/python" -m comfyui_tacit.benchmarks.seeded ../demo
-	"$(BIN)/tacit" run workflows/decode_latent.json --input-dir demo --models-dir demo --output-dir demo
+	"$(BIN)/tacit" run workflows/decode_latent.json
 
 test: .venv/installed-host
 	"$(BIN)/pytest" $(ARGS)

@@ -1,16 +1,11 @@
-"""Seeded weights and latents in the real architecture. Run as a module, it writes the demo's files."""
+"""Seeded weights and latents in the real architecture."""
 
 import math
-import sys
 from collections.abc import Mapping
-from pathlib import Path
 
 import torch
-import torch.nn.functional as F
-from safetensors.torch import save_file
 
 from ..vae import wan21, wan22
-from ..vae.latent_file import save_latent
 from ..vae.steps import Description, Shape
 
 
@@ -45,15 +40,3 @@ def seeded_latent(width: int, height: int, frames: int, family: Description | No
     family = family or wan21.describe()
     shape = (1, family.latent_channels, (frames + 3) // 4, height // family.scale, width // family.scale)
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
-
-
-def write_demo_files(folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file(seeded_wan21(width=32), folder / "seeded_vae.safetensors")
-    # Smooth, so that the clip shows drifting shapes and not just noise.
-    latent = F.interpolate(seeded_latent(40, 24, 5), size=(5, 20, 32), mode="trilinear")
-    save_latent(latent, folder / "clip.latent")
-
-
-if __name__ == "__main__":
-    write_demo_files(Path(sys.argv[1]))

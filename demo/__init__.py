@@ -1,1 +1,1 @@
-"""The demo's tiny Wan 2.1 VAE: the scenes that it learns from, and how it is trained."""
+"""The demo: how to run it, the scenes that its tiny Wan 2.1 VAE learns from, and how that is trained."""

@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 
 from ..vae.latent_file import save_latent
 from . import scenes
+from .files import LATENT_FILE, VAE_FILE
 from .network import checkpoint, untrained_vae
 from .step import signed
 from .trainer import Trainer, psnr
@@ -32,13 +33,13 @@ def _save_contact_sheet(clip: torch.Tensor, reconstruction: torch.Tensor, path: 
 
 @torch.no_grad()
 def _write_files(vae: Any, demo: torch.Tensor, folder: Path) -> None:
-    save_file(checkpoint(vae), folder / "demo_vae.safetensors")
+    save_file(checkpoint(vae), folder / VAE_FILE.name)
     # From here on it is diffusers' own code, on weights and a latent that are rounded as they are in the files.
     for weight in vae.parameters():
         weight.copy_(weight.half())
     clip = signed(demo)
     latent = vae.encode(clip.movedim(-1, 0)[None].contiguous()).latent_dist.mode().half()
-    save_latent(latent, folder / "demo.latent")
+    save_latent(latent, folder / LATENT_FILE.name)
     reconstruction = vae.decode(latent.float()).sample[0].movedim(0, -1)
     _save_contact_sheet(clip, reconstruction, folder / "contact_sheet.png")
     by_frame = " ".join(f"{psnr(*pair):.1f}" for pair in zip(clip, reconstruction, strict=True))

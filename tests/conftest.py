@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -124,14 +125,22 @@ def engine_calls(monkeypatch):
     return calls
 
 
+@pytest.fixture(scope="session")
+def demo_vae_copy(tmp_path_factory):
+    """On the temporary folders' own drive, so that each can have a hard link to it."""
+    from comfyui_tacit.demo.files import VAE_FILE
+
+    return shutil.copy(VAE_FILE, tmp_path_factory.mktemp("demo"))
+
+
 @pytest.fixture
-def tacit_run(vae_file, tmp_path, capsys):
-    """`tacit run`, for a folder that holds clip.latent and seeded_vae.safetensors."""
-    from support.models import latent_of, save_latent
+def tacit_run(demo_vae_copy, tmp_path, capsys):
+    """`tacit run`, for a folder that holds the demo's VAE and a scrap of its latent."""
+    from support.models import demo_latent_crop, save_latent
     from support.workflows import Command
 
     folder = tmp_path / "vidéo 動画"
     folder.mkdir()
-    save_latent(latent_of(2, 2, 3), folder / "clip.latent")
-    (folder / "seeded_vae.safetensors").write_bytes(vae_file.read_bytes())
+    save_latent(demo_latent_crop(2, 2, 3), folder / "demo.latent")
+    os.link(demo_vae_copy, folder / "demo_vae.safetensors")
     return Command(folder, capsys)

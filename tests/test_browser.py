@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from comfyui_tacit.benchmarks.seeded import write_demo_files
+from comfyui_tacit.demo.files import LATENT_FILE, VAE_FILE
 from comfyui_tacit.workflows.runner.graph import to_api
 from comfyui_tacit.workflows.runner.server import Client, ServerRunner
 from comfyui_tacit.workflows.runner.ui_graph import from_ui
@@ -25,10 +25,9 @@ DRAWN = BUILT_IN | NEED_COMFYUI
 @pytest.fixture(scope="module")
 def server(comfyui_dir, tmp_path_factory):
     base = tmp_path_factory.mktemp("browser")
-    write_demo_files(base / "input")
     with running_server(comfyui_dir, base, "--cpu", front_end=True) as server:
-        for vae in (base / "input").glob("*.safetensors"):
-            shutil.move(vae, base / "models" / "vae")
+        shutil.copy(LATENT_FILE, base / "input")
+        shutil.copy(VAE_FILE, base / "models" / "vae")
         yield server
 
 

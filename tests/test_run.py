@@ -12,6 +12,7 @@ from PIL import Image, ImageSequence
 from safetensors.torch import save_file
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS, load_vae
+from comfyui_tacit.demo.files import VAE_FILE
 from comfyui_tacit.kernels.conv_torch import TorchRoute
 from comfyui_tacit.workflows.runner import folders, stock_nodes
 from comfyui_tacit.workflows.runner.folders import Folders
@@ -19,13 +20,13 @@ from comfyui_tacit.workflows.runner.output_names import OutputNames
 
 from support.checks import tacit_warnings
 from support.folders import refusing_new_files
-from support.models import latent_of, save_latent
+from support.models import demo_latent_crop, latent_of, save_latent
 from support.workflows import EXAMPLES, decoding_graph, node, video_frames
 
 
 @pytest.fixture
-def levels(vae_file):
-    return (load_vae(vae_file).decode(latent_of(2, 2, 3))[0] * 255).byte().numpy()
+def levels():
+    return (load_vae(VAE_FILE).decode(demo_latent_crop(2, 2, 3))[0] * 255).byte().numpy()
 
 
 def pictures(paths):
@@ -131,9 +132,9 @@ def test_every_node_of_the_pack_is_known(tacit_run):
 
 def test_files_are_found_in_the_named_folders_and_with_windows_slashes(tacit_run, tmp_path):
     (tmp_path / "models" / "vae" / "wan").mkdir(parents=True)
-    (tacit_run.folder / "seeded_vae.safetensors").rename(tmp_path / "models" / "vae" / "wan" / "a.safetensors")
+    (tacit_run.folder / "demo_vae.safetensors").rename(tmp_path / "models" / "vae" / "wan" / "a.safetensors")
     save_file({"w": torch.ones(2, 3)}, tmp_path / "w.safetensors")
-    (tacit_run.folder / "clip.latent").rename(tmp_path / "clip.latent")
+    (tacit_run.folder / "demo.latent").rename(tmp_path / "demo.latent")
     graph = decoding_graph() | {
         "vae": node("VAELoader", vae_name="wan\\a.safetensors"),
         "tensor": node("TacitLoadTensor", file="w.safetensors"),

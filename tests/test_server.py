@@ -52,7 +52,7 @@ OURS = {
 }
 
 
-def history_of(server, decoding, latent="clip.latent"):
+def history_of(server, decoding, latent="demo.latent"):
     return server.run(
         decoding
         | {
@@ -75,7 +75,7 @@ def serve(comfyui_dir, base, weights, *flags):
     (base / "custom_nodes" / "launch_reporter.py").write_text(LAUNCH_REPORTER)
     with running_server(comfyui_dir, base, *flags) as server:
         save_file(weights, base / "models" / "vae" / "wan.safetensors")
-        save_latent(LATENT, base / "input" / "clip.latent")
+        save_latent(LATENT, base / "input" / "demo.latent")
         save_latent(LATENT * torch.nan, base / "input" / "broken.latent")
         yield server
 
@@ -142,7 +142,7 @@ def test_the_tensor_nodes_and_the_doctor_run_and_are_cached_only_while_nothing_c
 def on_server(cpu_server, tacit_run):
     """The options that send a run to the server. `tacit_run` gets the server's files too."""
     shutil.copy(cpu_server.base / "models" / "vae" / "wan.safetensors", tacit_run.folder)
-    shutil.copy(cpu_server.base / "input" / "clip.latent", tacit_run.folder)
+    shutil.copy(cpu_server.base / "input" / "demo.latent", tacit_run.folder)
     return "--server", cpu_server.url, "--set", "VAELoader.vae_name=wan.safetensors"
 
 

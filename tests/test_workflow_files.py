@@ -50,7 +50,7 @@ def test_a_widget_that_is_newer_than_the_file_has_its_default(tacit_run):
     workflow = json.loads((EXAMPLES / "decode_latent.json").read_text())
     nodes_of(workflow, "TacitDecodeToVideo")[0]["widgets_values"] = [24, "a"]
     inputs = tacit_run.converted(workflow)["3"]["inputs"]
-    assert (inputs["fps"], inputs["format"], inputs["route"]) == (24, "mp4", "auto")
+    assert (inputs["fps"], inputs["format"], inputs["route"], inputs["vram_budget"]) == (24, "mp4", "auto", 0)
 
 
 def test_an_unknown_node_is_left_out_only_if_nothing_is_linked_to_it(tacit_run, caplog):
@@ -120,7 +120,7 @@ def test_the_workflow_inside_a_png_or_a_latent_may_hold_nan(tacit_run, key):
 def test_a_png_or_latent_without_a_workflow_says_so(tacit_run):
     Image.new("RGB", (4, 4)).save(tacit_run.folder / "a.png")
     assert "holds no workflow" in tacit_run.refusal(tacit_run.folder / "a.png")
-    assert "tacit decode" in tacit_run.refusal(tacit_run.folder / "clip.latent")
+    assert "tacit decode" in tacit_run.refusal(tacit_run.folder / "demo.latent")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])

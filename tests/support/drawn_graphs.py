@@ -1,8 +1,8 @@
 """Scripts for `Browser.draw`: graphs with what makes the UI format hard to convert."""
 
 _DECODE = """
-const latent = add("LoadLatent", [0, 0], {latent: "clip.latent"});
-const vae = add("VAELoader", [0, 0], {vae_name: "seeded_vae.safetensors"});
+const latent = add("LoadLatent", [0, 0], {latent: "demo.latent"});
+const vae = add("VAELoader", [0, 0], {vae_name: "demo_vae.safetensors"});
 const decode = add("TacitVAEDecode", [0, 0], {route: "torch"});
 const save = add("SaveImage", [0, 0], {filename_prefix: "frames/a"});
 link(latent, 0, decode, "samples"); link(vae, 0, decode, "vae"); link(decode, 0, save, "images");

@@ -4,7 +4,9 @@ import torch
 from safetensors.torch import save_file
 
 from comfyui_tacit.benchmarks.seeded import seeded_weights
+from comfyui_tacit.demo.files import LATENT_FILE
 from comfyui_tacit.vae.families import recognise
+from comfyui_tacit.vae.latent_file import load_latent
 from comfyui_tacit.vae.model import Model
 
 CPU = torch.device("cpu")
@@ -12,6 +14,11 @@ CPU = torch.device("cpu")
 
 def latent_of(frames, height, width, batch=1, channels=16, seed=0):
     return torch.randn(batch, channels, frames, height, width, generator=torch.Generator().manual_seed(seed))
+
+
+def demo_latent_crop(frames, height, width):
+    """From the balloon's stripes on, so that even the smallest is not flat."""
+    return load_latent(LATENT_FILE)[:, :, :frames, 8 : 8 + height, 3 : 3 + width].contiguous()
 
 
 def model_of(weights, device=CPU, dtype=torch.float32):

@@ -19,8 +19,8 @@ def node(class_type, **inputs):
 
 def decoding_graph():
     return {
-        "latent": node("LoadLatent", latent="clip.latent"),
-        "vae": node("VAELoader", vae_name="seeded_vae.safetensors"),
+        "latent": node("LoadLatent", latent="demo.latent"),
+        "vae": node("VAELoader", vae_name="demo_vae.safetensors"),
         "decode": node("TacitVAEDecode", samples=["latent", 0], vae=["vae", 0]),
         "save": node("SaveImage", images=["decode", 0], filename_prefix="frame"),
     }
