@@ -3,15 +3,17 @@
 import json
 import os
 import subprocess
-import sys
 import tempfile
 
 import torch
 
 from ..kernels.compiler import cubin_of
+from .child_command import child_command
 from .contenders import tacit_decoder
 from .measure import seconds_of
 from .seeded import seeded_latent, seeded_wan21
+
+_CHILD_CODE = "from comfyui_tacit.benchmarks.first_decode import print_figures; print_figures()"
 
 
 def _measure_in_this_process() -> dict[str, float]:
@@ -28,17 +30,17 @@ def _measure_in_this_process() -> dict[str, float]:
     }
 
 
+def print_figures() -> None:
+    print(json.dumps(_measure_in_this_process()))
+
+
 def first_decode_rows() -> list[dict[str, object]]:
     rows = []
     with tempfile.TemporaryDirectory() as cache:
         # NVRTC has a cache of its own, which would hide the real cost.
         environment = os.environ | {"TACIT_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
         for state in ("empty", "filled"):
-            command = [sys.executable, "-m", __name__]
+            command = child_command(_CHILD_CODE)
             output = subprocess.run(command, env=environment, cwd=cache, stdout=subprocess.PIPE, check=True).stdout
             rows.append({"kernel cache": state, **json.loads(output.splitlines()[-1])})
     return rows
-
-
-if __name__ == "__main__":
-    print(json.dumps(_measure_in_this_process()))

@@ -11,15 +11,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .child_command import child_command
+
 _ANSWER = "tacit-answer:"
 _WARM_UP_SECONDS, _TURN_SECONDS = 150, 90
-# pip may not have installed the package, and its folder may have any name.
-_LOAD_PACKAGE = """\
-import importlib.util, sys
-spec = importlib.util.spec_from_file_location("comfyui_tacit", {init!a})
-sys.modules["comfyui_tacit"] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules["comfyui_tacit"])
-"""
 
 
 class Program(NamedTuple):
@@ -45,9 +40,8 @@ def measure_in_turn(measure: Callable[[], object]) -> None:
 
 class _Child:
     def __init__(self, program: Program, folder: Path) -> None:
-        code = _LOAD_PACKAGE.format(init=str(Path(__file__).absolute().parents[1] / "__init__.py")) + program.code
         self._process = subprocess.Popen(
-            [sys.executable, "-u", "-c", code], cwd=folder, env=program.environment, bufsize=0,
+            child_command(program.code), cwd=folder, env=program.environment, bufsize=0,
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
         )  # fmt: skip
         self._outcomes: queue.Queue[Outcome] = queue.Queue()

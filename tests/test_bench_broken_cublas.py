@@ -13,7 +13,7 @@ from comfyui_tacit.errors import TacitError
 from support.faults import failing_cublas
 from support.routes import CPU
 
-IMPORTS = f"import os, runpy, time; measure_in_turn = runpy.run_path({turns.__file__!a})['measure_in_turn']\n"
+IMPORTS = "import os, time; from comfyui_tacit.benchmarks.turns import measure_in_turn\n"
 
 
 @pytest.fixture
