@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import weakref
 
 import numpy as np
@@ -11,10 +12,10 @@ import torch
 from PIL import Image, ImageSequence
 from safetensors.torch import save_file
 
-from comfyui_tacit import NODE_CLASS_MAPPINGS, load_vae
-from comfyui_tacit.demo.files import VAE_FILE
+from comfyui_tacit import NODE_CLASS_MAPPINGS, cli, file_names, load_vae
+from comfyui_tacit.demo.files import VAE_FILE, WORKFLOW_FILE
 from comfyui_tacit.kernels.conv_torch import TorchRoute
-from comfyui_tacit.workflows.runner import folders, stock_nodes
+from comfyui_tacit.workflows.runner import stock_nodes
 from comfyui_tacit.workflows.runner.folders import Folders
 from comfyui_tacit.workflows.runner.output_names import OutputNames
 
@@ -87,9 +88,20 @@ def test_ctrl_c_among_the_pictures_leaves_no_part_of_the_clip(tacit_run, monkeyp
 
 
 def test_on_windows_a_name_loses_the_characters_that_no_file_may_have(tacit_run, monkeypatch):
-    monkeypatch.setattr(folders, "_IS_WINDOWS", True)
+    monkeypatch.setattr(file_names, "_IS_WINDOWS", True)
     first = tacit_run.files(decoding_graph(), "--set", "save.filename_prefix=12:30/why?")[0]
     assert first == tacit_run.output / "12_30" / "why__00001_.png"
+
+
+@pytest.mark.parametrize("character", '<>:"|?*')
+def test_on_windows_the_video_node_refuses_those_characters_up_front(tacit_run, monkeypatch, character):
+    name, video_node = f"video/take{character}1", NODE_CLASS_MAPPINGS["TacitDecodeToVideo"]
+    monkeypatch.setattr(file_names, "_IS_WINDOWS", False)
+    assert video_node.VALIDATE_INPUTS(name) is True
+    monkeypatch.setattr(file_names, "_IS_WINDOWS", True)
+    assert video_node.VALIDATE_INPUTS("video\\%width%") is True
+    assert f"holds {character!r}, which Windows" in video_node.VALIDATE_INPUTS(name)
+    assert "input filename_prefix" in tacit_run.refusal(WORKFLOW_FILE, "--set", f"3.filename_prefix={name}")
 
 
 def test_an_output_folder_that_cannot_be_written_is_explained(tacit_run):
@@ -107,6 +119,15 @@ def test_every_form_of_the_demo_gives_the_same_video(tacit_run):
     assert ui.shape == (5, 16, 24, 3)
     assert np.array_equal(ui, api)
     assert np.array_equal(ui, yaml)
+
+
+def test_the_demo_module_finds_its_files_from_any_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["demo", "--dry-run"])
+    # The console script would take over this process's signals.
+    monkeypatch.setattr(cli, "console_script", cli.main)
+    runpy.run_module("comfyui_tacit.demo", run_name="__main__")
+    assert json.loads(capsys.readouterr().out)["2"]["inputs"] == {"vae_name": VAE_FILE.name}
 
 
 @pytest.mark.parametrize(("form", "x"), [("conv3d.json", "Input"), ("yaml/conv3d.yaml", "x")])

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from ..atomic import replacing
+from ..atomic import check_writable, replacing
 from ..errors import InputError, TacitError
 from ..log import warn
 from .soundtrack import SoundEncoder, Soundtrack
@@ -77,15 +77,7 @@ class Destination:
             raise InputError(f"MP4 holds only even sizes, not {width}x{height}. Write WebM.")
         if self.png_stem is None and self.path.is_dir():
             raise InputError(f"Cannot write {self.path}: a folder has that name. Choose another.")
-        folder = self.path.parent if self.png_stem is None else self.path
-        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        # Not tempfile: on Windows it answers a refusal by trying other names, two billion times.
-        probe = existing / f".{uuid.uuid4().hex}.partial"
-        try:
-            probe.touch()
-        except OSError as error:
-            raise InputError(f"Cannot write in {existing}: {error.strerror}. Choose another output.") from error
-        probe.unlink()
+        check_writable(self.path.parent if self.png_stem is None else self.path, "Choose another output.")
 
     def write(self, chunks: Chunks, shape: tuple[int, ...], fps: Fraction, sound: Soundtrack | None = None) -> None:
         """Only MP4 and WebM hold `sound`."""

@@ -1,17 +1,13 @@
 """Where a run finds its files and writes its results. No name in a workflow leads out of these folders."""
 
-import os
-import re
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
+from ...atomic import check_writable
 from ...errors import InputError
-from ...file_names import leaves_its_folder, prefix_fault
+from ...file_names import leaves_its_folder, path_fault, with_legal_characters
 from .graph import nearest
-
-_IS_WINDOWS = os.name == "nt"
 
 
 def _find(name: str, folders: Sequence[Path], option: str) -> Path:
@@ -48,22 +44,13 @@ class Folders:
         return _find(name, [self.models / kind, self.models], "--models-dir")
 
     def check_output(self) -> None:
-        existing = next(path for path in (self.output, *self.output.absolute().parents) if path.exists())
-        # Not tempfile: on Windows it answers a refusal by trying other names, two billion times.
-        probe = existing / f".{uuid.uuid4().hex}.partial"
-        try:
-            probe.touch()
-        except OSError as error:
-            raise InputError(f"Cannot write in {existing}: {error.strerror}. Choose another --output-dir.") from error
-        probe.unlink()
+        check_writable(self.output, "Choose another --output-dir.")
 
     def output_path(self, name: str) -> Path:
         """Makes the folder for it."""
-        if fault := prefix_fault(name):
+        if fault := path_fault(name):
             raise InputError(fault)
-        if _IS_WINDOWS:
-            name = re.sub(r'[<>:"|?*\x00-\x1f]', "_", name)
-        path = self.output / name.replace("\\", "/")
+        path = self.output / with_legal_characters(name).replace("\\", "/")
         if not path.parent.resolve().is_relative_to(self.output.resolve()):
             raise InputError(f"{path.parent} is a link to outside the output folder. Use another name.")
         try:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...errors import InputError
-from ...file_names import prefix_fault
+from ...file_names import path_fault, prefix_fault
 from ...log import warn
 from .catalog import GROWING, Catalog, InputSpec, types_match
 from .graph import Graph, GraphError, Link, Node, Problem, nearest, suggestion
@@ -39,7 +39,9 @@ def running_order(graph: Graph, catalog: Catalog) -> list[Node]:
 
 
 def _check_prefix(node: Node, prefix: str) -> None:
-    if fault := prefix_fault(prefix):
+    # For other nodes, characters that Windows refuses are replaced, or are the server's to judge.
+    find_fault = prefix_fault if node.class_type == "TacitDecodeToVideo" else path_fault
+    if fault := find_fault(prefix):
         raise InputError(fault)
     if any(character < " " for character in prefix):
         raise InputError(f"{prefix!r} holds a control character, as \\n or \\t in quotes gives. Put / between folders.")
