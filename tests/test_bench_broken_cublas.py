@@ -17,9 +17,7 @@ IMPORTS = "import os, time; from comfyui_tacit.benchmarks.turns import measure_i
 
 
 @pytest.fixture
-def outcomes_of(monkeypatch, tmp_path):
-    """The children do without the package, and so without torch's import time."""
-    monkeypatch.setattr(turns, "_LOAD_PACKAGE", "")
+def outcomes_of(tmp_path):
     return lambda **codes: measure_in_turns({name: Program(IMPORTS + codes[name]) for name in codes}, tmp_path)
 
 
