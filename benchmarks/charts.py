@@ -48,7 +48,7 @@ class Table(NamedTuple):
 
 def _read_tables(paths: Sequence[Path]) -> list[Table]:
     """Where two files hold the same title, the later one counts."""
-    tables = {}
+    tables: dict[str, Table] = {}
     for path in paths:
         try:
             report = json.loads(path.read_bytes())

@@ -31,7 +31,7 @@ def test_fp32_on_the_cpu_agrees_with_diffusers(decoder):
 def test_the_latent_decodes_to_the_scene_that_it_was_made_from(decoder, monkeypatch):
     monkeypatch.setattr(scenes, "FRAMES", 5)
     [frames] = decoder.decode(load_latent(LATENT_FILE)[:, :, :2])
-    # A picture that is one frame late scores under 32 dB.
+    # A picture that is one frame late scores 27 dB.
     assert min(map(psnr, signed(scenes.demo_clip(CPU)), 2 * frames - 1)) > 38
 
 
