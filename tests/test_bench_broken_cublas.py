@@ -13,13 +13,11 @@ from comfyui_tacit.errors import TacitError
 from support.faults import failing_cublas
 from support.routes import CPU
 
-IMPORTS = f"import os, runpy, time; measure_in_turn = runpy.run_path({turns.__file__!a})['measure_in_turn']\n"
+IMPORTS = "import os, time; from comfyui_tacit.benchmarks.turns import measure_in_turn\n"
 
 
 @pytest.fixture
-def outcomes_of(monkeypatch, tmp_path):
-    """The children do without the package, and so without torch's import time."""
-    monkeypatch.setattr(turns, "_LOAD_PACKAGE", "")
+def outcomes_of(tmp_path):
     return lambda **codes: measure_in_turns({name: Program(IMPORTS + codes[name]) for name in codes}, tmp_path)
 
 
