@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from comfyui_tacit.vae import job, memory, shelf
+from comfyui_tacit.vae.engine import Engine
 from comfyui_tacit.vae.plan import Planner, _cuts
 
 
@@ -34,9 +35,17 @@ def planned_as(layout):
         whole = planner.plan_of(sections)
         return dataclasses.replace(whole, window=layout.window or whole.window)
 
+    def start_engine(description, packed, route, plan, spare):
+        followed.append(tuple(section.grid for section in plan.sections))
+        return Engine(description, packed, route, plan, spare)
+
+    followed = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Planner, "plan", plan)
+        patch.setattr(Planner, "unlimited", property(plan))
+        patch.setattr(job, "Engine", start_engine)
         yield
+    assert set(followed) == {layout.grids}, "an untiled decode would agree with itself"
 
 
 def cuts_of(description):
