@@ -22,7 +22,7 @@ from comfyui_tacit.vae.plan import HOST_BYTES, Planner
 
 from support.checks import assert_same_pixels, on_route
 from support.models import CPU, latent_for, latent_of, model_of, overflowing_fp16
-from support.plans import host_buffers, working_memory
+from support.plans import Layout, host_buffers, planned_as, working_memory
 from support.routes import GPU
 
 RTX_3060 = Card("RTX 3060", (8, 6), 28)
@@ -55,6 +55,18 @@ def test_a_large_card_never_tiles_and_more_memory_is_never_slower(planner_on_a_c
     [section] = plans[-2].sections
     assert (section.tiles, plans[-2].host_bytes) == (1, 0)
     assert planner_on_a_card(wan21, 204, 90, 160).unlimited.peak_bytes == plans[-1].peak_bytes
+
+
+def test_a_little_more_ram_is_not_refused_at_three_times_the_work(planner_on_a_card):
+    planner = planner_on_a_card(wan21, 21, 270, 480)
+    smaller, larger = (planner.plan(budget * GIB, streaming=True) for budget in (3, 6.5))
+    assert larger.cost <= smaller.cost
+
+
+def test_when_ram_is_short_the_plan_does_not_ask_for_more(planner_on_a_card):
+    planner = planner_on_a_card(wan22, 204, 68, 120)
+    short, usual = (planner.plan(3 * GIB, True, host_bytes) for host_bytes in (GIB / 2, HOST_BYTES))
+    assert short.host_bytes < usual.host_bytes
 
 
 def test_every_budget_from_the_least_up_has_a_plan(planner_on_a_card):
@@ -130,6 +142,52 @@ def test_an_overflow_does_not_break_the_budget(weights):
     model, latent = model_of(overflowing_fp16(weights), dtype=torch.float16), latent_of(1, 2, 3)
     with pytest.raises(OutOfMemoryError, match=r"overflowed fp16, and in fp32 it needs"):
         Decoder(model).decode(latent, vram_budget=Job(model, latent).least_bytes)
+
+
+@pytest.mark.parametrize("streaming", [False, True], ids=["collected", "streamed"])
+@pytest.mark.parametrize("failure", ["memory", "overflow"])
+def test_a_failure_in_any_tile_neither_repeats_nor_loses_a_frame(weights, monkeypatch, failure, streaming):
+    model, latent = model_of(weights, dtype=torch.float16), latent_of(3, 1, 2, batch=2)
+    expected, finished = Job(model_of(weights), latent).collect(CPU).flatten(0, 1), Job._finished
+
+    def failing(decode, item, piece):
+        if (item, piece.window.start, piece.tile, piece.place.frames.stop) == spots[0]:
+            spots.pop(0)
+            if failure == "memory":
+                raise torch.cuda.OutOfMemoryError
+            piece.pixels.fill_(torch.inf)
+        return finished(decode, item, piece)
+
+    monkeypatch.setattr(Job, "_finished", failing)
+    monkeypatch.setattr(Job, "least_bytes", 0)
+    for tile in (0, 1):
+        spots = [(1, 5, tile, 9), None]
+        with planned_as(Layout((), ((1, 2),), chunk_elements=1, window=5)):
+            decode = Job(model, latent)
+            frames = torch.cat(list(decode.stream(CPU))) if streaming else decode.collect(CPU).flatten(0, 1)
+        assert spots == [None]
+        assert_same_pixels(frames, expected, tolerance=0.03)
+
+
+def test_a_retry_does_not_count_the_written_frames_twice(weights, monkeypatch):
+    decode, finished, plan, allowances = (
+        Job(model_of(weights), latent_of(2, 4, 4, batch=2)),
+        Job._finished,
+        Planner.plan,
+        [],
+    )
+    item_bytes = math.prod(decode.shape[1:]) * 4
+
+    def failing(decode, item, piece):
+        if item and not allowances:
+            monkeypatch.setattr(memory, "_free_host_bytes", lambda: GIB + item_bytes)
+            raise torch.cuda.OutOfMemoryError
+        return finished(decode, item, piece)
+
+    monkeypatch.setattr(Job, "_finished", failing)
+    monkeypatch.setattr(Planner, "plan", lambda *args: allowances.append(args[-1]) or plan(*args))
+    decode.collect(CPU)
+    assert allowances == [GIB / 2]
 
 
 def test_tiles_that_ram_cannot_hold_are_refused(weights, monkeypatch):

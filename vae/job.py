@@ -117,8 +117,8 @@ class Job:
             _part_of(result[item], 0, piece).copy_(piece.pixels)
 
         # The system counts host memory as free until it is written.
-        unwritten = result.numel() * bytes_of(dtype) if output_device.type == "cpu" else 0
-        collections.deque(self._run(place, output_device, progress, unwritten=unwritten), maxlen=0)
+        frame_bytes = math.prod(self.shape[2:]) * bytes_of(dtype) if output_device.type == "cpu" else 0
+        collections.deque(self._run(place, output_device, progress, ram_to_a_frame=frame_bytes), maxlen=0)
         return result
 
     def _run(
@@ -127,13 +127,13 @@ class Job:
         output_device: torch.device,
         progress: Progress | None,
         streaming: bool = False,
-        unwritten: int = 0,
+        ram_to_a_frame: int = 0,
     ) -> Generator[torch.Tensor, None, None]:
         """Give every piece to `take`, and yield what that returns. After a failure, go on from the last whole frame."""
         whole = shown = 0
         to_host = output_device.type == "cpu"
         while True:
-            spare = self._make_plan(streaming, unwritten)
+            spare = self._make_plan(streaming, unwritten=(self.frame_count - whole) * ram_to_a_frame)
             try:
                 with (
                     contextlib.closing(self._queued(whole, spare)) as queued,

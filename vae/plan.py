@@ -92,13 +92,15 @@ class Planner:
 
     def _fastest_plan(self, room: float, streaming: bool, host_bytes: float) -> Plan:
         fastest = functools.cache(lambda stages: self._fastest_section(stages, room))
-        best, best_rank = self.unlimited, (True, math.inf)
+        best, best_rank = self.unlimited, math.inf
         for untiled_cost, parts in self._partitions:
-            if best_rank <= (False, untiled_cost):
+            if best_rank <= untiled_cost:
                 break
             if all(self._smallest(stages).working_bytes <= room for stages in parts):
                 plan = self.plan_of([fastest(stages) for stages in parts], streaming, host_bytes)
-                if (rank := (plan.host_bytes > host_bytes, plan.cost)) < best_rank:
+                # Even the shortest window may overrun the host. Twice the allowance is as bad as four times the work.
+                overrun = max(1, plan.host_bytes / max(1, host_bytes))
+                if (rank := plan.cost * overrun**2) < best_rank:
                     best, best_rank = plan, rank
         return best
 
