@@ -190,6 +190,15 @@ def test_a_retry_does_not_count_the_written_frames_twice(weights, monkeypatch):
     assert allowances == [GIB / 2]
 
 
+def test_closing_a_stream_ends_the_decode(weights, monkeypatch):
+    kept, stream = [], Job.stream  # As Python 3.12 keeps a closed generator's variables.
+    monkeypatch.setattr(Job, "stream", lambda *args: kept.append(stream(*args)) or kept[0])
+    chunks = Decoder(model_of(weights)).stream(latent_of(12, 1, 1))
+    next(chunks)
+    chunks.close()
+    assert next(kept[0], None) is None
+
+
 def test_tiles_that_ram_cannot_hold_are_refused(weights, monkeypatch):
     decode = Job(model_of(weights), latent_of(2, 16, 16), budget=4 * MIB)
     monkeypatch.setattr(memory, "_free_host_bytes", lambda: 1000)

@@ -1,7 +1,8 @@
 """The public way to decode."""
 
+import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import torch
 
@@ -9,6 +10,12 @@ from .checkpoint import load_model
 from .devices import choose_device
 from .job import Job
 from .model import Model
+
+
+def _with_batch_axis(chunks: Generator[torch.Tensor, None, None]) -> Iterator[torch.Tensor]:
+    # Closing a generator expression would leave the decode, and its memory, alive under Python 3.12.
+    with contextlib.closing(chunks):
+        yield from (chunk[None] for chunk in chunks)
 
 
 class Decoder:
@@ -41,8 +48,7 @@ class Decoder:
         route: str = "auto",
     ) -> Iterator[torch.Tensor]:
         """The frames of `decode`, as (1, f, H, W, channels) chunks: all of one batch item, then all of the next."""
-        chunks = Job(self._model, latent, route, vram_budget).stream(choose_device(output_device))
-        return (chunk[None] for chunk in chunks)
+        return _with_batch_axis(Job(self._model, latent, route, vram_budget).stream(choose_device(output_device)))
 
 
 def load_vae(
