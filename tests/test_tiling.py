@@ -165,6 +165,17 @@ def test_the_kernels_give_the_same_bits_in_any_layout(seeded, width, way):
     run()
 
 
+def test_a_stream_that_starts_in_inference_mode_goes_on_outside_it(weights):
+    model = model_of(weights)
+    latent = latent_for(model, 3, 1, 2)
+    with planned_as(Layout((), ((1, 2),), chunk_elements=1)):
+        chunks = Job(model, latent).stream(CPU)
+        with torch.inference_mode():
+            first = next(chunks)
+        frames = torch.cat([first, *chunks])
+    assert_same_pixels(frames, decoded(model, latent)[0], tolerance=1e-5)
+
+
 def test_progress_rises_steadily_through_tiles_and_cancel_works_in_the_first_section(weights):
     model, seen = model_of(weights), []
     latent = latent_for(model, 4, 4, 4, batch=2)

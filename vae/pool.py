@@ -30,7 +30,9 @@ class _Slot:
     def view(self, shape: FrameShape, dtype: torch.dtype, dense: bool) -> torch.Tensor:
         if (key := (shape, dtype, dense)) not in self._views:
             stored = _stored_shape(shape, dense)
-            self._views[key] = self._memory.view(dtype)[: math.prod(stored)].view(stored)[..., : shape[2]]
+            # In inference mode, a view as another dtype could not be written once the caller has left that mode.
+            with torch.inference_mode(False):
+                self._views[key] = self._memory.view(dtype)[: math.prod(stored)].view(stored)[..., : shape[2]]
         return self._views[key]
 
 
