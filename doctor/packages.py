@@ -13,7 +13,7 @@ from .advice import install_torch
 from .finding import Finding, gist
 
 _ROOT = Path(__file__).parents[1]
-_PACKAGE_OF = {"numpy": "numpy", "safetensors": "safetensors", "av": "av", "PIL.Image": "Pillow", "tqdm": "tqdm"}
+_PACKAGE_OF = {name: name for name in ("numpy", "safetensors", "av", "psutil", "tqdm")} | {"PIL.Image": "Pillow"}
 
 
 def _own_version() -> str | None:

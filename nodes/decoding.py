@@ -96,7 +96,8 @@ def _make_room(job: Job, result_bytes: int = 0) -> None:
     if device.type == "cpu":
         return
     free = host.request_memory(device, job.wanted_bytes + result_bytes)
-    if free < job.wanted_bytes + result_bytes and free < (least := job.least_bytes + result_bytes):
+    job.granted_bytes = free - result_bytes
+    if job.granted_bytes < job.wanted_bytes and free < (least := job.least_bytes + result_bytes):
         warn(
             f"This decode needs {size_text(least)} on {device} and only {size_text(free)} are free, so it may be "
             "very slow. Close other programs that use the card."

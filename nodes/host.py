@@ -80,11 +80,12 @@ def effective_weights(vae: VAE, keys: Iterable[str]) -> dict[str, torch.Tensor]:
 
 @replaceable
 def request_memory(device: torch.device, size: int) -> int:
-    """Have the host move models off `device` until `size` bytes are free. Returns how many are."""
+    """Have the host move models off `device` until `size` bytes are free. Returns how many are, beyond its reserve."""
     from comfy import model_management
 
-    model_management.free_memory(size + model_management.extra_reserved_memory(), device)
-    return int(model_management.get_free_memory(device))
+    reserve = model_management.extra_reserved_memory()
+    model_management.free_memory(size + reserve, device)
+    return max(0, int(model_management.get_free_memory(device) - reserve))
 
 
 @replaceable

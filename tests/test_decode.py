@@ -5,6 +5,7 @@ import copy
 import gc
 import itertools
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -249,7 +250,8 @@ MACHINES = {
     "full container": (PLENTY | {"memory.max": f"{GIB}\n", "memory.stat": f"anon {GIB - 1000}\n"}, False),
     "container full of cache": (PLENTY | {"memory.max": f"{GIB}\n", "memory.stat": f"anon 9\nfile {GIB}\n"}, True),
     "cgroup v1": (PLENTY | {"memory/memory.limit_in_bytes": "9000\n", "memory/memory.stat": "total_rss 9\n"}, False),
-    "not linux": ({}, True),
+    "windows, which can page": ({"total": GIB}, True),
+    "windows, hopeless": ({"total": 100_000}, False),
 }
 
 
@@ -258,7 +260,9 @@ def test_frames_that_ram_cannot_hold_are_refused_at_once(decoder, engine_calls, 
     files, fits = MACHINES[machine]
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
+        (tmp_path / name).write_text(str(text))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=files["total"], available=1000))
+    monkeypatch.setattr("psutil.swap_memory", lambda: SimpleNamespace(free=1000))
     monkeypatch.setattr(memory, "_MEMINFO", tmp_path / "meminfo")
     monkeypatch.setattr(memory, "_CGROUP", tmp_path)
     latent = latent_of(3, 4, 6)  # 162 KiB of frames

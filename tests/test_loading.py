@@ -24,7 +24,8 @@ sys.modules.update({"cupy": None, "torch.nn.attention": None})
 """
 ATTEND = """
 attention = importlib.import_module(".kernels.attention", spec.name)
-assert attention.attend(torch.ones(2, 2, 3)).equal(torch.ones(2, 2, 1))
+attention.attend(torch.ones(2, 2, 24), output := torch.zeros(2, 2, 8))
+assert output.allclose(torch.ones(2, 2, 8))
 print(*pack.NODE_CLASS_MAPPINGS)
 """
 

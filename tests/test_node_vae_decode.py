@@ -226,3 +226,21 @@ def test_on_the_gpu_it_asks_for_its_peak_first_and_keeps_nothing(comfyui, monkey
     assert (
         torch.cuda.max_memory_allocated() - before <= requested < vae.memory_used_decode(latent.shape, torch.bfloat16)
     )
+
+
+@pytest.mark.gpu("sm80")
+def test_on_the_gpu_it_leaves_the_hosts_reserve_alone(comfyui, monkeypatch):
+    from comfyui_tacit.benchmarks.rivals import comfyui_vae
+    from comfyui_tacit.benchmarks.seeded import seeded_wan21
+
+    from support.checks import on_route
+
+    vae, latent = comfyui_vae(seeded_wan21(), torch.device("cuda", 0), torch.bfloat16), latent_of(5, 60, 104)
+    expected = run(vae, latent, route="sm80")
+    monkeypatch.setattr("comfy.model_management.get_free_memory", lambda *_, **both: (2**31, 0) if both else 2**31)
+    monkeypatch.setattr("comfy.model_management.extra_reserved_memory", lambda: 2**30)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    with on_route("sm80"):
+        assert torch.equal(run(vae, latent, route="sm80"), expected)
+    assert torch.cuda.max_memory_allocated() - before <= 2**30

@@ -278,8 +278,9 @@ def test_the_kernels_run_under_dynamic_vram(gpu_server):
     assert error_against(reference, ours).worst_frame <= error_against(reference, stock).worst_frame
 
     tiles = {"tile_size": 64, "overlap": 0, "temporal_size": 64, "temporal_overlap": 8}
-    stock_tiled = saved_levels(gpu_server, {"decode": node("VAEDecodeTiled", samples=SAMPLES, vae=VAE, **tiles)})
-    before = gpu_server.request("/launches")
-    tiled = {"decode": node("VAEDecodeTiled", samples=SAMPLES, vae=["faster", 0], **tiles)}
-    assert error_against(stock_tiled[None], saved_levels(gpu_server, OURS["TacitAccelerateVAE"] | tiled)).whole < 0.03
-    assert gpu_server.request("/launches") > before
+    tight = {
+        "faster": node("TacitAccelerateVAE", vae=VAE, vram_budget=0.24),
+        "decode": node("VAEDecodeTiled", samples=SAMPLES, vae=["faster", 0], **tiles),
+    }
+    assert torch.equal(saved_levels(gpu_server, tight), ours)
+    assert "exact tiles" in gpu_server.log

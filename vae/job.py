@@ -60,6 +60,8 @@ class Job:
         self._budget = math.inf if budget is None else budget
         self.plan = self._planner.unlimited
         """Once the decode has started, the plan that it follows."""
+        self.granted_bytes = math.inf
+        """For a host that wants some of the free memory left alone. Unlike a budget, it yields to the minimum."""
 
     def _use_dtype(self, dtype: torch.dtype) -> None:
         self.route = open_route(self._route_name, self._model.device, dtype, self._model.description.layers)
@@ -166,7 +168,7 @@ class Job:
     def _make_plan(self, streaming: bool, unwritten: int) -> float:
         """Returns how much of the budget is left over."""
         free = free_bytes(self.route.device) - (unwritten if self.route.device.type == "cpu" else 0)
-        limit = min(self._budget, max(free + self._model.resident_bytes(), _ALWAYS_FREE))
+        limit = min(self._budget, max(min(free + self._model.resident_bytes(), self.granted_bytes), _ALWAYS_FREE))
         self.plan = self._planner.unlimited
         if self.plan.peak_bytes > limit:
             self.plan = self._planner.plan(limit, streaming, min(HOST_BYTES, (free_bytes(CPU) - unwritten) / 2))

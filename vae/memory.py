@@ -4,6 +4,7 @@ import contextlib
 import math
 from pathlib import Path
 
+import psutil
 import torch
 
 from ..errors import OutOfMemoryError
@@ -30,7 +31,7 @@ def plain_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 
 def _fillable(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor | None:
     """Linux grants more than it has, and kills the process later."""
-    if device.type != "cpu" or math.prod(shape) * bytes_of(dtype) <= free_bytes(device):
+    if device.type != "cpu" or math.prod(shape) * bytes_of(dtype) <= _most_host_bytes():
         with contextlib.suppress(RuntimeError):
             return plain_empty(shape, dtype, device)
     return None
@@ -82,13 +83,20 @@ def _held_by_torch(device: torch.device) -> tuple[int, int]:
     return statistics["allocated_bytes"]["all"]["current"], statistics["reserved_bytes"]["all"]["current"]
 
 
+def _most_host_bytes() -> float:
+    """What is worth trying. Off Linux swap grows on demand, so only more than all the RAM and free swap is hopeless."""
+    if _MEMINFO.exists():
+        return _free_host_bytes()
+    return psutil.virtual_memory().total + psutil.swap_memory().free
+
+
 def _free_host_bytes() -> float:
-    """Free RAM and swap on Linux. Elsewhere swap grows on demand, so only the allocation itself can tell."""
+    """On Linux, with free swap and within a container's limit."""
     try:
         kibibytes = _statistics(_MEMINFO)
         ram, swap = kibibytes["MemAvailable"] * 1024, kibibytes["SwapFree"] * 1024
     except (OSError, LookupError):
-        return math.inf
+        return psutil.virtual_memory().available
     for limit_name, used in _CONTAINER_LIMITS:
         limit = _CGROUP / limit_name
         with contextlib.suppress(OSError, LookupError, ValueError):  # No limit reads "max".

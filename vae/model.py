@@ -1,5 +1,6 @@
 """A decoder's weights, and their packed form for the route in use."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -61,8 +62,10 @@ class Model:
         return [weights and ConvWeights(*map(placed, weights)) for weights in layers]
 
     def _parked(self, weights: ConvWeights | None) -> ConvWeights | None:
-        # Pinned memory makes the upload at the start of each decode a few milliseconds.
-        pinned = self.device.type == "cuda"
-        return weights and ConvWeights(
-            *(torch.empty_like(x, device="cpu", pin_memory=pinned).copy_(x) for x in weights)
-        )
+        if weights is None:
+            return None
+        if self.device.type == "cuda":
+            # Pinned memory makes the upload at the start of each decode a few milliseconds, but Windows has little.
+            with contextlib.suppress(RuntimeError):
+                return ConvWeights(*(torch.empty_like(x, device="cpu", pin_memory=True).copy_(x) for x in weights))
+        return ConvWeights(*(x.cpu() for x in weights))
