@@ -112,7 +112,8 @@ DEVICE void multiply_steps(Sums& sums, Ring& ring, int steps, int first_row, int
 #pragma unroll 1
   for (int step = 0; step < steps; step++) {
     StepCopies copies;
-    ring.start_step(copies);
+    // The branch also keeps the compiler from putting the loads off until their use.
+    if (step + 1 < steps) ring.start_step(copies);
     multiply<Shape>(sums, ring.full + first_row, ring.full + first_column);
     ring.advance(copies);
   }
