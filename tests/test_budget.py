@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from comfyui_tacit import Decoder
 from comfyui_tacit.benchmarks.budget import allocator_capped_at
@@ -109,6 +110,20 @@ def test_a_long_stream_holds_a_window_on_the_host_and_not_the_clip(weights, monk
     assert decode.plan.sections[-1].tiles > 1
     assert 0 < buffers.peak <= decode.plan.host_bytes <= job.HOST_BYTES
     assert_same_pixels(frames, expected, tolerance=1e-5)
+
+
+def test_attention_that_stores_its_scores_goes_in_blocks_that_the_plan_counts(weights, monkeypatch):
+    model, latent = model_of(weights), latent_of(1, 9, 11)
+    expected = Job(model, latent).collect(CPU)
+    monkeypatch.setattr(attention, "_is_fused", lambda *_: False)
+    monkeypatch.setattr(attention, "_UNFUSED_QUERIES", 40)
+    assert_same_pixels(Job(model, latent).collect(CPU), expected, tolerance=1e-5)
+
+    qkv, output = torch.randn(30, 30, 24), torch.empty(30, 30, 8)
+    monkeypatch.setattr(attention, "_without_cudnn", lambda: sdpa_kernel(SDPBackend.MATH))
+    with working_memory() as allocations:
+        attention.attend(qkv, output)
+    assert 40 * 900 * 4 < allocations.peak <= attention.attention_scratch_bytes(900, 8, CPU, torch.float32)
 
 
 def test_with_no_budget_it_takes_what_is_free(weights, monkeypatch):
