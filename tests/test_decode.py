@@ -20,7 +20,8 @@ from comfyui_tacit.kernels.conv_torch import TorchRoute
 from comfyui_tacit.vae import devices, memory, pool
 from comfyui_tacit.vae.job import Job
 
-from support.checks import assert_same_pixels, on_route, poisoned_allocations, tacit_warnings
+from support.accuracy import assert_emulation_no_worse_than_stock
+from support.checks import assert_same_pixels, tacit_warnings
 from support.models import CPU, latent_of, model_of, overflowing_fp16
 from support.routes import CPU_WAYS
 
@@ -110,15 +111,7 @@ def test_bf16_is_no_further_from_fp32_than_stock(weights):
 
 @pytest.mark.parametrize("way", CPU_WAYS[1:], indirect=True)
 def test_the_emulated_kernels_decode(weights, way):
-    latent = latent_of(2, 1, 3)
-    with on_route(way.name), poisoned_allocations():
-        frames = Decoder(model_of(weights, dtype=way.dtype)).decode(latent, route=way.name)
-    reference = reference_frames(weights, latent)
-    if way.dtype == torch.float32:
-        assert_same_pixels(frames, reference)
-    else:
-        stock = torch.nn.Module.to(diffusers_vae(weights), way.dtype).decode(latent.to(way.dtype)).sample
-        assert error_against(reference, frames).whole <= error_against(reference, as_frames(stock)).whole
+    assert_emulation_no_worse_than_stock(weights, latent_of(2, 1, 3), way)
 
 
 def test_cancel_stops_within_a_chunk_and_frees_its_frames(weights, live_pools):

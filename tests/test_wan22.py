@@ -7,12 +7,12 @@ import torch
 from safetensors.torch import save_file
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS, Decoder, load_vae
-from comfyui_tacit.benchmarks.measure import error_against
-from comfyui_tacit.benchmarks.rivals import as_frames, comfyui_vae, diffusers_vae, reference_frames
+from comfyui_tacit.benchmarks.rivals import comfyui_vae, diffusers_vae, reference_frames
 from comfyui_tacit.benchmarks.seeded import seeded_wan22
 from comfyui_tacit.errors import InputError, UnknownVAEError
 
-from support.checks import assert_same_pixels, on_route, poisoned_allocations, tacit_warnings
+from support.accuracy import assert_emulation_no_worse_than_stock
+from support.checks import assert_same_pixels, poisoned_allocations, tacit_warnings
 from support.models import CPU, latent_of, model_of, seeded_like
 from support.routes import CPU_WAYS
 
@@ -35,15 +35,7 @@ def test_equals_diffusers(weights, size):
 
 @pytest.mark.parametrize("way", CPU_WAYS[1:], indirect=True)
 def test_the_emulated_kernels_are_no_further_from_fp32_than_stock(way):
-    weights, latent = seeded_wan22(width=6), latent_22(2, 1, 2)
-    with on_route(way.name), poisoned_allocations():
-        frames = Decoder(model_of(weights, dtype=way.dtype)).decode(latent, route=way.name)
-    reference = reference_frames(weights, latent)
-    if way.dtype == torch.float32:
-        assert_same_pixels(frames, reference)
-    else:
-        stock = torch.nn.Module.to(diffusers_vae(weights), way.dtype).decode(latent.to(way.dtype)).sample
-        assert error_against(reference, frames).whole <= error_against(reference, as_frames(stock)).whole
+    assert_emulation_no_worse_than_stock(seeded_wan22(width=6), latent_22(2, 1, 2), way)
 
 
 def test_the_node_equals_comfyuis_own_decode(comfyui, monkeypatch, engine_calls, caplog):

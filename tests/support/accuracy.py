@@ -1,4 +1,4 @@
-"""The rule for a whole decode on the GPU: no further from fp32 than the stock decoder is in the same dtype."""
+"""The rule for a whole decode: no further from fp32 than the stock decoder is in the same dtype."""
 
 import contextlib
 
@@ -9,7 +9,7 @@ from comfyui_tacit import Decoder
 from comfyui_tacit.benchmarks import rivals
 from comfyui_tacit.benchmarks.measure import error_against
 
-from .checks import on_route, poisoned_allocations
+from .checks import assert_same_pixels, on_route, poisoned_allocations
 from .models import model_of
 from .routes import GPU, opened
 
@@ -33,3 +33,15 @@ def assert_no_worse_than_stock(weights, latent, way):
     assert ours.worst_frame <= stock.worst_frame
     # The largest of many random errors varies too much to compare exactly.
     assert ours.worst_pixel <= 1.5 * stock.worst_pixel
+
+
+def assert_emulation_no_worse_than_stock(weights, latent, way):
+    """Emulation takes only a few pixels, which is too few to compare the worst of them."""
+    with on_route(way.name), poisoned_allocations():
+        frames = Decoder(model_of(weights, dtype=way.dtype)).decode(latent, route=way.name)
+    reference = rivals.reference_frames(weights, latent)
+    if way.dtype == torch.float32:
+        assert_same_pixels(frames, reference)
+    else:
+        stock = torch.nn.Module.to(rivals.diffusers_vae(weights), way.dtype).decode(latent.to(way.dtype)).sample
+        assert error_against(reference, frames).whole <= error_against(reference, rivals.as_frames(stock)).whole
