@@ -3,8 +3,7 @@
 import collections
 import contextlib
 import importlib.util
-import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ from ..vae.memory import CPU
 from ..vae.model import Model
 from . import rivals
 from .contenders import DTYPE, tacit_model
-from .measure import empty_the_gpu, error_against, measured_row, peaks, seconds_of
+from .measure import empty_the_gpu, error_against, measured_row, median_seconds, peaks, seconds_of
 from .report import Report, Row
 from .seeded import seeded_latent, seeded_wan21, seeded_wan22
 
@@ -47,13 +46,6 @@ _STOCK_TILE, _STOCK_OVERLAP = 256, 64
 _RUNS, _ENOUGH_SECONDS = 3, 5
 
 
-def _median_seconds(run: Callable[[], object]) -> float:
-    times = [seconds_of(run)]
-    while len(times) < _RUNS and sum(times) < _ENOUGH_SECONDS:
-        times.append(seconds_of(run))
-    return statistics.median(times)
-
-
 @contextlib.contextmanager
 def allocator_capped_at(budget: float | None, device: torch.device) -> Iterator[None]:
     total = torch.cuda.mem_get_info(device)[1]
@@ -74,7 +66,7 @@ def _tacit_row(model: Model, latent: torch.Tensor, budget: int | None, unlimited
     with allocator_capped_at(budget, model.device):
         job = Job(model, latent, budget=budget)
         frames = job.collect(CPU)
-        seconds = _median_seconds(lambda: Job(model, latent, budget=budget).collect(CPU))
+        seconds = median_seconds(lambda: Job(model, latent, budget=budget).collect(CPU), _RUNS, _ENOUGH_SECONDS)
     if budget is None:
         unlimited.append(frames)
     same_bits = {"same bits": torch.equal(frames, unlimited[0])} if budget and unlimited else {}
@@ -94,7 +86,7 @@ def _stock_row(weights: rivals.Weights, device: torch.device, latent: torch.Tens
         )
 
     decode(latent[:, :, :2])
-    return {"seconds": _median_seconds(lambda: decode(latent)), **peaks()}
+    return {"seconds": median_seconds(lambda: decode(latent), _RUNS, _ENOUGH_SECONDS), **peaks()}
 
 
 def _case_rows(weights: rivals.Weights, device: torch.device, case: _Case, with_comfyui: bool) -> list[Row]:

@@ -26,9 +26,9 @@ class Contender:
     build: Callable[[], Decode]
 
 
-def tacit_model(weights: rivals.Weights, device: torch.device) -> Model:
+def tacit_model(weights: rivals.Weights, device: torch.device, dtype: torch.dtype = DTYPE) -> Model:
     description, stored_keys = recognise({key: tuple(weight.shape) for key, weight in weights.items()})
-    return Model(description, {name: weights[key] for name, key in stored_keys.items()}, device, DTYPE)
+    return Model(description, {name: weights[key] for name, key in stored_keys.items()}, device, dtype)
 
 
 def tacit_decoder(weights: rivals.Weights, device: torch.device) -> Decoder:

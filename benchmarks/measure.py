@@ -47,8 +47,12 @@ def seconds_of(run: Callable[[], object]) -> float:
     return seconds
 
 
-def median_seconds(run: Callable[[], object], runs: int) -> float:
-    return statistics.median(seconds_of(run) for _ in range(runs))
+def median_seconds(run: Callable[[], object], runs: int, enough_seconds: float = math.inf, fewest: int = 1) -> float:
+    """Of `runs` runs, or of as few as `fewest` once they have taken `enough_seconds`."""
+    seconds: list[float] = []
+    while len(seconds) < (runs if sum(seconds) < enough_seconds else fewest):
+        seconds.append(seconds_of(run))
+    return statistics.median(seconds)
 
 
 def empty_the_gpu() -> None:

@@ -1,7 +1,6 @@
 """Times each stage of SD 1.5, in a child process of the broken-cuBLAS benchmark."""
 
 import functools
-import statistics
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import torch
 from ..errors import TacitError
 from ..kernels.launch import launch_counts
 from ..kernels.safe_gemm.cublas_check import cublas_fails_on
-from .measure import seconds_of
+from .measure import median_seconds
 from .report import Row
 from .rivals import import_comfyui
 from .sd15_stages import STAGES, build, output_of, protected
@@ -27,10 +26,8 @@ def _figures(run: Callable[[], object]) -> Row:
     def routes(prefix: str) -> str:
         return ", ".join(name.removeprefix(prefix) for name in launched if name.startswith(prefix))
 
-    seconds: list[float] = []
-    while len(seconds) < (_RUNS if sum(seconds) < _ENOUGH_SECONDS else _FEWEST_RUNS):
-        seconds.append(seconds_of(run))
-    return {"ms": 1000 * statistics.median(seconds), "products": routes("gemm_"), "convolutions": routes("conv_")}
+    seconds = median_seconds(run, _RUNS, _ENOUGH_SECONDS, _FEWEST_RUNS)
+    return {"ms": 1000 * seconds, "products": routes("gemm_"), "convolutions": routes("conv_")}
 
 
 def time_stages(comfyui_dir: str, device_name: str, broken: bool) -> None:

@@ -61,7 +61,7 @@ def test_rows_give_the_slowdown_and_the_routes(monkeypatch, comfyui_dir):
     monkeypatch.setattr(sd15_timing, "STAGES", ["CLIP"])
     monkeypatch.setattr(broken_cublas, "STAGES", {"CLIP": "text encoder"})
     monkeypatch.setattr(sd15_timing, "measure_in_turn", lambda measure: measured.append(Outcome(measure())))
-    monkeypatch.setattr(sd15_timing, "seconds_of", lambda run: [0.001, 0.003][len(measured)])
+    monkeypatch.setattr("comfyui_tacit.benchmarks.measure.seconds_of", lambda run: [0.001, 0.003][len(measured)])
     with torch.backends.cudnn.flags(enabled=True):
         with pytest.raises(TacitError, match="did not break cuBLAS"):
             sd15_timing.time_stages(str(comfyui_dir), "cpu", broken=True)

@@ -3,11 +3,10 @@
 import torch
 from safetensors.torch import save_file
 
+from comfyui_tacit.benchmarks.contenders import tacit_model
 from comfyui_tacit.benchmarks.seeded import seeded_weights
 from comfyui_tacit.demo.files import LATENT_FILE
-from comfyui_tacit.vae.families import recognise
 from comfyui_tacit.vae.latent_file import load_latent
-from comfyui_tacit.vae.model import Model
 
 CPU = torch.device("cpu")
 
@@ -22,8 +21,7 @@ def demo_latent_crop(frames, height, width):
 
 
 def model_of(weights, device=CPU, dtype=torch.float32):
-    description, stored_keys = recognise({key: tuple(weight.shape) for key, weight in weights.items()})
-    return Model(description, {name: weights[key] for name, key in stored_keys.items()}, device, dtype)
+    return tacit_model(weights, device, dtype)
 
 
 def latent_for(model, frames, height, width, batch=1):
