@@ -43,7 +43,13 @@ def _part_of(frames: torch.Tensor, first: int, piece: Piece) -> torch.Tensor:
 
 class Job:
     def __init__(
-        self, model: Model, latent: Any, route: str = "auto", budget: int | None = None, unit_range: bool = True
+        self,
+        model: Model,
+        latent: Any,
+        route: str = "auto",
+        budget: int | None = None,
+        unit_range: bool = True,
+        seed: int = 0,
     ) -> None:
         """Check the latent and the budget, and get the route ready; no frame is decoded yet.
 
