@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import torch
 
 from ..vae import wan21, wan22
-from ..vae.steps import Description, Shape
+from ..vae.description import Description
+from ..vae.recipes import Shape
 
 
 def seeded_weights(shapes: Mapping[str, Shape], seed: int = 0) -> dict[str, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Single-head self-attention among the pixels of one frame."""
+"""Single-head self-attention among pixels."""
 
 import contextlib
 from contextlib import AbstractContextManager
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from .card import card_of
-from .frames import RUN, bytes_of, zero_padding
+from .frames import RUN, bytes_of
 from .safe_gemm.primitives import opened_on_fault
 
 # Queries go in blocks whose size depends on the machine alone, so that a budget cannot change the order of a sum.
@@ -37,11 +37,12 @@ def attention_scratch_bytes(pixels: int, channels: int, device: torch.device, dt
     return 3 * (pixels * channels + min(pixels, _UNFUSED_QUERIES) * (pixels + channels)) * wide
 
 
-def attend(qkv: torch.Tensor, output: torch.Tensor) -> None:
-    """(H, W, 3 * C) queries, keys and values -> (H, W, C), both in the kernels' layout."""
-    query, key, value = qkv.flatten(0, 1)[None, None].chunk(3, dim=-1)
-    block = _FUSED_QUERIES if _is_fused(output.shape[2], qkv.device) else _UNFUSED_QUERIES
-    zero_padding(output)
+def attend(qkv: torch.Tensor, output: torch.Tensor, wanted: range | None = None) -> None:
+    """(N, 3 * C) queries, keys and values -> (N, C), which may be the queries. Rows not `wanted` may be left out."""
+    query, key, value = qkv[None, None].chunk(3, dim=-1)
+    block = _FUSED_QUERIES if _is_fused(output.shape[1], qkv.device) else _UNFUSED_QUERIES
+    wanted = wanted or range(len(qkv))
     with _without_cudnn():
-        for queries, target in zip(query.split(block, dim=2), output.flatten(0, 1).split(block), strict=True):
-            target.copy_(opened_on_fault(F.scaled_dot_product_attention, (queries, key, value), {})[0, 0])
+        for start in range(wanted.start // block * block, wanted.stop, block):
+            operands = query[:, :, start : start + block], key, value
+            output[start : start + block] = opened_on_fault(F.scaled_dot_product_attention, operands, {})[0, 0]

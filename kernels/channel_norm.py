@@ -6,8 +6,9 @@ import functools
 import torch
 
 from .compiler import Variant
+from .conv import ConvLayer
 from .frames import RUN, addresses, ceil_div
-from .launch import load_kernel
+from .launch import fields, load_kernel
 from .target import Target
 
 _MAX_FRAMES = 16
@@ -18,10 +19,11 @@ class _Params(ctypes.Structure):
     _fields_ = (
         ("input", ctypes.c_void_p * _MAX_FRAMES),
         ("output", ctypes.c_void_p * _MAX_FRAMES),
-        ("gain", ctypes.c_void_p),
+        *fields(ctypes.c_void_p, "gain shift"),
         ("pixels", ctypes.c_int64),
         ("runs", ctypes.c_int),
         ("silu", ctypes.c_int),
+        ("epsilon", ctypes.c_float),
     )
 
 
@@ -37,11 +39,13 @@ def norm_variant(target: Target) -> Variant:
 
 
 def channel_norm(
-    target: Target, frames: list[torch.Tensor], outputs: list[torch.Tensor], gain: torch.Tensor, silu: bool
+    target: Target, layer: ConvLayer, frames: list[torch.Tensor], outputs: list[torch.Tensor], affine: torch.Tensor
 ) -> None:
     """Normalise frames in the kernels' layout into `outputs`, which may be the frames themselves."""
     height, width, channels = frames[0].shape
     pixels = height * width
-    params = _Params(addresses(frames), addresses(outputs), gain.data_ptr(), pixels, ceil_div(channels, RUN), silu)
+    gain, runs = affine.data_ptr(), ceil_div(channels, RUN)
+    shift = gain + affine.stride(0) * affine.element_size()
+    params = _Params(addresses(frames), addresses(outputs), gain, shift, pixels, runs, layer.silu, layer.epsilon)
     kernel = load_kernel(norm_variant(target), frames[0].device)
     kernel.launch((ceil_div(pixels, _THREADS // _LANES), len(frames)), _THREADS, params)

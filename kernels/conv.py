@@ -1,9 +1,9 @@
 """The fused convolution that every route implements.
 
-It works on lists of (H, W, C) frames, is causal in time, and pads with zeros in time and space:
+It works on lists of (H, W, C) frames, each of which ends a window of `time_taps`:
 
     raw    = convolve(frames) + bias + residual
-    normed = silu(raw / |raw| * gain)            where |raw| is a pixel's length over its channels
+    normed = silu(raw / |raw| * gain + shift)    where |raw| is a pixel's length over its channels
 """
 
 from collections.abc import Hashable, Iterable
@@ -16,6 +16,8 @@ from .frames import new_frame
 
 MAX_FRAMES = 8
 """The most new frames that one call takes."""
+
+TINY = 1e-24
 
 
 @dataclass(frozen=True)
@@ -35,25 +37,34 @@ class ConvLayer:
     silu: bool = True
     float_output: bool = False
     """`raw` is contiguous fp32. Such a layer has no residual and no norm."""
+    pixel_split: int = 1
+    """Each pixel gives a square of this side, row by row, from consecutive blocks of a frame's filters."""
+    padding_mode: str = "zeros"
+    epsilon: float = TINY
+    """Added to the square of a pixel's length."""
 
     @property
     def scale(self) -> int:
-        return 2 if self.upsample else 1
+        return 2 if self.upsample else self.pixel_split
+
+    @property
+    def filters(self) -> int:
+        return self.frame_split * self.pixel_split**2 * self.out_channels
 
     @property
     def weight_count(self) -> int:
-        return self.frame_split * self.out_channels * self.in_channels * self.time_taps * self.space_taps**2
+        return self.filters * self.in_channels * self.time_taps * self.space_taps**2
 
     def output_shape(self, height: int, width: int) -> tuple[int, int, int]:
         return height * self.scale, width * self.scale, self.out_channels
 
 
 class ConvWeights(NamedTuple):
-    """Before packing: weight (frame_split * O, I, T, H, W), bias (frame_split * O) and gain (O, or empty)."""
+    """Before packing: weight (filters, I, T, H, W), bias (filters), and gain over shift (2, O) or nothing (0, O)."""
 
     weight: torch.Tensor
     bias: torch.Tensor
-    gain: torch.Tensor
+    affine: torch.Tensor
 
 
 class ConvOutput(NamedTuple):
@@ -100,7 +111,7 @@ class Route(Hashable, Protocol):
         """Get ready to run `layers`, or raise RouteError with the reason."""
 
     def pack(self, layer: ConvLayer, weights: ConvWeights) -> ConvWeights:
-        """Rearrange weights for `convolve`. Bias and gain come in fp32."""
+        """Rearrange weights for `convolve`. All but the weight comes in fp32."""
 
     def packed_bytes(self, layer: ConvLayer) -> tuple[int, int, int]:
         """The size of each part of what `pack` returns, at most."""
@@ -115,7 +126,7 @@ class Route(Hashable, Protocol):
         output: ConvOutput,
         corner: tuple[int, int] = (0, 0),
     ) -> None:
-        """`history` is the `time_taps - 1` frames before `frames`, or fewer at the start of a clip.
+        """`history` is the `time_taps - 1` frames before `frames`, or fewer if the layer pads with zeros.
 
         All are in the layout of frames.py. `residuals` is empty, or has a frame for each output frame, which may be
         that output itself. Outputs may be a part of the whole, starting at the input's (row, column) `corner`.

@@ -18,8 +18,9 @@ class Geometry(ctypes.Structure):
         *fields(ctypes.c_int64, "item_stride frame_stride channel_stride"),
         ("pixel_stride", ctypes.c_int),
         *fields(ctypes.c_int * len(Axis._fields), "time y x"),
-        *fields(ctypes.c_int, "groups phases in_runs k_blocks out_channels channel_tiles"),
+        *fields(ctypes.c_int, "groups frame_split scale in_runs k_blocks out_channels channel_tiles"),
         *fields(ctypes.c_int, "listed padding_mode silu"),
+        ("epsilon", ctypes.c_float),
     )
 
 
@@ -27,7 +28,7 @@ class ProblemParams(ctypes.Structure):
     _fields_ = (
         ("geometry", Geometry),
         *fields(ctypes.c_void_p * MAX_OUTPUTS, "residual raw normed"),
-        *fields(ctypes.c_void_p, "weights bias gain"),
+        *fields(ctypes.c_void_p, "weights bias affine"),
     )
 
 
@@ -46,7 +47,14 @@ def tile_defines(tile: Tile, params: type[ctypes.Structure]) -> dict[str, int]:
 
 
 @functools.lru_cache(maxsize=1024)
-def geometry_of(problem: Problem, tile: Tile, strides: tuple[int, int, int, int], listed: bool, silu: bool) -> Geometry:
+def geometry_of(
+    problem: Problem,
+    tile: Tile,
+    strides: tuple[int, int, int, int],
+    listed: bool,
+    silu: bool = False,
+    epsilon: float = 0,
+) -> Geometry:
     """`strides` are the output's, by item, frame, channel and pixel."""
     return Geometry(
         *strides,
@@ -54,7 +62,8 @@ def geometry_of(problem: Problem, tile: Tile, strides: tuple[int, int, int, int]
         y=tuple(problem.y),
         x=tuple(problem.x),
         groups=problem.groups,
-        phases=problem.phases,
+        frame_split=problem.frame_split,
+        scale=problem.scale,
         in_runs=ceil_div(problem.in_channels, RUN),
         k_blocks=tile.k_blocks(problem),
         out_channels=problem.out_channels,
@@ -62,4 +71,5 @@ def geometry_of(problem: Problem, tile: Tile, strides: tuple[int, int, int, int]
         listed=listed,
         padding_mode=PADDING_MODES.index(problem.padding_mode),
         silu=silu,
+        epsilon=epsilon,
     )

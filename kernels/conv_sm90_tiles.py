@@ -40,14 +40,16 @@ def block_count(problem: Problem, tile: Tile, card: Card) -> int:
 def choose_tile(problem: Problem) -> Tile:
     """The tile for `problem`, or an UnsuitedRouteError that says why there is none."""
     for axis in (problem.y, problem.x):
-        last_position = (axis.output - 1) * axis.stride + (axis.taps - 1) * axis.dilation - axis.padding
-        if problem.padding_mode != "zeros" and (axis.padding > 0 or last_position >= axis.input):
-            raise UnsuitedRouteError(f"its copy engine pads height and width with zeros, not by {problem.padding_mode}")
+        if problem.padding_mode != "zeros" and axis.overhang > (problem.patch_taps == 3):
+            raise UnsuitedRouteError(
+                f"it pads height and width by {problem.padding_mode} only one pixel deep, for 3x3 taps without stride"
+            )
         if axis.stride > _MAX_STRIDE:
             raise UnsuitedRouteError(f"its copy engine takes strides up to {_MAX_STRIDE}, not {axis.stride}")
 
-    few_elements = problem.storage == Storage.ELEMENTS and problem.out_channels <= _NARROW_CHANNELS
-    if few_elements or problem.storage == Storage.FLOATS:
+    floats = problem.storage == Storage.FLOATS
+    if problem.storage != Storage.RUNS and problem.out_channels <= _NARROW_CHANNELS * (1 + floats):
         return Tile(_NARROW_CHANNELS, _NARROW_WIDTH, _TILE_HEIGHT, problem.patch_taps, _BLOCK_K, problem.storage)
-    channels = cheapest_channels(problem.out_channels, tuple(_TILE_WIDTHS))
+    # Only a decoder's last layer, which has few channels, stores floats.
+    channels = 64 if floats else cheapest_channels(problem.out_channels, tuple(_TILE_WIDTHS))
     return Tile(channels, _TILE_WIDTHS[channels], _TILE_HEIGHT, problem.patch_taps, _BLOCK_K, problem.storage)

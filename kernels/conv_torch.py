@@ -65,6 +65,18 @@ def torch_convolve(
     return first_served(convolution_kind(x), [("torch", by_torch), ("unfolded", unfolded)]).result
 
 
+def _padded(image: torch.Tensor, depth: int, mode: str) -> torch.Tensor:
+    """torch's own padding refuses to reflect a side of one pixel, and may leave channels-last."""
+
+    def sources(side: int) -> torch.Tensor:
+        positions = torch.arange(-depth, side + depth, device=image.device)
+        edge = positions.clamp(0, side - 1)
+        return (2 * edge - positions).clamp(0, side - 1) if mode == "reflect" else edge
+
+    rows, columns = map(sources, image.shape[2:])
+    return image.permute(0, 2, 3, 1)[:, rows[:, None], columns].permute(0, 3, 1, 2)
+
+
 @dataclass(frozen=True)
 class TorchRoute:
     device: torch.device
@@ -81,11 +93,11 @@ class TorchRoute:
     def pack(self, layer: ConvLayer, weights: ConvWeights) -> ConvWeights:
         # Time taps become input channels, so that one 2-D convolution sums them all before it rounds.
         weight = weights.weight.transpose(1, 2).flatten(1, 2).to(self.dtype, memory_format=torch.channels_last)
-        return ConvWeights(weight, weights.bias.to(self._wide_dtype), weights.gain.to(self._wide_dtype))
+        return ConvWeights(weight, weights.bias.to(self._wide_dtype), weights.affine.to(self._wide_dtype))
 
     def packed_bytes(self, layer: ConvLayer) -> tuple[int, int, int]:
-        constants = layer.frame_split * layer.out_channels * bytes_of(self._wide_dtype)
-        return layer.weight_count * bytes_of(self.dtype), constants, constants
+        wide = bytes_of(self._wide_dtype)
+        return layer.weight_count * bytes_of(self.dtype), layer.filters * wide, 2 * layer.out_channels * wide
 
     def convolve(
         self,
@@ -101,7 +113,7 @@ class TorchRoute:
         for index in range(len(frames)):
             end = len(history) + index + 1
             sums = self._convolve_window(layer, packed, inputs[max(0, end - layer.time_taps) : end])
-            for target, raw in enumerate(sums.chunk(layer.frame_split, dim=-1), index * layer.frame_split):
+            for target, raw in enumerate(sums.unbind(), index * layer.frame_split):
                 height, width, _ = (output.raw or output.normed)[target].shape
                 raw = raw.narrow(0, corner[0] * layer.scale, height).narrow(1, corner[1] * layer.scale, width)
                 if residuals:
@@ -109,7 +121,8 @@ class TorchRoute:
                 if layer.keeps_raw:
                     output.raw[target].copy_(raw)
                 if layer.norm:
-                    F.normalize(raw, dim=-1, out=raw).mul_(packed.gain)
+                    length = torch.linalg.vector_norm(raw, dim=-1, keepdim=True).square_().add_(layer.epsilon).sqrt_()
+                    raw.div_(length).mul_(packed.affine[0]).add_(packed.affine[1])
                     output.normed[target].copy_(F.silu(raw, inplace=True) if layer.silu else raw)
             del sums, raw
 
@@ -118,15 +131,29 @@ class TorchRoute:
 
     def scratch_bytes(self, layer: ConvLayer, height: int, width: int) -> int:
         out_height, out_width, out_channels = layer.output_shape(height, width)
-        window = out_height * out_width * layer.in_channels * layer.time_taps * bytes_of(self.dtype)
+        # Any padding but zeros is a copy.
+        pixels = out_height * out_width if layer.upsample else height * width
+        pixels += (height + 2) * (width + 2) * (layer.padding_mode != "zeros")
+        window = pixels * layer.in_channels * layer.time_taps * bytes_of(self.dtype)
         sums = math.prod((out_height, out_width, out_channels, layer.frame_split)) * bytes_of(self._wide_dtype)
         # At a clip's start torch copies the taps that are in use.
         return window + 2 * sums + layer.weight_count * bytes_of(self.dtype)
 
     def _convolve_window(self, layer: ConvLayer, packed: ConvWeights, window: list[torch.Tensor]) -> torch.Tensor:
+        """(frame_split, H, W, C)."""
         image = (torch.cat(window, dim=-1) if len(window) > 1 else window[0])[None].permute(0, 3, 1, 2)
         if layer.upsample:
             image = F.interpolate(image, scale_factor=2, mode="nearest")
+        padding = layer.space_taps // 2
+        if padding and layer.padding_mode != "zeros":
+            image, padding = _padded(image, padding, layer.padding_mode), 0
         weight = packed.weight[:, -len(window) * layer.in_channels :]
-        [sums] = torch_convolve(image, weight, None, (1, 1), (layer.space_taps // 2,) * 2, (1, 1), groups=1)
-        return sums.permute(1, 2, 0) + packed.bias
+        [sums] = torch_convolve(image, weight, None, (1, 1), (padding, padding), (1, 1), groups=1)
+        del image
+        (_, height, width), phases = sums.shape, (layer.frame_split, layer.pixel_split, layer.pixel_split, -1)
+        frames = sums.new_empty(
+            phases[0], height, phases[1], width, phases[2], layer.out_channels, dtype=self._wide_dtype
+        )
+        by_phase = frames.permute(1, 3, 0, 2, 4, 5)
+        torch.add(sums.permute(1, 2, 0).unflatten(2, phases), packed.bias.view(phases), out=by_phase)
+        return frames.flatten(3, 4).flatten(1, 2)

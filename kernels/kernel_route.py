@@ -32,8 +32,8 @@ def _check_layer(layer: ConvLayer) -> None:
         raise UnsuitedRouteError(f"it cannot stream a {size} convolution")
     if layer.frame_split > MAX_FRAME_SPLIT:
         raise UnsuitedRouteError(f"it splits a frame into at most {MAX_FRAME_SPLIT}, not {layer.frame_split}")
-    if layer.upsample and (layer.space_taps != 3 or layer.frame_split != 1):
-        raise UnsuitedRouteError("it folds upsampling only into a 3x3 convolution that does not split frames")
+    if layer.upsample and (layer.space_taps, layer.filters, layer.padding_mode) != (3, layer.out_channels, "zeros"):
+        raise UnsuitedRouteError("it folds upsampling only into a zero-padded 3x3 convolution that splits nothing")
 
 
 def _check_counts(problem: Problem, tile: Tile) -> None:
@@ -79,20 +79,20 @@ class KernelRoute(Hardware):
         load_all(self.variants_for(layers), self.device)
 
     def pack(self, layer: ConvLayer, weights: ConvWeights) -> ConvWeights:
-        weight, bias, gain = weights
+        weight, bias, affine = weights
         if layer.upsample:
             weight, bias = fold_upsampling(weight.float()), bias.repeat(4)
         problem = problem_of(layer)
         tile = self.choose_tile(problem)
         packed = pack_weights(self.target, problem, tile, self.step_layout(tile), weight.to(self.dtype))
-        return ConvWeights(packed, pad_to_tiles(bias, problem, tile), pad_to_tiles(gain, problem, tile))
+        return ConvWeights(packed, pad_to_tiles(bias, problem, tile), pad_to_tiles(affine, problem, tile))
 
     def packed_bytes(self, layer: ConvLayer) -> tuple[int, int, int]:
         problem = problem_of(layer)
         tile = self.choose_tile(problem)
         tiles = tile.weight_tiles(problem)
-        constants = tiles * tile.channels * bytes_of(torch.float32)
-        return tiles * tile.weights_in_tile(problem) * bytes_of(self.dtype), constants, constants
+        row = tile.channel_tiles(problem) * tile.channels * bytes_of(torch.float32)
+        return tiles * tile.weights_in_tile(problem) * bytes_of(self.dtype), problem.phases * row, 2 * row
 
     def convolve(
         self,
@@ -111,7 +111,7 @@ class KernelRoute(Hardware):
         params = ProblemParams(geometry, addresses(residuals), addresses(raw), addresses(normed), *addresses(packed))
         launch(addresses(history + frames), params)
         if norm_apart:
-            channel_norm(self.target, sums, output.normed, packed.gain, layer.silu)
+            channel_norm(self.target, layer, sums, output.normed, packed.affine)
 
     def grain(self, layer: ConvLayer) -> Grain:
         problem = problem_of(layer)
@@ -145,7 +145,7 @@ class KernelRoute(Hardware):
         else:
             bias = pad_to_tiles(bias, problem, tile)
         item, channel, frame, _, pixel = output.stride()
-        geometry = geometry_of(problem, tile, (item, frame, channel, pixel), listed=False, silu=False)
+        geometry = geometry_of(problem, tile, (item, frame, channel, pixel), listed=False)
         params = ProblemParams(geometry, raw=addresses([output]), weights=packed.data_ptr(), bias=bias.data_ptr())
         source = channels_last(self.target, clip, problem.groups)
         self.launcher(problem, tile, listed=False)(addresses([source]), params)
@@ -167,5 +167,5 @@ def _streaming_launch(
     problem = problem_of(layer, rows, columns, history, frames)
     tile = route.choose_tile(problem)
     pixel_stride = layer.out_channels if layer.float_output else round_up(layer.out_channels, RUN)
-    geometry = geometry_of(problem, tile, (0, 0, 1, pixel_stride), listed=True, silu=layer.silu)
+    geometry = geometry_of(problem, tile, (0, 0, 1, pixel_stride), listed=True, silu=layer.silu, epsilon=layer.epsilon)
     return route.launcher(problem, tile, listed=True), geometry, layer.norm and layer.out_channels > tile.channels

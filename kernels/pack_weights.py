@@ -71,7 +71,7 @@ def pack_weights(
 
 
 def pad_to_tiles(values: torch.Tensor, problem: Problem, tile: Tile) -> torch.Tensor:
-    """A bias or gain in fp32, with zeros after each group's or phase's channels up to whole tiles."""
+    """Rows of one value to a channel, in fp32, with zeros up to whole tiles."""
     values = values.reshape(-1, problem.out_channels)
     padded = values.new_zeros(len(values), tile.channel_tiles(problem) * tile.channels, dtype=torch.float32)
     padded[:, : problem.out_channels] = values

@@ -32,6 +32,12 @@ class Axis(NamedTuple):
     padding: int = 0
     """In front. What lies behind follows from `output`."""
 
+    @property
+    def overhang(self) -> int:
+        """How far the taps reach past either end of the input."""
+        last_position = (self.output - 1) * self.stride + (self.taps - 1) * self.dilation - self.padding
+        return max(0, self.padding, last_position + 1 - self.input)
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -47,6 +53,8 @@ class Problem:
     storage: Storage = Storage.RUNS
     upsample: bool = False
     frame_split: int = 1
+    scale: int = 1
+    """Each position gives a square of this side."""
 
     @property
     def axes(self) -> tuple[Axis, Axis, Axis]:
@@ -54,7 +62,7 @@ class Problem:
 
     @property
     def phases(self) -> int:
-        return 4 if self.upsample else self.frame_split
+        return self.frame_split * self.scale**2
 
     @property
     def patch_taps(self) -> int:
@@ -85,9 +93,11 @@ def problem_of(
         x,
         layer.in_channels,
         layer.out_channels,
+        padding_mode=layer.padding_mode,
         storage=Storage.FLOATS if layer.float_output else Storage.RUNS,
         upsample=layer.upsample,
         frame_split=layer.frame_split,
+        scale=layer.scale,
     )
 
 

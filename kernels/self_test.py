@@ -39,9 +39,10 @@ def check_known_answer(route: Route) -> None:
     # The sums are integers below 256, which even bf16 holds exactly.
     channels = LAYER.out_channels
     clip, residuals = trits(LAYER.in_channels, _FRAMES, _HEIGHT, _WIDTH), trits(_FRAMES, _HEIGHT, _WIDTH, channels)
-    weights = ConvWeights(trits(channels, LAYER.in_channels, 3, 3, 3), trits(channels), 8 + trits(channels))
+    gain, shift = 8 + trits(channels), trits(channels)
+    weights = ConvWeights(trits(channels, LAYER.in_channels, 3, 3, 3), trits(channels), torch.stack([gain, shift]))
     raw = F.conv3d(F.pad(clip, (1, 1, 1, 1, 2, 0)), weights.weight, weights.bias).permute(1, 2, 3, 0) + residuals
-    normed = F.silu(F.normalize(raw, dim=-1) * weights.gain)
+    normed = F.silu(F.normalize(raw, dim=-1) * gain + shift)
 
     def frames(clip: torch.Tensor) -> list[torch.Tensor]:
         return list(clip.contiguous().to(route.dtype).to(route.device))

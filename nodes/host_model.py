@@ -1,7 +1,8 @@
 """Makes a Model of a ComfyUI VAE, provided that the engine would compute what the VAE does."""
 
+import copy
 import weakref
-from collections.abc import Hashable
+from typing import Any
 
 import torch
 
@@ -12,25 +13,45 @@ from ..vae.families import recognise
 from ..vae.model import Model
 from . import host
 
+_LTX_SETTINGS = ("decode_timestep", "decode_noise_scale")
+
 # Packing outlasts a run, and goes when the host drops the VAE's network.
-_models: weakref.WeakKeyDictionary[torch.nn.Module, tuple[Hashable, Model]] = weakref.WeakKeyDictionary()
+_models: weakref.WeakKeyDictionary[torch.nn.Module, tuple[object, Model]] = weakref.WeakKeyDictionary()
 
 
-def _is_altered(module: torch.nn.Module) -> bool:
+def _config_of(network: torch.nn.Module) -> dict[str, Any] | None:
+    """An LTX VAE's configuration as its modules hold it now, since other packs' nodes change its noise and timestep."""
+    decoder: Any = getattr(network, "decoder", None)
+    try:
+        return {
+            "decoder_blocks": copy.deepcopy(decoder.blocks_desc),
+            "norm_layer": {"PixelNorm": "pixel_norm"}.get(name := type(decoder.conv_norm_out).__name__, name),
+            "patch_size": decoder.patch_size,
+            "causal_decoder": decoder.causal,
+            "spatial_padding_mode": decoder.conv_in.conv.padding_mode,
+            "timestep_conditioning": decoder.timestep_conditioning,
+            **{name: getattr(network, name) for name in _LTX_SETTINGS if hasattr(network, name)},
+        }
+    except AttributeError:
+        return None
+
+
+def _is_altered(module: torch.nn.Module, padding_mode: str) -> bool:
+    pads = isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d) and module.kernel_size[-1] > 1
     return (
         not type(module).__module__.startswith(("comfy.", "torch.nn."))
         or not {"forward", "decode", "_conv_forward"}.isdisjoint(vars(module))
         or bool(module._forward_hooks or module._forward_pre_hooks)
-        or getattr(module, "padding_mode", "zeros") != "zeros"
+        or (pads and module.padding_mode != padding_mode)
     )
 
 
-def _check_unaltered(vae: host.VAE, stored_keys: dict[str, str]) -> None:
+def _check_unaltered(vae: host.VAE, stored_keys: dict[str, str], padding_mode: str) -> None:
     """The weights do not show what other packs have done to a VAE, such as circular padding or a hook."""
     network, patcher = vae.first_stage_model, vae.patcher
     owners = {key.partition(".")[0] for key in stored_keys.values()}
     for name, module in network.named_modules():
-        if (not name or name.partition(".")[0] in owners) and _is_altered(module):
+        if (not name or name.partition(".")[0] in owners) and _is_altered(module, padding_mode):
             raise UnknownVAEError(f"another node has changed its {name or 'network'}")
     if patcher.model is not network or patcher.object_patches or getattr(patcher, "weight_wrapper_patches", None):
         raise UnknownVAEError("another node has patched its network")
@@ -48,16 +69,16 @@ def model_of(vae: host.VAE) -> Model:
     network = vae.first_stage_model
     if not isinstance(network, torch.nn.Module):
         raise UnknownVAEError("it has no weights")
-    parameters = dict(network.named_parameters())
-    description, stored_keys = recognise({key: tuple(weight.shape) for key, weight in parameters.items()})
-    _check_unaltered(vae, stored_keys)
+    parameters, config = network.state_dict(keep_vars=True), _config_of(network)
+    description, stored_keys = recognise({key: tuple(weight.shape) for key, weight in parameters.items()}, config)
+    _check_unaltered(vae, stored_keys, config["spatial_padding_mode"] if config else "zeros")
     for key in stored_keys.values():
         if type(parameters[key].data) is not torch.Tensor or parameters[key].dtype not in PLAIN_DTYPES:
             raise UnknownVAEError("its weights are quantised")
     if vae.vae_dtype not in DTYPES.values():
         raise UnknownVAEError(f"it is set to compute in {vae.vae_dtype}")
 
-    version = (vae.patcher.patches_uuid, vae.device, vae.vae_dtype)
+    version = (vae.patcher.patches_uuid, vae.device, vae.vae_dtype, config)
     cached = _models.get(network)
     if cached is None or cached[0] != version:
         stored = host.effective_weights(vae, stored_keys.values())

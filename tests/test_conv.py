@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from comfyui_tacit.kernels.conv import MAX_FRAMES, ConvLayer, ConvOutput, ConvWeights, new_output
+from comfyui_tacit.kernels.conv import MAX_FRAMES, TINY, ConvLayer, ConvOutput, ConvWeights, new_output
 from comfyui_tacit.kernels.frames import new_frame, zero_padding
+from comfyui_tacit.kernels.problem import PADDING_MODES
 from comfyui_tacit.vae import wan21
 
 from support.checks import assert_within_rounding, on_route, poisoned_allocations
@@ -22,12 +23,18 @@ def expected_frames(layer, weights, history, frames, residuals):
     clip = torch.stack(history + frames).double().permute(3, 0, 1, 2)
     if layer.upsample:
         clip = clip.repeat_interleave(2, dim=2).repeat_interleave(2, dim=3)
-    clip = F.pad(clip, (layer.space_taps // 2,) * 4 + (layer.time_taps - 1 - len(history), 0))
+    for axis in (2, 3):
+        # torch refuses to reflect a single pixel.
+        mode = {"zeros": "constant", "reflect": "reflect" if clip.shape[axis] > 1 else "replicate"}
+        sides = [layer.space_taps // 2 * (axis == padded) for padded in (3, 3, 2, 2)]
+        clip = F.pad(clip, sides, mode.get(layer.padding_mode, layer.padding_mode))
+    clip = F.pad(clip, (0,) * 4 + (layer.time_taps - 1 - len(history), 0))
     raw = F.conv3d(clip[None], weights.weight.double(), weights.bias.double())[0]
-    raw = raw.unflatten(0, (layer.frame_split, -1)).permute(2, 0, 3, 4, 1).flatten(0, 1)
+    raw = raw.unflatten(0, (layer.frame_split, layer.pixel_split, layer.pixel_split, -1))
+    raw = raw.permute(4, 0, 5, 1, 6, 2, 3).flatten(4, 5).flatten(2, 3).flatten(0, 1)
     if residuals:
         raw = raw + torch.stack(residuals)
-    normed = raw / raw.norm(dim=-1, keepdim=True) * weights.gain
+    normed = raw / (raw.square().sum(-1, keepdim=True) + layer.epsilon).sqrt() * weights.affine[0] + weights.affine[1]
     return raw, F.silu(normed) if layer.silu else normed
 
 
@@ -43,12 +50,13 @@ def random_problem(route, layer, size, history, frames, with_residual):
     def noise(*shape, scale=1.0):
         return (torch.randn(shape, generator=generator, device=route.device) * scale).to(route.dtype)
 
-    filters, kernel = layer.out_channels * layer.frame_split, (layer.time_taps, layer.space_taps, layer.space_taps)
+    filters, kernel = layer.filters, (layer.time_taps, layer.space_taps, layer.space_taps)
     fan_in = layer.in_channels * layer.time_taps * layer.space_taps**2
+    gain = 1 + noise(layer.out_channels, scale=0.2).float()
     weights = ConvWeights(
         noise(filters, layer.in_channels, *kernel, scale=fan_in**-0.5).float(),
         noise(filters).float(),
-        (1 + noise(layer.out_channels, scale=0.2).float()) * layer.out_channels**0.5,
+        torch.stack([gain * layer.out_channels**0.5, noise(layer.out_channels, scale=0.2).float()]),
     )
     inputs = [in_kernel_layout(noise(*size, layer.in_channels)) for _ in range(history + frames)]
     count = frames * layer.frame_split if with_residual else 0
@@ -101,14 +109,27 @@ def test_wan_layers_on_odd_frames(way, layer):
 @st.composite
 def layers(draw, most_in, most_out):
     in_channels, time_taps = draw(st.integers(1, most_in)), draw(st.integers(1, 3))
-    kind = draw(st.sampled_from(["plain", "plain", "upsample", "split", "head"]))
+    kind = draw(st.sampled_from(["plain", "plain", "upsample", "split", "split", "head"]))
+    padding_mode = "zeros" if kind == "upsample" else draw(st.sampled_from(PADDING_MODES))
     if kind == "head":
-        return ConvLayer(in_channels, draw(st.integers(1, 12)), time_taps, 3, float_output=True)
-    out_channels = draw(st.integers(4, most_out))
-    space_taps = 3 if kind == "upsample" else draw(st.sampled_from([1, 3]))
+        out_channels = draw(st.integers(1, 12) | st.just(48))
+        return ConvLayer(in_channels, out_channels, time_taps, 3, float_output=True, padding_mode=padding_mode)
     keeps_raw, norm = draw(st.sampled_from([(True, False), (True, True), (False, True)]))
-    options = {"upsample": kind == "upsample", "frame_split": 2 if kind == "split" else 1, "silu": draw(st.booleans())}
-    return ConvLayer(in_channels, out_channels, time_taps, space_taps, keeps_raw=keeps_raw, norm=norm, **options)
+    frame_split, pixel_split = draw(st.sampled_from([(2, 1), (1, 2), (2, 2)])) if kind == "split" else (1, 1)
+    return ConvLayer(
+        in_channels,
+        draw(st.integers(4, most_out // pixel_split)),
+        time_taps,
+        space_taps=3 if kind == "upsample" else draw(st.sampled_from([1, 3, 3])),
+        upsample=kind == "upsample",
+        frame_split=frame_split,
+        keeps_raw=keeps_raw,
+        norm=norm,
+        silu=draw(st.booleans()),
+        pixel_split=pixel_split,
+        padding_mode=padding_mode,
+        epsilon=draw(st.sampled_from([TINY, 30.0])),
+    )
 
 
 @pytest.mark.parametrize("way", WAYS, indirect=True)
@@ -121,7 +142,8 @@ def test_random_layers(way):
     @settings(max_examples=examples)
     @given(layers(in_channels, out_channels), st.tuples(st.integers(1, height), st.integers(1, width)), st.data())
     def run(layer, size, data):
-        history, frames = data.draw(st.integers(0, layer.time_taps - 1)), data.draw(st.integers(1, most_frames))
+        history, frames = layer.time_taps - 1, data.draw(st.integers(1, most_frames))
+        history = data.draw(st.integers(0, history)) if layer.padding_mode == "zeros" else history
         with_residual = not layer.float_output and data.draw(st.booleans())
         edges = [sorted(data.draw(st.sets(st.integers(0, side), min_size=2, max_size=2))) for side in size]
         part = data.draw(st.sampled_from([None, [range(*pair) for pair in edges]]))
@@ -130,11 +152,14 @@ def test_random_layers(way):
     run()
 
 
-@pytest.mark.parametrize("channels", [96, 192, 384])
+@pytest.mark.parametrize(
+    ("channels", "padding_mode"), [(96, "zeros"), (192, "zeros"), (384, "zeros"), (32, "replicate"), (128, "reflect")]
+)
 @pytest.mark.parametrize("way", GPU_WAYS, indirect=True)
-def test_more_tiles_than_the_card_runs_at_once(way, channels):
-    layer = ConvLayer(channels, channels, 3, 3, norm=True)
-    check(opened(way, [layer]), layer, (131, 203), history=0, frames=4, with_residual=True, in_place=True)
+def test_more_tiles_than_the_card_runs_at_once(way, channels, padding_mode):
+    layer = ConvLayer(channels, channels, 3, 3, norm=True, padding_mode=padding_mode)
+    history = 0 if padding_mode == "zeros" else 2
+    check(opened(way, [layer]), layer, (131, 203), history, frames=4, with_residual=True, in_place=True)
 
 
 @pytest.mark.large

@@ -18,6 +18,7 @@ from support.models import CPU, latent_for, model_of
 from support.plans import Layout, cuts_of, layouts, planned_as
 from support.routes import CPU_WAYS, GPU, GPU_WAYS
 
+ENDLESS = [10**6] * 100
 FAMILIES = pytest.mark.parametrize("seeded", [seeded_wan21, seeded_wan22], ids=["Wan 2.1", "Wan 2.2"])
 
 
@@ -68,7 +69,7 @@ def test_any_budget_gives_the_untiled_pixels(seeded):
 def test_windows_that_start_beyond_the_reach_of_the_first_frame(seeded):
     model = model_of(seeded(width=4))
     latent = latent_for(model, 46, 1, 2, batch=2)
-    assert reach.needed_frames(model.description.stages, range(170, 181))[0].start > 0
+    assert reach.needed_frames(model.description.stages, range(170, 181), ENDLESS)[0].start > 0
     with planned_as(Layout((cuts_of(model.description)[-1],), ((1, 1), (1, 2)), window=85)):
         windowed = decoded(model, latent, streaming=True)
     assert_same_pixels(windowed, decoded(model, latent), tolerance=1e-5)
@@ -80,7 +81,7 @@ def test_the_halo_in_latent_pixels_and_frames(family):
     after_attention, after_lowest_level, *_ = (description.stages[cut:] for cut in cuts_of(description))
     assert reach.held_pixels(after_attention, range(400, 480), 800)[0] == range(50 - 15, 60 + 15)
     assert reach.held_pixels(after_lowest_level, range(400, 480), 800)[0] == range(50 - 7, 60 + 7)
-    assert reach.needed_frames(after_lowest_level, range(397, 401))[0] == range(100 - 16, 101)
+    assert reach.needed_frames(after_lowest_level, range(397, 401), ENDLESS)[0] == range(100 - 16, 101)
 
 
 def spoilt_by_nan(model, latent, layout, monkeypatch, point):

@@ -38,7 +38,8 @@ def check_budget(budget: object, planner: Planner, task: str) -> None:
         return
     if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or math.isnan(budget):
         raise InputError(f"vram_budget must be a number of bytes, such as 2 * 2**30, or None; not {budget!r}.")
-    if budget < planner.unlimited.peak_bytes and budget < (least := planner.least_budget):
+    if not planner.allows(float(budget)):
+        least = planner.least_budget
         raise BudgetError(
             f"The VRAM budget of {budget:,.0f} bytes is too small: {task} needs at least {size_text(least)} "
             f"({least:,} bytes), weights included. Raise the budget, or give none to use what is free."

@@ -1,7 +1,9 @@
 """Reads a decoder from a VAE file or a full checkpoint."""
 
+import json
 import os
 import re
+from typing import Any
 
 import torch
 
@@ -25,6 +27,15 @@ def _what_instead(file: TensorFile) -> str | None:
     return None
 
 
+def _config_of(file: TensorFile) -> dict[str, Any] | None:
+    """Other tools use the same metadata key for their own ends."""
+    try:
+        config = json.loads(file.metadata["config"])["vae"]
+    except (LookupError, TypeError, ValueError, RecursionError):
+        return None
+    return config if isinstance(config, dict) else None
+
+
 def load_model(
     path: str | os.PathLike[str], device: torch.device | str | None = None, dtype: torch.dtype | None = None
 ) -> Model:
@@ -32,7 +43,7 @@ def load_model(
     dtype = choose_dtype(dtype, device)
     file = TensorFile(path)
     try:
-        description, stored_keys = recognise(file.shapes)
+        description, stored_keys = recognise(file.shapes, _config_of(file))
     except UnknownVAEError as reason:
         if instead := _what_instead(file):
             raise UnknownVAEError(f"{file.path} {instead}. Use a VAE file: Tacit decodes {SUPPORTED}.") from None

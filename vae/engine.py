@@ -7,17 +7,22 @@ from typing import NamedTuple
 
 import torch
 
-from ..kernels.conv import ConvWeights, Route
+from ..kernels.conv import Route
 from ..kernels.frames import ceil_div
 from ..kernels.tensors import without_autocast
 from .memory import plain_empty, release_cache_beyond
+from .model import Model
+from .noise import scaled_latent, seeded_noise
 from .plan import Plan
 from .pool import Pool
 from .reach import even_parts, held_pixels, needed_frames
-from .running_stage import Region, RunningStage, Values
+from .recipes import Pair
+from .running_conv import RunningConv
+from .running_stage import Place, Region, RunningStage, Values
+from .running_torch import running_in_torch
 from .section import PARCELS, Section, output_dtype
 from .shelf import Shelf
-from .steps import LATENT, PIXELS, Description
+from .steps import LATENT, PIXELS
 
 
 class Piece(NamedTuple):
@@ -52,11 +57,11 @@ class _Chunk(NamedTuple):
 
 
 class Engine:
-    def __init__(
-        self, description: Description, packed: Sequence[ConvWeights | None], route: Route, plan: Plan, spare: float
-    ) -> None:
+    def __init__(self, model: Model, route: Route, plan: Plan, spare: float, seed: int) -> None:
         """`spare` is the memory beyond the plan's peak that torch may keep in its cache."""
-        self._description, self._packed, self._route, self._plan, self._spare = description, packed, route, plan, spare
+        self._description, self._weights, self._packed = model.description, model.weights, model.packed_for(route)
+        self._route, self._plan, self._spare, self._seed = route, plan, spare, seed
+        self._extents = self._description.extents(plan.latent_size)
         self._parcels: Iterator[torch.Tensor] | None = None
 
     def run(self, latent: torch.Tensor, wanted: range) -> Generator[Piece | None, None, None]:
@@ -64,21 +69,23 @@ class Engine:
 
         It yields None now and then while it has no pixels to show, so that the caller can cancel.
         """
+        frames = latent.permute(1, 2, 3, 0)
+        if scaling := self._description.latent_scaling:
+            frames = scaled_latent(frames, scaling, self._weights, self._seed)
         for start in wanted[:: self._plan.window]:
-            yield from self._run_window(latent, range(start, min(start + self._plan.window, wanted.stop)))
+            yield from self._run_window(frames, range(start, min(start + self._plan.window, wanted.stop)))
             if len(self._plan.sections) > 1:
                 # Only the last section has room for parcels, so the caller must let go of them now.
                 self._parcels = None
                 yield None
 
     def _run_window(self, latent: torch.Tensor, window: range) -> Generator[Piece | None, None, None]:
-        stages, (_, length, height, width) = self._description.stages, latent.shape
-        frames = needed_frames(stages, window)
-        shelf = Shelf({LATENT: latent.permute(1, 2, 3, 0)}, range(length))
+        stages = self._description.stages
+        frames = needed_frames(stages, window, [extent[0] for extent in self._extents])
+        shelf = Shelf({LATENT: latent}, range(len(latent)))
         for section in self._plan.sections:
-            for index in section.stages:
-                height, width = height * stages[index].scale, width * stages[index].scale
             end = section.stages.stop
+            _, height, width = self._extents[end]
             chunks = self._run_section(section, shelf, frames, (height, width))
             if end == len(stages):
                 yield from (self._piece(chunk, window, section) if chunk.values else None for chunk in chunks)
@@ -113,7 +120,8 @@ class Engine:
         running = [self._start_stage(pool, index, slot, *pair) for index, slot, pair in places]
         incoming = regions[0].frames
         for part in even_parts(len(incoming), ceil_div(len(incoming), section.chunk_lengths[0])):
-            waiting = [(0, [self._fetch(section, shelf, incoming[offset], regions[0], pool) for offset in part])]
+            frames = [self._fetch(section, shelf, incoming[offset], regions[0], pool) for offset in part]
+            waiting = [(0, running[0].lengthened(frames))]
             while waiting:
                 index, frames = waiting.pop()
                 with without_autocast(self._route.device):
@@ -123,6 +131,8 @@ class Engine:
                             waiting.append((index, frames[length:]))
                             del frames[length:]
                         frames, index = running[index](frames), index + 1
+                        if index < len(running):
+                            frames = running[index].lengthened(frames)
                 yield frames
                 # Whoever still refers to the list must not keep its slots from the pool.
                 frames.clear()
@@ -131,7 +141,17 @@ class Engine:
         stage = self._description.stages[index]
         shape = (len(outgoing.rows), len(outgoing.columns), stage.out_channels)
         take = functools.partial(pool.take, slot, shape, output_dtype(stage, self._route), stage.step.target == PIXELS)
-        return RunningStage(stage, self._route, self._packed[index], incoming, outgoing, take)
+        place = Place(stage, incoming, outgoing, take)
+        if stage.layer is None:
+            return running_in_torch(place)
+        noise = self._noise(stage.noise, self._extents[index + 1][1:], outgoing) if stage.noise else None
+        return RunningConv(place, self._route, self._packed[index], noise)
+
+    def _noise(self, key: str, size: tuple[int, int], held: Region) -> Pair:
+        _, rows, columns = held
+        plane = seeded_noise(self._seed, key, size)[rows.start : rows.stop, columns.start : columns.stop, None]
+        device, dtype = self._route.device, self._route.dtype
+        return plane.to(device, dtype), self._weights[key].flatten().to(device, dtype)
 
     def _fetch(self, section: Section, shelf: Shelf, frame: int, held: Region, pool: Pool) -> Values:
         inputs = self._description.stages[section.stages.start].inputs

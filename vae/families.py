@@ -1,14 +1,15 @@
 """Recognising a decoder from the names and shapes of its weights."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import UnknownVAEError
-from . import wan21, wan22
-from .steps import Description, Shape
+from . import hunyuan15, ltx, wan21, wan22
+from .description import Description
+from .recipes import Shape
 
-_FAMILIES = (wan21, wan22)
-SUPPORTED = "Wan 2.1, Wan 2.2 and Qwen-Image"
+_FAMILIES = (wan21, wan22, ltx, hunyuan15)
+SUPPORTED = "Wan 2.1, Wan 2.2, Qwen-Image, LTX and HunyuanVideo 1.5"
 
 VAES_BY_LATENT_CHANNELS = {
     4: "Stable Diffusion 1.5 or SDXL",
@@ -40,17 +41,20 @@ def _first_difference(expected: Mapping[str, Shape], found: Mapping[str, Shape])
     return next((f"it has an extra weight {key}" for key in found if key not in expected), None)
 
 
-def recognise(shapes: Mapping[str, Shape]) -> Recognised:
-    """Match the whole decoder, since other VAEs share a family's telltale keys. Raises UnknownVAEError."""
+def recognise(shapes: Mapping[str, Shape], config: Mapping[str, Any] | None = None) -> Recognised:
+    """Match the whole decoder, since other VAEs share a family's telltale keys. Raises UnknownVAEError.
+
+    `config` is what the file or the host says about the VAE beyond its weights.
+    """
     near_miss = None
     for family in _FAMILIES:
         for prefix in _prefixes(shapes):
             renamed = {family.original_name(key[len(prefix) :]): key for key in shapes if key.startswith(prefix)}
-            stored_keys = {name: key for name, key in renamed.items() if name.startswith(family.DECODER_PREFIXES)}
+            stored_keys = {name: key for name, key in renamed.items() if family.DECODER_KEYS.match(name)}
             found = {name: tuple(shapes[key]) for name, key in stored_keys.items()}
-            if description := family.describe_like(found):
+            if description := family.describe_like(found, config):
                 difference = _first_difference(description.weight_shapes, found)
                 if difference is None:
                     return Recognised(description, stored_keys)
-                near_miss = f"it resembles a {description.family} VAE, but {difference}"
+                near_miss = f"it resembles the {description.family} VAE, but {difference}"
     raise UnknownVAEError(near_miss or f"it is not one of the VAEs that Tacit decodes ({SUPPORTED})")

@@ -20,6 +20,7 @@ from .engine import Engine, Piece
 from .latent import checked_latent
 from .memory import CPU, free_bytes, new_buffer, new_result, release_cache_beyond
 from .model import Model
+from .noise import check_seed
 from .plan import HOST_BYTES, planner_for
 from .reach import within
 
@@ -55,7 +56,8 @@ class Job:
 
         Pixels are clamped to 0..1, or without `unit_range` left as the network gives them, in about -1..1.
         """
-        self._model, self._route_name, self._unit_range = model, route, unit_range
+        check_seed(seed)
+        self._model, self._route_name, self._unit_range, self._seed = model, route, unit_range, seed
         self.latent = checked_latent(latent, model.description)
         items, _, frames, height, width = self.latent.shape
         self._latent_size = frames, height, width
@@ -175,15 +177,13 @@ class Job:
         """Returns how much of the budget is left over."""
         free = free_bytes(self.route.device) - (unwritten if self.route.device.type == "cpu" else 0)
         limit = min(self._budget, max(min(free + self._model.resident_bytes(), self.granted_bytes), _ALWAYS_FREE))
-        self.plan = self._planner.unlimited
-        if self.plan.peak_bytes > limit:
-            self.plan = self._planner.plan(limit, streaming, min(HOST_BYTES, (free_bytes(CPU) - unwritten) / 2))
+        self.plan = self._planner.plan(limit, streaming, min(HOST_BYTES, (free_bytes(CPU) - unwritten) / 2))
         decode_logger.info("[Tacit] Decoding %s.", self)
         return limit - self.plan.peak_bytes
 
     def _queued(self, first_frame: int, spare: float) -> Generator[Delivery | None, None, None]:
         release_cache_beyond(spare, self.route.device)
-        engine = Engine(self._model.description, self._model.packed_for(self.route), self.route, self.plan, spare)
+        engine = Engine(self._model, self.route, self.plan, spare, self._seed)
         first_item, start = divmod(first_frame, self.shape[1])
         for item in range(first_item, len(self.latent)):
             wanted = range(start if item == first_item else 0, self.shape[1])
@@ -223,7 +223,7 @@ class Job:
             )
         warn(f"The decoder overflowed {dtype_name(narrow)}, so the decode is redone in {dtype_name(wider)}.")
         self._use_dtype(wider)
-        if self._budget < self._planner.unlimited.peak_bytes and self._budget < self.least_bytes:
+        if not self._planner.allows(self._budget):
             raise OutOfMemoryError(
                 f"The decoder overflowed {dtype_name(narrow)}, and in {dtype_name(wider)} it needs "
                 f"{size_text(self.least_bytes)}. Raise the VRAM budget to that, or free that much."

@@ -1,19 +1,20 @@
 """A decoder's weights, and their packed form for the route in use."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
 from ..kernels.conv import ConvWeights, Route
 from ..kernels.frames import round_up
+from .description import Description
 from .memory import plain_empty
 from .plan import weight_bytes
 from .pool import ALIGNMENT
-from .steps import Description
+from .stage import Stage
 
-Packed = list[ConvWeights | None]
-"""One entry for each stage."""
+Packed = list[list[ConvWeights]]
+"""For each stage, its layers."""
 
 
 class Model:
@@ -33,7 +34,7 @@ class Model:
     def resident_bytes(self) -> int:
         """The weights that are on the device already, or that `packed_for` would free there."""
         packed = next(iter(self._packed.values()), []) if self._resident else []
-        return sum(part.numel() * part.element_size() for weights in packed if weights for part in weights)
+        return sum(part.numel() * part.element_size() for stage in packed for weights in stage for part in weights)
 
     def packed_for(self, route: Route) -> Packed:
         """The weights on the device, packed for `route`. Only the latest packing is kept."""
@@ -41,15 +42,16 @@ class Model:
         if (packed := self._packed.get(key)) is not None:
             return packed if self._resident else self._in_one_block(packed, route)
         self._packed = {}
-        layers = (
-            route.pack(stage.layer, stage.read_weights(self.weights, self.device)) if stage.layer else None
-            for stage in self.description.stages
-        )
-        packed = self._in_one_block(layers, route)
-        self._packed = {key: packed if self._resident else [self._parked(weights) for weights in packed]}
+
+        def pack(stage: Stage) -> Iterator[ConvWeights]:
+            for filters, layer in stage.layers.items():
+                yield route.pack(layer, stage.read_weights(filters, self.weights, self.device, route.dtype))
+
+        packed = self._in_one_block(map(pack, self.description.stages), route)
+        self._packed = {key: packed if self._resident else [list(map(self._parked, stage)) for stage in packed]}
         return packed
 
-    def _in_one_block(self, layers: Iterable[ConvWeights | None], route: Route) -> Packed:
+    def _in_one_block(self, stages: Iterable[Iterable[ConvWeights]], route: Route) -> Packed:
         """Apart, they would lie among the leftovers of packing, and keep the allocator from giving those back."""
         block = plain_empty((weight_bytes(self.description, route),), torch.uint8, self.device)
 
@@ -59,11 +61,10 @@ class Model:
             memory, block = block[:size], block[size:]
             return memory.view(part.dtype).as_strided(part.shape, part.stride()).copy_(part, non_blocking=True)
 
-        return [weights and ConvWeights(*map(placed, weights)) for weights in layers]
+        # A loop's variable would keep one layer alive while the next is packed.
+        return [list(map(lambda weights: ConvWeights(*map(placed, weights)), stage)) for stage in stages]  # noqa: C417
 
-    def _parked(self, weights: ConvWeights | None) -> ConvWeights | None:
-        if weights is None:
-            return None
+    def _parked(self, weights: ConvWeights) -> ConvWeights:
         if self.device.type == "cuda":
             # Pinned memory makes the upload at the start of each decode a few milliseconds, but Windows has little.
             with contextlib.suppress(RuntimeError):

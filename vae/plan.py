@@ -8,17 +8,20 @@ import bisect
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from ..kernels.conv import Route
+from ..kernels.conv import ConvLayer, Route
 from ..kernels.frames import bytes_of, ceil_div, round_up
+from .description import Description, Extent
 from .pool import ALIGNMENT
 from .reach import needed_frames
 from .section import Section, Sections
-from .steps import Attention, Description, Stage
+from .stage import Stage
+from .steps import Attention
 
 HOST_BYTES = 3 * 2**30
 """The most that should wait in host memory."""
@@ -28,16 +31,17 @@ _CHUNK_ELEMENTS = (18_000_000, 9_000_000, 4_500_000, 1)
 _MOST_TILES_TO_A_SIDE = 16
 # Shorter windows would spend nearly all their time on the frames before them.
 _SHORTEST_WINDOW = 32
+# A frame beyond any halo's reach of the start, and the last of those that one latent frame gives.
+_FAR = 2**30
 # A byte's way to the host and back, in the multiply-adds that a card does meanwhile.
 _BYTE_COST = 60_000
-# While a layer is packed, the device also holds it as it was stored, converted and folded.
-_PACKING_BYTES_TO_A_WEIGHT = 12
 # torch's CUDA allocator takes memory for small tensors in blocks of 2 and 20 MiB.
 _CUDA_RESERVE = 32 * 2**20
 
 
 @dataclass(frozen=True)
 class Plan:
+    latent_size: Extent
     sections: tuple[Section, ...]
     window: int
     """Frames of the result that are made together."""
@@ -53,6 +57,11 @@ def weight_bytes(description: Description, route: Route) -> int:
     return sum(round_up(part, ALIGNMENT) for layer in description.layers for part in route.packed_bytes(layer))
 
 
+def _packing_bytes(layer: ConvLayer, dtype: torch.dtype) -> int:
+    """While a layer is packed the device holds two more forms of it, and an upsampling is folded in fp32."""
+    return layer.weight_count * (24 if layer.upsample else 3 * bytes_of(dtype))
+
+
 def _cuts(stages: Sequence[Stage]) -> Iterator[int]:
     """Where a section may start: once attention has seen whole frames, and just before the frames grow."""
     grows = [stage.scale * stage.frame_split > 1 for stage in stages]
@@ -62,16 +71,16 @@ def _cuts(stages: Sequence[Stage]) -> Iterator[int]:
 
 
 class Planner:
-    def __init__(self, description: Description, latent_size: tuple[int, int, int], route: Route) -> None:
+    def __init__(self, description: Description, latent_size: Extent, route: Route) -> None:
         """For one batch item, whose latent is (T, h, w)."""
-        self._stages, self._dtype = description.stages, route.dtype
+        self._stages, self._latent_size, self._dtype = description.stages, latent_size, route.dtype
         self._sections = Sections(description, latent_size, route)
         self._section = functools.cache(self._sections.section)
         self._search = functools.lru_cache(maxsize=8)(self._fastest_plan)
         self._frames, *frame_shape = description.output_shape(latent_size)
         self._frame_bytes = math.prod(frame_shape) * bytes_of(torch.float32)
         self._fixed_bytes = weight_bytes(description, route) + _CUDA_RESERVE * (route.device.type == "cuda")
-        self._packing_bytes = _PACKING_BYTES_TO_A_WEIGHT * max(layer.weight_count for layer in description.layers)
+        self._packing_bytes = max(_packing_bytes(layer, route.dtype) for layer in description.layers)
 
     @functools.cached_property
     def unlimited(self) -> Plan:
@@ -80,6 +89,10 @@ class Planner:
     @functools.cached_property
     def least_budget(self) -> int:
         return min(self._peak_bytes([self._smallest(stages) for stages in parts]) for _, parts in self._partitions)
+
+    def allows(self, budget: float) -> bool:
+        # The first test is far quicker.
+        return self.unlimited.peak_bytes <= budget or self.least_budget <= budget
 
     def plan(self, budget: float, streaming: bool = False, host_bytes: float = HOST_BYTES) -> Plan:
         """The fastest plan within `budget`, or within `least_budget` if that is more.
@@ -108,14 +121,14 @@ class Planner:
         """With as few windows as `host_bytes` allows."""
 
         def waiting(window: int) -> int:
-            needed = needed_frames(self._stages, range(self._frames - window, self._frames))
             unfinished = window * self._frame_bytes if streaming and sections[-1].tiles > 1 else 0
-            return unfinished + self._shelved_bytes(sections, needed)
+            return unfinished + self._shelved_bytes(sections, self._most_needed(window))
 
         lengths = range(min(_SHORTEST_WINDOW, self._frames), self._frames + 1)
         longest = lengths[max(0, bisect.bisect_right(lengths, host_bytes, key=waiting) - 1)]
         window = ceil_div(self._frames, ceil_div(self._frames, longest))
-        return Plan(tuple(sections), window, self._peak_bytes(sections), waiting(window), self._cost(sections, window))
+        needs = self._peak_bytes(sections), waiting(window), self._cost(sections, window)
+        return Plan(self._latent_size, tuple(sections), window, *needs)
 
     @functools.cached_property
     def _partitions(self) -> list[tuple[float, list[range]]]:
@@ -154,24 +167,30 @@ class Planner:
     def _peak_bytes(self, sections: Sequence[Section]) -> int:
         return self._fixed_bytes + max(self._packing_bytes, *(section.working_bytes for section in sections))
 
-    def _shelved_bytes(self, sections: Sequence[Section], needed: Sequence[range]) -> int:
+    def _needed_lengths(self, wanted: range, lengths: Sequence[int]) -> list[int]:
+        return [len(frames) for frames in needed_frames(self._stages, wanted, lengths)]
+
+    def _most_needed(self, window: int) -> list[int]:
+        """For a window whose halo no end of the clip cuts short."""
+        unbounded = self._needed_lengths(range(_FAR, _FAR + window), [2 * _FAR] * len(self._stages))
+        return list(map(min, unbounded, self._sections.lengths))
+
+    def _shelved_bytes(self, sections: Sequence[Section], needed: Sequence[int]) -> int:
         return bytes_of(self._dtype) * sum(
-            len(needed[cut]) * math.prod(self._sections.sizes[cut]) * channels
+            needed[cut] * math.prod(self._sections.sizes[cut]) * channels
             for cut in (section.stages.start for section in sections[1:])
             for _, channels in self._stages[cut].inputs
         )
 
     def _cost(self, sections: Sequence[Section], window: int) -> float:
-        def cost_of(frames: range) -> float:
-            needed = needed_frames(self._stages, frames)
+        def cost_of(needed: Sequence[int]) -> float:
             costs = (cost for section in sections for cost in section.frame_costs)
-            work = sum(cost * len(inputs) for cost, inputs in zip(costs, needed, strict=False))
-            return work + _BYTE_COST * self._shelved_bytes(sections, needed)
+            return sum(map(operator.mul, costs, needed)) + _BYTE_COST * self._shelved_bytes(sections, needed)
 
-        later_windows = ceil_div(self._frames, window) - 1
-        return cost_of(range(window)) + later_windows * cost_of(range(self._frames - window, self._frames))
+        first = cost_of(self._needed_lengths(range(window), self._sections.lengths))
+        return first + (ceil_div(self._frames, window) - 1) * cost_of(self._most_needed(window))
 
 
 @functools.lru_cache(maxsize=8)
-def planner_for(description: Description, latent_size: tuple[int, int, int], route: Route) -> Planner:
+def planner_for(description: Description, latent_size: Extent, route: Route) -> Planner:
     return Planner(description, latent_size, route)

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Sequence
 
 from ..kernels.frames import ceil_div, round_up
-from .steps import Stage
+from .stage import Stage
 
 
 def even_parts(length: int, count: int) -> list[range]:
@@ -34,7 +34,7 @@ def _needed_pixels(stages: Sequence[Stage], wanted: range, side: int) -> list[ra
 def held_pixels(stages: Sequence[Stage], wanted: range, side: int) -> list[range]:
     """Along an axis that ends up `side` long.
 
-    Stages pad a tile with zeros, which is right at the picture's edge. At any other edge, wrong values creep in by each
+    Stages pad a tile as they would the picture, which is right at its edge. At any other, wrong values creep in by each
     stage's reach. The halo is wide enough to take them, and every stage that can drops what is no longer needed.
     """
     first, *later = _needed_pixels(stages, wanted, side)
@@ -45,10 +45,11 @@ def held_pixels(stages: Sequence[Stage], wanted: range, side: int) -> list[range
     return held
 
 
-def needed_frames(stages: Sequence[Stage], wanted: range) -> list[range]:
+def needed_frames(stages: Sequence[Stage], wanted: range, lengths: Sequence[int]) -> list[range]:
+    """`lengths` are the whole clip's."""
     needed = [wanted]
-    for stage in reversed(stages):
-        first, last = stage.origin_of(needed[-1][0]), stage.origin_of(needed[-1][-1])
-        # A skipped frame is in no later frame's history.
-        needed.append(range(max(first - stage.reach_in_time, min(first, stage.skipped_frames)), last + 1))
+    for stage, length in reversed(list(zip(stages, lengths, strict=False))):
+        origins = stage.origins_of(needed[-1])
+        start = max(origins.start - stage.reach_in_time, min(origins.start, stage.skipped_frames))
+        needed.append(range(start, min(origins.stop + stage.look_ahead, length)))
     return needed[::-1]

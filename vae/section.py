@@ -11,9 +11,11 @@ import torch
 from ..kernels.attention import attention_scratch_bytes
 from ..kernels.conv import MAX_FRAMES, Route
 from ..kernels.frames import bytes_of, ceil_div
+from .description import Description, Extent
 from .pool import slot_size
-from .reach import even_parts, held_pixels, needed_frames
-from .steps import PIXELS, Description, Stage
+from .reach import even_parts, held_pixels
+from .stage import WHOLE_CLIP, Stage
+from .steps import PIXELS, Attention, Conv, FirstFrame
 
 PARCELS = 4
 """Chunks of pixels on their way to the host: enough to hide the host's copy, and few enough for a prompt Cancel."""
@@ -68,15 +70,12 @@ def output_dtype(stage: Stage, route: Route) -> torch.dtype:
 class Sections:
     """Works out the sections of one decode."""
 
-    def __init__(self, description: Description, latent_size: tuple[int, int, int], route: Route) -> None:
+    def __init__(self, description: Description, latent_size: Extent, route: Route) -> None:
         self._stages, self._route = description.stages, route
         self._grains = [route.grain(stage.layer) if stage.layer else None for stage in self._stages]
-        whole_clip = range(description.output_shape(latent_size)[0])
-        self.lengths = [len(frames) for frames in needed_frames(self._stages, whole_clip)]
-        self.sizes = [latent_size[1:]]
-        """With `lengths`, the whole clip before each stage and after the last."""
-        for stage in self._stages:
-            self.sizes.append((self.sizes[-1][0] * stage.scale, self.sizes[-1][1] * stage.scale))
+        extents = description.extents(latent_size)
+        self.lengths, self.sizes = [extent[0] for extent in extents], [extent[1:] for extent in extents]
+        """The whole clip before each stage and after the last."""
         self._longest_sides: dict[tuple[range, int, int], list[int]] = {}
 
     def section(self, stages: range, grid: tuple[int, int], chunk_elements: int) -> Section:
@@ -91,6 +90,7 @@ class Sections:
             for stage, size in zip(self._stages[stages.start : stages.stop], sizes[1:], strict=True)
         ]
         parcel = chunks[-1] * last.frame_split * math.prod(sizes[-1]) * last.out_channels
+        scratch = max(map(self._scratch_bytes, stages, sizes)) + sum(map(self._held_bytes, stages, sizes))
         return Section(
             stages,
             grid,
@@ -99,7 +99,7 @@ class Sections:
             tuple(outputs),
             tuple(self._slot_counts(stages, chunks, inputs, outputs).items()),
             parcel if stages.stop == len(self._stages) else 0,
-            int(_SCRATCH_SLACK * max(map(self._scratch_bytes, stages, sizes))),
+            int(_SCRATCH_SLACK * scratch),
             tuple(math.prod(grid) * cost for cost in map(self._frame_cost, stages, sizes[1:], chunks)),
         )
 
@@ -129,32 +129,60 @@ class Sections:
         slots, arriving = inputs, chunks[0]
         for index, chunk, size in zip(stages, chunks, outputs, strict=True):
             stage = self._stages[index]
-            histories[slots[stage.step.source]] += min(stage.reach_in_time, self.lengths[index] - 1)
+            for name, slot in slots.items():
+                histories[slot] += self._frames_held(index, name)
             in_flight = waiting.copy()
             for slot in slots.values():
                 waiting[slot] += arriving - chunk
                 in_flight[slot] += arriving
-            arriving = min(chunk * stage.frame_split, self.lengths[index + 1])
+            dropped = stage.frame_split - 1 if stage.first_frame is FirstFrame.KEEPS_LAST_PART else 0
+            arriving = min(chunk * stage.frame_split, self.lengths[index + 1] + dropped)
             in_flight[size] += arriving * (len(stage.outputs) - stage.overwrites_residual)
             for slot, count in in_flight.items():
                 busiest[slot] = max(busiest[slot], count)
             slots = {name: slots[name] for name in stage.carried} | dict.fromkeys(stage.outputs, size)
         return {slot: count + histories[slot] for slot, count in busiest.items()}
 
+    def _frames_held(self, index: int, name: str) -> int:
+        """Of one value, from one of the stage's calls to the next."""
+        stage, length = self._stages[index], self.lengths[index]
+        if name != stage.step.source:
+            return min(stage.look_ahead, length)
+        # With look-ahead even the clip's last frame is held, to be repeated.
+        repeated = int(stage.look_ahead > 0)
+        return min(stage.layer.time_taps - 1, length - 1 + repeated) if stage.layer else repeated
+
+    def _held_bytes(self, index: int, size: tuple[int, int]) -> int:
+        """What a stage keeps outside the pool while others run."""
+        stage, pixel_bytes = self._stages[index], math.prod(size) * bytes_of(self._route.dtype)
+        if stage.look_ahead == WHOLE_CLIP:
+            return self.lengths[index] * 3 * stage.out_channels * pixel_bytes
+        return pixel_bytes if stage.noise else 0
+
+    def _attended_pixels(self, index: int, size: tuple[int, int]) -> int:
+        return math.prod(size) * (self.lengths[index] if self._stages[index].look_ahead else 1)
+
     def _scratch_bytes(self, index: int, size: tuple[int, int]) -> int:
         stage, route = self._stages[index], self._route
-        if (layer := stage.layer) is None:
-            return attention_scratch_bytes(math.prod(size), stage.out_channels, route.device, route.dtype)
-        # Taps before the clip's start are skipped, so a still image needs less.
-        if self.lengths[index] < layer.time_taps:
+        if isinstance(stage.step, Attention):
+            pixels = self._attended_pixels(index, size)
+            return attention_scratch_bytes(pixels, stage.out_channels, route.device, route.dtype)
+        if not isinstance(stage.step, Conv) or (layer := stage.layer) is None:
+            return 2 * math.prod(size) * (stage.out_channels + 1) * bytes_of(torch.float32)
+        # Taps that read zeros before the clip's start are skipped, so a still image needs less.
+        if self.lengths[index] < layer.time_taps and stage.step.edges.time == "zeros":
             layer = replace(layer, time_taps=self.lengths[index])
         return route.scratch_bytes(layer, *size)
 
     def _frame_cost(self, index: int, output_size: tuple[int, int], chunk: int) -> float:
         stage, grain = self._stages[index], self._grains[index]
         height, width = output_size[0] // stage.scale, output_size[1] // stage.scale
+        if isinstance(stage.step, Attention):
+            return 2 * height * width * self._attended_pixels(index, output_size) * stage.out_channels
         if stage.layer is None or grain is None:
-            return 2 * (height * width) ** 2 * stage.out_channels
+            return _LAUNCH
         pieces = chunk * ceil_div(height, grain.height) * ceil_div(width, grain.width) * grain.pieces_to_a_place
-        piece = grain.height * grain.width * stage.layer.weight_count * stage.scale / grain.pieces_to_a_place
+        # A folded upsampling has four phases, each of 4/9 of the taps.
+        multiply_adds = stage.layer.weight_count * (2 if stage.layer.upsample else 1)
+        piece = grain.height * grain.width * multiply_adds / grain.pieces_to_a_place
         return (ceil_div(pieces, grain.at_once) * piece + _LAUNCH) * grain.at_once / chunk

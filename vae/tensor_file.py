@@ -12,7 +12,7 @@ import safetensors
 import torch
 
 from ..errors import InputError
-from .steps import Shape
+from .recipes import Shape
 
 _DOWNLOAD_AGAIN = "Download or copy it again."
 _ZIP_MAGIC, _PICKLE_MAGIC = b"PK\x03\x04", b"\x80"
@@ -27,6 +27,7 @@ class TensorFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         self._unpickled: dict[str, torch.Tensor] | None = None
+        self.metadata: dict[str, str] = {}
         try:
             with self.path.open("rb") as file:
                 start = file.read(1024)
@@ -36,7 +37,7 @@ class TensorFile:
 
         self.shapes: dict[str, Shape]
         if _is_safetensors(start):
-            self.shapes = self._safetensors_shapes(int.from_bytes(start[:_HEADER_LENGTH_BYTES], "little"))
+            self.shapes = self._read_header(int.from_bytes(start[:_HEADER_LENGTH_BYTES], "little"))
         elif start.startswith((_ZIP_MAGIC, _PICKLE_MAGIC)):
             self._unpickled = _tensors_in(self._unpickle(zipped=start.startswith(_ZIP_MAGIC)))
             self.shapes = {key: tuple(tensor.shape) for key, tensor in self._unpickled.items()}
@@ -50,9 +51,10 @@ class TensorFile:
         with safetensors.safe_open(self.path, framework="pt") as file:
             return {key: file.get_tensor(key).clone() for key in keys}
 
-    def _safetensors_shapes(self, header_bytes: int) -> dict[str, Shape]:
+    def _read_header(self, header_bytes: int) -> dict[str, Shape]:
         try:
             with safetensors.safe_open(self.path, framework="pt") as file:
+                self.metadata = file.metadata() or {}
                 return {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
         except safetensors.SafetensorError as error:
             size, promised = self.path.stat().st_size, self._promised_size(header_bytes)

@@ -1,14 +1,17 @@
 """The Wan 2.1 decoder, which Qwen-Image shares: 16 latent channels, 4x in time and 8x in space."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from . import wan_parts as parts
-from .steps import Conv, Description, Shape, Step
+from .description import Description
+from .recipes import Shape, stored_filters
+from .steps import Conv, Step
 from .wan_parts import BLOCKS_IN_LEVEL, LEVEL_WIDTHS, STREAM
 
 FAMILY = "Wan 2.1"
 LATENT_CHANNELS = 16
-DECODER_PREFIXES = parts.DECODER_PREFIXES
+DECODER_KEYS = parts.DECODER_KEYS
 
 
 def _steps(width: int, image_channels: int) -> Iterator[Step]:
@@ -22,7 +25,12 @@ def _steps(width: int, image_channels: int) -> Iterator[Step]:
         if level < 2:
             yield parts.doubling_frames(upsampler, channels)
         if level < 3:
-            yield Conv(f"{upsampler}.resample.1", (channels // 2, channels, 3, 3), STREAM, STREAM, upsample=True)
+            yield Conv(
+                stored_filters(f"{upsampler}.resample.1", (channels // 2, channels, 3, 3)),
+                STREAM,
+                STREAM,
+                upsample=True,
+            )
             channels //= 2
     yield from parts.head(width, image_channels)
 
@@ -36,7 +44,7 @@ def describe(width: int = 96, image_channels: int = 3) -> Description:
     return Description(FAMILY, LATENT_CHANNELS, tuple(_steps(width, image_channels)))
 
 
-def describe_like(shapes: Mapping[str, Shape]) -> Description | None:
+def describe_like(shapes: Mapping[str, Shape], config: Mapping[str, Any] | None) -> Description | None:
     """The description at the widths that `shapes` suggest, or None if they are plainly of another family."""
     head = shapes.get("decoder.head.2.weight", ())
     if len(head) != 5 or 0 in head or "decoder.upsamples.0.residual.0.gamma" not in shapes:

@@ -4,14 +4,17 @@ Unlike Wan 2.1, it adds each level's input to that level's enlarged output, and 
 """
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from . import wan_parts as parts
-from .steps import Conv, Description, Shape, Step
+from .description import Description
+from .recipes import Shape, stored_filters
+from .steps import Conv, Step
 from .wan_parts import BLOCKS_IN_LEVEL, LEVEL_WIDTHS, STREAM
 
 FAMILY = "Wan 2.2"
 LATENT_CHANNELS = 48
-DECODER_PREFIXES = parts.DECODER_PREFIXES
+DECODER_KEYS = parts.DECODER_KEYS
 
 _PATCH, _IMAGE_CHANNELS = 2, 3
 _LEVEL_INPUT = "level input"
@@ -30,7 +33,13 @@ def _steps(width: int) -> Iterator[Step]:
             yield parts.doubling_frames(upsampler, channels)
         if level < 3:
             shape = (channels, channels, 3, 3)
-            yield Conv(f"{upsampler}.resample.1", shape, STREAM, _LEVEL_INPUT, residual=_LEVEL_INPUT, upsample=True)
+            yield Conv(
+                stored_filters(f"{upsampler}.resample.1", shape),
+                STREAM,
+                _LEVEL_INPUT,
+                residual=_LEVEL_INPUT,
+                upsample=True,
+            )
     yield from parts.head(width, _IMAGE_CHANNELS * _PATCH**2)
 
 
@@ -42,7 +51,7 @@ def describe(width: int = 256) -> Description:
     return Description(FAMILY, LATENT_CHANNELS, tuple(_steps(width)), _PATCH)
 
 
-def describe_like(shapes: Mapping[str, Shape]) -> Description | None:
+def describe_like(shapes: Mapping[str, Shape], config: Mapping[str, Any] | None) -> Description | None:
     """The description at the width that `shapes` suggest, or None if they are plainly of another family."""
     head = shapes.get("decoder.head.2.weight", ())
     if len(head) != 5 or 0 in head or f"{_level_member(0, 0)}.residual.0.gamma" not in shapes:

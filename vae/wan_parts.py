@@ -3,9 +3,10 @@
 import re
 from collections.abc import Callable, Iterator
 
-from .steps import LATENT, PIXELS, Attention, Conv, Norm, Step
+from .recipes import stored_filters, stored_gain
+from .steps import LATENT, PIXELS, Attention, Conv, FirstFrame, Norm, Step
 
-DECODER_PREFIXES = ("decoder.", "conv2.")
+DECODER_KEYS = re.compile(r"(decoder|conv2)\.")
 BLOCKS_IN_LEVEL = 3
 LEVEL_WIDTHS = (4, 4, 2, 1)
 """In multiples of the last level's channels. The first two levels end by doubling the frames."""
@@ -18,26 +19,26 @@ _BRANCH = "branch"
 def residual_block(
     name: str, channels_in: int, channels: int, source: str = STREAM, target: str = STREAM
 ) -> Iterator[Step]:
-    yield Norm(f"{name}.residual.0.gamma", (channels_in, 1, 1, 1), source, _BRANCH)
+    yield Norm(stored_gain(f"{name}.residual.0.gamma", (channels_in, 1, 1, 1)), source, _BRANCH)
     if channels_in != channels:
-        yield Conv(f"{name}.shortcut", (channels, channels_in, *_POINT), source, STREAM)
+        yield Conv(stored_filters(f"{name}.shortcut", (channels, channels_in, *_POINT)), source, STREAM)
         source = STREAM
-    yield Conv(f"{name}.residual.2", (channels, channels_in, *_CUBE), _BRANCH, _BRANCH)
-    yield Norm(f"{name}.residual.3.gamma", (channels, 1, 1, 1), _BRANCH, _BRANCH)
-    yield Conv(f"{name}.residual.6", (channels, channels, *_CUBE), _BRANCH, target, residual=source)
+    yield Conv(stored_filters(f"{name}.residual.2", (channels, channels_in, *_CUBE)), _BRANCH, _BRANCH)
+    yield Norm(stored_gain(f"{name}.residual.3.gamma", (channels, 1, 1, 1)), _BRANCH, _BRANCH)
+    yield Conv(stored_filters(f"{name}.residual.6", (channels, channels, *_CUBE)), _BRANCH, target, residual=source)
 
 
 def _attention_block(name: str, channels: int) -> Iterator[Step]:
-    yield Norm(f"{name}.norm.gamma", (channels, 1, 1), STREAM, _BRANCH, silu=False)
-    yield Conv(f"{name}.to_qkv", (3 * channels, channels, 1, 1), _BRANCH, _BRANCH)
+    yield Norm(stored_gain(f"{name}.norm.gamma", (channels, 1, 1)), STREAM, _BRANCH, silu=False)
+    yield Conv(stored_filters(f"{name}.to_qkv", (3 * channels, channels, 1, 1)), _BRANCH, _BRANCH)
     yield Attention(_BRANCH, _BRANCH)
-    yield Conv(f"{name}.proj", (channels, channels, 1, 1), _BRANCH, STREAM, residual=STREAM)
+    yield Conv(stored_filters(f"{name}.proj", (channels, channels, 1, 1)), _BRANCH, STREAM, residual=STREAM)
 
 
 def middle(latent_channels: int, channels: int, target: str = STREAM) -> Iterator[Step]:
     """From the latent to the first level's input."""
-    yield Conv("conv2", (latent_channels, latent_channels, *_POINT), LATENT, STREAM)
-    yield Conv("decoder.conv1", (channels, latent_channels, *_CUBE), STREAM, STREAM)
+    yield Conv(stored_filters("conv2", (latent_channels, latent_channels, *_POINT)), LATENT, STREAM)
+    yield Conv(stored_filters("decoder.conv1", (channels, latent_channels, *_CUBE)), STREAM, STREAM)
     yield from residual_block("decoder.middle.0", channels, channels)
     yield from _attention_block("decoder.middle.1", channels)
     yield from residual_block("decoder.middle.2", channels, channels, target=target)
@@ -45,12 +46,14 @@ def middle(latent_channels: int, channels: int, target: str = STREAM) -> Iterato
 
 def doubling_frames(name: str, channels: int) -> Conv:
     shape = (2 * channels, channels, 3, 1, 1)
-    return Conv(f"{name}.time_conv", shape, STREAM, STREAM, frame_split=2, skips_first_frame=True)
+    return Conv(
+        stored_filters(f"{name}.time_conv", shape), STREAM, STREAM, frame_split=2, first_frame=FirstFrame.PASSES
+    )
 
 
 def head(channels_in: int, channels: int) -> Iterator[Step]:
-    yield Norm("decoder.head.0.gamma", (channels_in, 1, 1, 1), STREAM, _BRANCH)
-    yield Conv("decoder.head.2", (channels, channels_in, *_CUBE), _BRANCH, PIXELS)
+    yield Norm(stored_gain("decoder.head.0.gamma", (channels_in, 1, 1, 1)), STREAM, _BRANCH)
+    yield Conv(stored_filters("decoder.head.2", (channels, channels_in, *_CUBE)), _BRANCH, PIXELS)
 
 
 _DIFFUSERS_NAMES = (

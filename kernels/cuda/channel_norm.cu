@@ -5,10 +5,11 @@
 struct Params {
   const StoredRun* input[MAX_FRAMES];
   StoredRun* output[MAX_FRAMES];
-  const float* gain;
+  const float *gain, *shift;
   i64 pixels;
   int runs;  // to a pixel, padding included
   int silu;
+  float epsilon;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES, "the host lays out Params differently");
 
@@ -23,10 +24,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) channel_norm(const Params 
 #pragma unroll 4
   for (int run = threadIdx.x % PIXEL_LANES; run < runs; run += PIXEL_LANES)
     squares = sum_of_squares(unpack(load_run(input + run)), squares);
-  const float inverse = inverse_length<PIXEL_LANES>(squares);
+  const float inverse = inverse_length<PIXEL_LANES>(squares, p.epsilon);
 
   for (int run = threadIdx.x % PIXEL_LANES; run < runs; run += PIXEL_LANES) {
-    const Run gain = load_constants(p.gain + run * RUN);
-    store_run(output + run, pack(normalise(unpack(load_run(input + run)), inverse, gain, p.silu)));
+    const Run gain = load_constants(p.gain + run * RUN), shift = load_constants(p.shift + run * RUN);
+    store_run(output + run, pack(normalise(unpack(load_run(input + run)), inverse, gain, shift, p.silu)));
   }
 }

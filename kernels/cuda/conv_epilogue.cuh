@@ -38,7 +38,7 @@ struct Fragment {
       const int channel = tile.channel + first_channel();
       // Left to itself, the compiler multiplies all this out anew for every access.
       const i64 origin = opaque(tile.output_offset(g, x, y) + channel * g.channel_stride);
-      const i64 column = opaque(SCALE * g.pixel_stride), row = opaque(column * (SCALE * g.x.output));
+      const i64 column = opaque(g.scale * g.pixel_stride), row = opaque(column * (g.scale * g.x.output));
 #pragma unroll
       for (int i = 0; i < Pixels::COUNT; i++)
         offsets[i] = opaque(origin + Pixels::dy(i) * row + Pixels::dx(i) * column);
@@ -96,7 +96,7 @@ struct Fragment {
     if constexpr (STORAGE == AS_RUNS) {
       if (raw) store_raw(static_cast<Element*>(raw), place);
       // The host asks for this only when one tile holds all of a pixel's channels.
-      if (Element* normed = p.normed[tile.output_slot(g)]) store_normed(normed, place, p.gain, g.silu);
+      if (Element* normed = p.normed[tile.output_slot(g)]) store_normed(p, normed, place);
     } else if constexpr (STORAGE == AS_FLOATS) {
       scatter(static_cast<float*>(raw), place, g.channel_stride, [](float value) { return value; });
     } else {
@@ -118,7 +118,7 @@ struct Fragment {
     }
   }
 
-  // A pixel's last run is stored whole: channels past its end have zero weights, bias and gain.
+  // A pixel's last run is stored whole: channels past its end have zero weights, bias, gain and shift.
   DEVICE static void store_at(Element* frame, const Placement& place, int pixel, int run, const Run& values) {
     const StoredRun stored = pack(values);
     if (place.holds(pixel, run * RUN_STRIDE))
@@ -132,21 +132,22 @@ struct Fragment {
       for (int run = 0; run < RUNS; run++) store_at(frame, place, pixel, run, get(pixel, run));
   }
 
-  DEVICE void store_normed(Element* frame, const Placement& place, const float* gains, bool silu) {
+  DEVICE void store_normed(const Problem& p, Element* frame, const Placement& place) {
     float inverse[Pixels::COUNT];
 #pragma unroll
     for (int pixel = 0; pixel < Pixels::COUNT; pixel++) {
       float squares = 0;
 #pragma unroll
       for (int run = 0; run < RUNS; run++) squares = sum_of_squares(get(pixel, run), squares);
-      inverse[pixel] = inverse_length<LANES>(squares);
+      inverse[pixel] = inverse_length<LANES>(squares, p.geometry.epsilon);
     }
 #pragma unroll
     for (int run = 0; run < RUNS; run++) {
-      const Run gain = load_constants(gains + first_channel() + run * RUN_STRIDE);
+      const float* affine = p.affine + first_channel() + run * RUN_STRIDE;
+      const Run gain = load_constants(affine), shift = load_constants(affine + TILE_CHANNELS);
 #pragma unroll
       for (int pixel = 0; pixel < Pixels::COUNT; pixel++)
-        store_at(frame, place, pixel, run, normalise(get(pixel, run), inverse[pixel], gain, silu));
+        store_at(frame, place, pixel, run, normalise(get(pixel, run), inverse[pixel], gain, shift, p.geometry.silu));
     }
   }
 };

@@ -14,7 +14,6 @@
 #include "basics.cuh"
 
 constexpr bool UPSAMPLE = TAPS == 2;
-constexpr int SCALE = UPSAMPLE ? 2 : 1;
 constexpr int PATCH_WIDTH = TILE_WIDTH + TAPS - 1, PATCH_HEIGHT = TILE_HEIGHT + TAPS - 1;
 
 enum PaddingMode : int { ZEROS, REPLICATE, REFLECT };
@@ -46,11 +45,12 @@ struct Geometry {
   int pixel_stride;
   Axis time, y, x;
   int groups;
-  int phases;         // pixel parities when upsampling, else output frames to an input frame
+  int frame_split, scale;  // a position gives a square of side `scale` in each of `frame_split` frames: its phases
   int in_runs, k_blocks, out_channels, channel_tiles;  // to a group
   int listed;         // 1 if each frame has its own address, 0 if all follow the first
   PaddingMode padding_mode;
   int silu;
+  float epsilon;
 
   DEVICE int windows_x() const { return TAPS == 1 ? x.taps : 1; }
   DEVICE int windows_y() const { return TAPS == 1 ? y.taps : 1; }
@@ -64,7 +64,7 @@ struct Problem {
   Element* normed[MAX_OUTPUTS];
   const StoredRun* weights;              // [weight tile][time tap][window y][window x][k block][a step's weights]
   const float* bias;                     // [weight tile][channel]
-  const float* gain;
+  const float* affine;                   // gains, then shifts
 };
 
 constexpr int BLOCK_RUNS = BLOCK_K / RUN, STEP_WEIGHT_RUNS = TAPS * TAPS * TILE_CHANNELS * BLOCK_RUNS;
@@ -84,7 +84,7 @@ struct Tile {
       index = rest;
       return digit;
     };
-    weight_tile = take(g.groups * g.phases * g.channel_tiles);
+    weight_tile = take(g.groups * g.frame_split * g.scale * g.scale * g.channel_tiles);
     frame = take(g.time.output);
     x = take(ceil_div(g.x.output, TILE_WIDTH)) * TILE_WIDTH;
     y = take(ceil_div(g.y.output, TILE_HEIGHT)) * TILE_HEIGHT;
@@ -92,11 +92,10 @@ struct Tile {
 
     index = weight_tile;
     channel = take(g.channel_tiles) * TILE_CHANNELS;
-    const int phase = take(g.phases);
+    phase_x = take(g.scale);
+    phase_y = take(g.scale);
+    output_frame = frame * g.frame_split + take(g.frame_split);
     group = index;
-    phase_x = UPSAMPLE ? phase % 2 : 0;
-    phase_y = UPSAMPLE ? phase / 2 : 0;
-    output_frame = UPSAMPLE ? frame : frame * g.phases + phase;
 
     first_time_tap = 0, time_taps = g.time.taps;
     // One tap always stays, since the kernels take at least one step.
@@ -119,7 +118,7 @@ struct Tile {
 
   // Where a pixel's channels of this group start, from the address in `output_slot`.
   DEVICE i64 output_offset(const Geometry& g, int pixel_x, int pixel_y) const {
-    const i64 pixel = i64(pixel_y * SCALE + phase_y) * (g.x.output * SCALE) + pixel_x * SCALE + phase_x;
+    const i64 pixel = i64(pixel_y * g.scale + phase_y) * (g.x.output * g.scale) + pixel_x * g.scale + phase_x;
     return item * g.item_stride + output_frame * g.frame_stride + pixel * g.pixel_stride +
            group * g.out_channels * g.channel_stride;
   }
@@ -142,8 +141,12 @@ struct Step {
   }
 
   // The patch's corner in the input, where padding has positions below zero and past the end.
-  DEVICE int left(const Geometry& g, const Tile& tile) const { return g.x.position(tile.x, window_x) + tile.phase_x; }
-  DEVICE int top(const Geometry& g, const Tile& tile) const { return g.y.position(tile.y, window_y) + tile.phase_y; }
+  DEVICE int left(const Geometry& g, const Tile& tile) const {
+    return g.x.position(tile.x, window_x) + UPSAMPLE * tile.phase_x;
+  }
+  DEVICE int top(const Geometry& g, const Tile& tile) const {
+    return g.y.position(tile.y, window_y) + UPSAMPLE * tile.phase_y;
+  }
 
   DEVICE int source_frame(const Geometry& g, const Tile& tile) const {
     return tile.item * g.time.input + g.time.source(g.time.position(tile.frame, time_tap), g.padding_mode);

@@ -3,6 +3,7 @@
 // A block computes one tile after another. A producer thread has the copy engine bring in each step's patch, whose
 // out-of-range fill is the zero padding. Two consumer warpgroups then take every spatial tap from that one patch by
 // shifting their operand by whole pixels. A step's weights are [tap y][tap x][column][k], swizzled.
+// For any other padding, the patch first goes to a warp that mends its border.
 //
 // The host defines PATCH_STAGES, WEIGHT_STAGES and SHARED_BYTES, and all that conv_problem.cuh lists.
 #include "conv_epilogue.cuh"
@@ -27,7 +28,7 @@ constexpr int TAP_BYTES = TILE_CHANNELS * ROW_BYTES, TAP_ROW_BYTES = TAPS * TAP_
 
 using PatchRing = Ring<PATCH_STAGES, ceil_div(PATCH_BYTES, BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT>;
 using WeightRing = Ring<WEIGHT_STAGES, TAP_ROW_BYTES>;
-static_assert(BUFFER_ALIGNMENT + PatchRing::BUFFER_BYTES + WeightRing::BUFFER_BYTES + PatchRing::BARRIER_BYTES +
+static_assert(BUFFER_ALIGNMENT + PatchRing::BUFFER_BYTES + WeightRing::BUFFER_BYTES + 2 * PatchRing::BARRIER_BYTES +
                       WeightRing::BARRIER_BYTES <= SHARED_BYTES,
               "the rings do not fit in the shared memory that the host asks for");
 
@@ -45,7 +46,7 @@ using Sums = Fragment<SquarePixels>;
 DEVICE void prefetch_residual(const Problem& p, const Tile& tile) {
   const Geometry& g = p.geometry;
   const Element* residual = p.residual[tile.output_slot(g)];
-  if (residual == nullptr || tile.weight_tile != 0 || UPSAMPLE) return;
+  if (residual == nullptr || tile.weight_tile != 0 || g.scale > 1) return;
   const u32 row_bytes = min(TILE_WIDTH, g.x.output - tile.x) * g.pixel_stride * sizeof(Element);
 #pragma unroll 1
   for (int y = tile.y; y < min(tile.y + TILE_HEIGHT, g.y.output); y++)
@@ -71,6 +72,41 @@ DEVICE void produce(const Params& p, const Tile& tile, PatchRing& patches, Weigh
       copy_bytes(weights.buffer(), source, TAP_ROW_BYTES, weights.filled());
       weights.advance();
     }
+  }
+}
+
+// The host lets a patch overhang the frame by one pixel at most, so that pixel's source is in the patch too.
+DEVICE bool needs_mending(const Geometry& g) { return TAPS == 3 && g.padding_mode != ZEROS; }
+
+DEVICE u32 place_in_patch(int x, int y) {
+  const u32 pixel = y * PATCH_WIDTH + x;
+  return pixel * ROW_BYTES + pixel / 2 % 4 * 16;  // the swizzle of its first 16 bytes
+}
+
+DEVICE void mend_pixel(const Geometry& g, u32 patch, int left, int top, int x, int y) {
+  if (u32(x - left) >= PATCH_WIDTH || u32(y - top) >= PATCH_HEIGHT) return;
+  const int source_x = g.x.source(x, g.padding_mode), source_y = g.y.source(y, g.padding_mode);
+  const u32 from = place_in_patch(source_x - left, source_y - top), to = place_in_patch(x - left, y - top);
+#pragma unroll 2
+  for (u32 part = 0; part < ROW_BYTES; part += 16) copy_16_shared_bytes(patch + (to ^ part), patch + (from ^ part));
+}
+
+// Both rings are the same buffers. The copy engine fills `landed`, and this warp fills `patches`.
+DEVICE void mend(const Geometry& g, const Tile& tile, PatchRing& landed, PatchRing& patches) {
+  const int left = Step(tile).left(g, tile), top = Step(tile).top(g, tile), lane = threadIdx.x % 32;
+#pragma unroll 1
+  for (int steps = tile.steps(g); steps > 0; steps--, landed.advance(), patches.advance()) {
+    landed.wait_until_filled();
+#pragma unroll 1
+    for (int end = 0; end < 2; end++) {
+      if (u32(top + lane) < g.y.input) mend_pixel(g, patches.buffer(), left, top, end ? g.x.input : -1, top + lane);
+#pragma unroll 1
+      for (int x = left + lane; x < left + PATCH_WIDTH && x <= g.x.input; x += 32)
+        mend_pixel(g, patches.buffer(), left, top, x, end ? g.y.input : -1);
+    }
+    publish_to_async_units();
+    __syncwarp();
+    if (lane == 0) barrier_arrive(patches.filled());
   }
 }
 
@@ -141,18 +177,24 @@ conv_sm90(const __grid_constant__ Params p) {
   PatchRing patches{buffers, barriers};
   WeightRing weights{buffers + PatchRing::BUFFER_BYTES, barriers + PatchRing::BARRIER_BYTES};
 
+  const Geometry& g = p.problem.geometry;
+  PatchRing landed = patches;
+  if (needs_mending(g)) landed.detour = PatchRing::BARRIER_BYTES + WeightRing::BARRIER_BYTES;
+
   if (threadIdx.x == 0) {
+    if (needs_mending(g)) landed.init_detour();
     patches.init(CONSUMERS * WARPGROUP / 32);
     weights.init(CONSUMERS * WARPGROUP / 32);
-    publish_barriers_to_copy_engine();
+    publish_to_async_units();
   }
   __syncthreads();
 
-  const Geometry& g = p.problem.geometry;
   if (warpgroup_index() == CONSUMERS) {
     shrink_registers_to<40>();
     if (threadIdx.x == CONSUMERS * WARPGROUP)
-      for (u32 index = blockIdx.x; index < p.tiles; index += gridDim.x) produce(p, Tile(g, index), patches, weights);
+      for (u32 index = blockIdx.x; index < p.tiles; index += gridDim.x) produce(p, Tile(g, index), landed, weights);
+    else if (threadIdx.x / 32 == CONSUMERS * WARPGROUP / 32 + 1 && needs_mending(g))
+      for (u32 index = blockIdx.x; index < p.tiles; index += gridDim.x) mend(g, Tile(g, index), landed, patches);
   } else {
     grow_registers_to<232>();
     for (u32 index = blockIdx.x; index < p.tiles; index += gridDim.x)

@@ -74,7 +74,7 @@ gemm_sm90(const __grid_constant__ Params p) {
   Buffers ring{buffers, buffers + Buffers::BUFFER_BYTES};
   if (threadIdx.x == 0) {
     ring.init(CONSUMERS * WARPGROUP / 32);
-    publish_barriers_to_copy_engine();
+    publish_to_async_units();
   }
   __syncthreads();
 

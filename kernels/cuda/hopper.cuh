@@ -25,7 +25,8 @@ DEVICE void barrier_init(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-DEVICE void publish_barriers_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Lets the copy engine and wgmma see what this thread wrote to shared memory.
+DEVICE void publish_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
@@ -51,16 +52,21 @@ struct Ring {
 
   u32 buffers, barriers;
   u32 stage = 0, parity = 0;
+  u32 detour = 0;  // to other barriers for `filled`, if someone works on a buffer before the consumers do
 
   DEVICE u32 buffer() const { return buffers + stage * STAGE_BYTES; }
-  DEVICE u32 filled() const { return barriers + stage * 16; }
-  DEVICE u32 drained() const { return filled() + 8; }
+  DEVICE u32 filled() const { return barriers + stage * 16 + detour; }
+  DEVICE u32 drained() const { return barriers + stage * 16 + 8; }
 
   DEVICE void init(u32 consumer_warps) const {
     for (int i = 0; i < STAGES; i++) {
       barrier_init(barriers + i * 16, 1);
       barrier_init(barriers + i * 16 + 8, consumer_warps);
     }
+  }
+
+  DEVICE void init_detour() const {
+    for (int i = 0; i < STAGES; i++) barrier_init(barriers + i * 16 + detour, 1);
   }
 
   // The inverted parity lets the first lap through, when every buffer is still empty.
@@ -93,6 +99,12 @@ DEVICE void copy_box(u32 destination, const TensorMap& map, int channel, int x, 
 DEVICE void copy_bytes(u32 destination, const void* source, u32 bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(destination), "l"(source), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
+DEVICE void copy_16_shared_bytes(u32 destination, u32 source) {
+  asm volatile("{ .reg .b64 low, high; ld.shared.v2.b64 {low, high}, [%1]; st.shared.v2.b64 [%0], {low, high}; }"
+               ::"r"(destination), "r"(source)
                : "memory");
 }
 

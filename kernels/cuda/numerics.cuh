@@ -73,11 +73,11 @@ DEVICE float sum_of_squares(const Run& run, float sum) {
 
 // 1 / length of a pixel whose channels are spread over LANES neighbouring lanes.
 template <int LANES>
-DEVICE float inverse_length(float lane_sum_of_squares) {
+DEVICE float inverse_length(float lane_sum_of_squares, float epsilon) {
   float sum = lane_sum_of_squares;
 #pragma unroll
   for (int distance = 1; distance < LANES; distance *= 2) sum += __shfl_xor_sync(~0u, sum, distance);
-  return rsqrtf(sum + 1e-24f);
+  return rsqrtf(sum + epsilon);
 }
 
 // silu(2h) = h + h * tanh(h): one special-function call, where exp and a division need two.
@@ -85,12 +85,12 @@ DEVICE float silu_of_twice(float h) {
   return BEFORE_AMPERE ? __fdividef(2 * h, 1 + __expf(-2 * h)) : fmaf(h, fast_tanh(h), h);
 }
 
-DEVICE Run normalise(const Run& run, float inverse_length, const Run& gain, bool silu) {
-  const float scale = silu ? 0.5f * inverse_length : inverse_length;
+DEVICE Run normalise(const Run& run, float inverse_length, const Run& gain, const Run& shift, bool silu) {
+  const float share = silu ? 0.5f : 1.f, scale = share * inverse_length;
   Run result;
 #pragma unroll
   for (int i = 0; i < RUN; i++) {
-    const float scaled = run.value[i] * scale * gain.value[i];
+    const float scaled = fmaf(run.value[i] * scale, gain.value[i], share * shift.value[i]);
     const float activated = silu_of_twice(scaled);
     result.value[i] = silu ? activated : scaled;
   }

@@ -35,14 +35,13 @@ def planned_as(layout):
         whole = planner.plan_of(sections)
         return dataclasses.replace(whole, window=layout.window or whole.window)
 
-    def start_engine(description, packed, route, plan, spare):
+    def start_engine(model, route, plan, *options):
         followed.append(tuple(section.grid for section in plan.sections))
-        return Engine(description, packed, route, plan, spare)
+        return Engine(model, route, plan, *options)
 
     followed = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Planner, "plan", plan)
-        patch.setattr(Planner, "unlimited", property(plan))
         patch.setattr(job, "Engine", start_engine)
         yield
     assert set(followed) == {layout.grids}, "an untiled decode would agree with itself"

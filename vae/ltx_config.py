@@ -1,0 +1,113 @@
+"""What an LTX decoder's weights do not show. Files hold it in their metadata, but for three early versions."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from ..errors import UnknownVAEError
+from ..kernels.problem import PADDING_MODES
+from .recipes import Shape
+
+T = TypeVar("T")
+
+SPLITS = {"compress_all": (2, 2), "compress_space": (1, 2), "compress_time": (2, 1)}
+"""For each kind of upsampler, the frames and the side of the square that it makes of a pixel."""
+_LARGEST_COUNT = 1000
+
+
+class Block(NamedTuple):
+    kind: str
+    layers: int = 1
+    narrowing: int = 1
+    residual: bool = False
+    noise: bool = False
+
+
+@dataclass(frozen=True)
+class Config:
+    blocks: tuple[Block, ...]
+    """In the order in which they run."""
+    timestep: float | None = None
+    noise_share: float = 0
+    padding_mode: str = "reflect"
+    causal: bool = False
+    patch: int = 4
+
+
+_TIMESTEP, _NOISE_SHARE = 0.05, 0.025
+_UP, _UP_AND_HALVE, _HALVE = Block("compress_all"), Block("compress_all", 1, 2, True), Block("res_x_y", narrowing=2)
+_THREE, _FOUR, _FIVE = (Block("res_x", layers) for layers in (3, 4, 5))
+_NOISY_LEVELS = (block for layers in (7, 6, 5) for block in (_UP_AND_HALVE, Block("res_x", layers, noise=True)))
+
+VERSION_0_9_0 = Config((_FOUR, _THREE, _UP, _THREE, _HALVE, _UP, _THREE, _HALVE, _UP, _FOUR))
+VERSION_0_9_1 = Config((Block("res_x", 8), *_NOISY_LEVELS), _TIMESTEP, _NOISE_SHARE)
+VERSION_0_9_5 = Config((_FIVE, *(_UP_AND_HALVE, _FIVE) * 3), _TIMESTEP, _NOISE_SHARE)
+
+
+def config_suggested_by(shapes: Mapping[str, Shape]) -> Config:
+    if "decoder.last_scale_shift_table" in shapes:
+        return VERSION_0_9_1 if any(".per_channel_scale" in key for key in shapes) else VERSION_0_9_5
+    if any(".conv_shortcut." in key for key in shapes):
+        return VERSION_0_9_0
+    raise UnknownVAEError("it is an LTX VAE without the configuration that its original file has in its metadata")
+
+
+def _refusal(name: str, value: object) -> UnknownVAEError:
+    return UnknownVAEError(f"it is an LTX VAE whose configuration has {name} {value!r:.80}, which Tacit does not run")
+
+
+def _choice(settings: Mapping[str, Any], name: str, default: T, *allowed: T) -> T:
+    if (value := settings.get(name, default)) not in allowed:
+        raise _refusal(name, value)
+    return allowed[allowed.index(value)]
+
+
+def _flag(settings: Mapping[str, Any], name: str) -> bool:
+    return bool(settings.get(name))
+
+
+def _count(settings: Mapping[str, Any], name: str, default: int | None) -> int:
+    if not isinstance(value := settings.get(name, default), int) or not 0 < value <= _LARGEST_COUNT:
+        raise _refusal(name, value)
+    return value
+
+
+def _number(settings: Mapping[str, Any], name: str, default: float) -> float:
+    if not isinstance(value := settings.get(name, default), int | float) or not math.isfinite(value):
+        raise _refusal(name, value)
+    return value
+
+
+def _block(entry: Any) -> Block:
+    match entry:
+        case [str(kind), int(layers)]:
+            return _block([kind, {"num_layers": layers}])
+        case ["res_x", Mapping() as options]:
+            return Block("res_x", _count(options, "num_layers", None), noise=_flag(options, "inject_noise"))
+        case ["res_x_y", Mapping() as options]:
+            return Block("res_x_y", 1, _count(options, "multiplier", 2), noise=_flag(options, "inject_noise"))
+        case [str(kind), Mapping() as options] if kind in SPLITS:
+            return Block(
+                kind, 1, _count(options, "multiplier", 1), kind == "compress_all" and _flag(options, "residual")
+            )
+    raise _refusal("the block", entry)
+
+
+def parse_config(settings: Mapping[str, Any]) -> Config:
+    """Raises UnknownVAEError."""
+    _choice(settings, "dims", 3, 3)
+    _choice(settings, "norm_layer", "group_norm", "pixel_norm")
+    blocks = settings.get("decoder_blocks", settings.get("blocks"))
+    if not isinstance(blocks, list | tuple):
+        raise _refusal("decoder_blocks", blocks)
+    conditioned = _flag(settings, "timestep_conditioning")
+    return Config(
+        # They are listed from the picture down.
+        tuple(map(_block, reversed(blocks))),
+        _number(settings, "decode_timestep", _TIMESTEP) if conditioned else None,
+        _number(settings, "decode_noise_scale", _NOISE_SHARE) if conditioned else 0,
+        _choice(settings, "spatial_padding_mode", "reflect", *PADDING_MODES),
+        _flag(settings, "causal_decoder"),
+        _count(settings, "patch_size", 1),
+    )

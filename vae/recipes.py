@@ -1,0 +1,95 @@
+"""How a step's values are made from a checkpoint's weights. It happens on the host, once, as each layer is packed."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+Shape = tuple[int, ...]
+Weights = Mapping[str, torch.Tensor]
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """What a norm multiplies by and then adds."""
+
+    stored: Mapping[str, Shape]
+    read: Callable[[Weights], Pair]
+
+
+@dataclass(frozen=True, eq=False)
+class Filters:
+    shape: Shape
+    """(O, I, T, H, W)."""
+    stored: Mapping[str, Shape]
+    read: Callable[[Weights, torch.dtype], Pair]
+    """Weight and bias. The dtype is the one that the weight will be rounded to."""
+
+
+def stored_gain(key: str, shape: Shape) -> Affine:
+    return Affine({key: shape}, lambda weights: (weights[key].flatten(), weights[key].new_zeros(shape[0])))
+
+
+def unit_gain(channels: int) -> Affine:
+    return Affine({}, lambda _: (torch.ones(channels, device="cpu"), torch.zeros(channels, device="cpu")))
+
+
+def stored_filters(name: str, shape: Shape) -> Filters:
+    """`<name>.weight` and `<name>.bias`. A weight of (O, I, H, W) sees a single frame."""
+    full = shape if len(shape) == 5 else (*shape[:2], 1, *shape[2:])
+    stored = {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return Filters(full, stored, lambda weights, _: (weights[f"{name}.weight"].reshape(full), weights[f"{name}.bias"]))
+
+
+def _changed(filters: Filters, change: Callable[[torch.Tensor, torch.Tensor, torch.dtype], Pair]) -> Filters:
+    return replace(filters, read=lambda weights, dtype: change(*filters.read(weights, dtype), dtype))
+
+
+def side_by_side(*parts: Filters) -> Filters:
+    def read(weights: Weights, dtype: torch.dtype) -> Pair:
+        weight, bias = map(torch.cat, zip(*(part.read(weights, dtype) for part in parts), strict=True))
+        return weight, bias
+
+    stored = {key: shape for part in parts for key, shape in part.stored.items()}
+    return Filters((sum(part.shape[0] for part in parts), *parts[0].shape[1:]), stored, read)
+
+
+def picked(filters: Filters, count: int, source_of: Callable[[torch.Tensor], torch.Tensor]) -> Filters:
+    """`count` filters, of which number i is number `source_of(i)` of `filters`."""
+
+    def pick(weight: torch.Tensor, bias: torch.Tensor, _: torch.dtype) -> Pair:
+        sources = source_of(torch.arange(count, device=weight.device))
+        return weight.index_select(0, sources), bias[sources]
+
+    return replace(_changed(filters, pick), shape=(count, *filters.shape[1:]))
+
+
+def plus_input(filters: Filters, channel_of: Callable[[torch.Tensor], torch.Tensor], time_tap: int = -1) -> Filters:
+    """Filter i also adds the input's channel `channel_of(i)`. As a weight of 1, such a shortcut costs nothing."""
+
+    def add(weight: torch.Tensor, bias: torch.Tensor, dtype: torch.dtype) -> Pair:
+        own = torch.arange(len(weight), device=weight.device)
+        centre = (own, channel_of(own), time_tap, weight.shape[3] // 2, weight.shape[4] // 2)
+        summed = weight.to(dtype, copy=True)
+        summed[centre] = (weight[centre].double() + 1).to(dtype)
+        return summed, bias
+
+    return _changed(filters, add)
+
+
+def for_a_repeated_frame(filters: Filters) -> Filters:
+    """One time tap that does the work of all, where all read the same frame."""
+    summed = _changed(filters, lambda weight, bias, _: (weight.sum(2, keepdim=True, dtype=torch.float32), bias))
+    return replace(summed, shape=(*filters.shape[:2], 1, *filters.shape[3:]))
+
+
+def after_affine(name: str, filters: Filters) -> Filters:
+    """Pointwise filters whose input is first scaled by `<name>.weight` and shifted by `<name>.bias`."""
+    keys = (f"{name}.weight", f"{name}.bias")
+
+    def read(weights: Weights, dtype: torch.dtype) -> Pair:
+        weight, bias, gain, shift = (x.float() for x in (*filters.read(weights, dtype), *(weights[k] for k in keys)))
+        return weight * gain.view(-1, 1, 1, 1), bias + (weight.flatten(1) * shift).sum(1)
+
+    return Filters(filters.shape, {**filters.stored, **dict.fromkeys(keys, filters.shape[1:2])}, read)

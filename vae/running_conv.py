@@ -1,0 +1,101 @@
+"""A convolution stage at work: its history, its residuals and its first frame."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..kernels.conv import ConvLayer, ConvOutput, ConvWeights, Route
+from ..kernels.frames import zero_padding
+from .pool import Frame
+from .recipes import Filters, Pair
+from .running_stage import Place, RunningStage, Values
+from .steps import Conv, FirstFrame
+
+
+def _tensors(frames: list[Frame]) -> list[torch.Tensor]:
+    return [frame.tensor for frame in frames]
+
+
+def _enlarge(small: torch.Tensor, large: torch.Tensor) -> None:
+    """Channels are repeated until there are four for each of `large`'s, which then spread over a 2x2 square."""
+    height, width, channels = large.shape
+    step = small.shape[2] // channels
+    strides = (small.stride(0), step // 2, small.stride(1), step // 4, step)
+    squares = large.view(height // 2, 2, width // 2, 2, channels)
+    squares.copy_(small.as_strided(squares.shape, strides))
+
+
+class RunningConv(RunningStage):
+    def __init__(self, place: Place, route: Route, packed: Sequence[ConvWeights], noise: Pair | None) -> None:
+        """`noise` is an (H, W, 1) plane over the outgoing region, and each channel's strength."""
+        super().__init__(place)
+        stage, incoming, outgoing, _ = place
+        assert isinstance(stage.step, Conv)
+        self._step, self._route, self._noise = stage.step, route, noise
+        self._layers = list(zip(stage.layers.values(), packed, strict=True))
+        self._history_length = self._layers[0][0].time_taps - 1
+        self._corner = (
+            outgoing.rows.start // stage.scale - incoming.rows.start,
+            outgoing.columns.start // stage.scale - incoming.columns.start,
+        )
+        self._history: list[Frame] = []
+
+    def _compute(self, arriving: range, sources: list[Frame], due: range, origins: list[Values]) -> list[Values]:
+        step, results = self._step, []
+        if arriving.start == 0:
+            self._remember(sources[:1] * self._history_length * (step.edges.time == "replicate"))
+            sources = sources[self._stage.skipped_frames :]
+        first_frame = step.first_frame if 0 in due else None
+        if first_frame is FirstFrame.PASSES:
+            results.append(self._carried(origins[0]) | {step.target: origins[0][step.source]})
+        elif isinstance(first_frame, Filters):
+            results += self._convolve(*self._layers[1], [], sources[:1], origins[:1])
+
+        origins = origins[len(results) :]
+        only_history = len(sources) - len(origins)
+        self._remember(sources[:only_history])
+        if origins:
+            results += self._convolve(*self._layers[0], self._history, sources[only_history:], origins)
+        self._remember(sources[only_history:])
+        if self._is_done:
+            self._history = []
+        return results[step.frame_split - 1 :] if first_frame is FirstFrame.KEEPS_LAST_PART else results
+
+    def _remember(self, sources: list[Frame]) -> None:
+        if self._history_length:
+            self._history = (self._history + sources)[-self._history_length :]
+
+    def _made_residual(self, values: Values) -> Frame:
+        """In the frame that the output will take."""
+        step = self._step
+        given = values[step.residual] if step.residual else None
+        made = given if given and self._stage.overwrites_residual else self._new_frame()
+        zero_padding(made.tensor)
+        if self._noise and given:
+            torch.addcmul(given.tensor, *self._noise, out=made.tensor)
+        elif self._noise:
+            torch.mul(*self._noise, out=made.tensor)
+        elif given:
+            _enlarge(given.tensor[self._corner[0] :, self._corner[1] :], made.tensor)
+        return made
+
+    def _convolve(
+        self, layer: ConvLayer, packed: ConvWeights, history: list[Frame], sources: list[Frame], origins: list[Values]
+    ) -> list[Values]:
+        stage, step = self._stage, self._step
+        origins = [values for values in origins for _ in range(layer.frame_split)]
+        if self._noise or (step.residual and step.upsample):
+            residuals = [self._made_residual(values) for values in origins]
+            outputs = [residuals]
+        else:
+            residuals = [values[step.residual] for values in origins] if step.residual else []
+            outputs = [residuals] * stage.overwrites_residual
+        outputs += ([self._new_frame() for _ in origins] for _ in stage.outputs[len(outputs) :])
+
+        output = ConvOutput(_tensors(outputs[0]) * stage.keeps_target, _tensors(outputs[-1]) * layer.norm)
+        inputs = _tensors(history), _tensors(sources), _tensors(residuals)
+        self._route.convolve(layer, packed, *inputs, output, self._corner)
+        return [
+            self._carried(values) | dict(zip(stage.outputs, written, strict=True))
+            for values, *written in zip(origins, *outputs, strict=True)
+        ]
