@@ -13,7 +13,8 @@ from .steps import LATENT, PIXELS, Attention, Conv, Edges, Norm, Step
 
 FAMILY = "HunyuanVideo 1.5"
 LATENT_CHANNELS = 32
-DECODER_KEYS = re.compile(r"decoder\.")
+# ComfyUI's blocks have a projection that this decoder never uses.
+DECODER_KEYS = re.compile(r"decoder\.(?!.*\.temb_proj\.)")
 
 _WIDTHS = (1024, 1024, 512, 256, 128)
 _BLOCKS_IN_LEVEL, _LEVELS_THAT_DOUBLE_FRAMES, _IMAGE_CHANNELS = 3, 2, 3

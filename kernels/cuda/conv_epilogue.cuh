@@ -148,6 +148,7 @@ struct Fragment {
 #pragma unroll
       for (int pixel = 0; pixel < Pixels::COUNT; pixel++)
         store_at(frame, place, pixel, run, normalise(get(pixel, run), inverse[pixel], gain, shift, p.geometry.silu));
+      __syncwarp();  // or the compiler loads every run's constants at once, and spills sums to hold them
     }
   }
 };

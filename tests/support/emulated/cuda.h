@@ -63,6 +63,8 @@ const T* exchange(const T& value) {
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int distance) { return exchange(value)[threadIdx.x % 32 ^ distance]; }
 
+inline void __syncwarp() { exchange(0); }
+
 static void resume(Fibre& fibre) {
   if (fibre.waiting == Waiting::FOR_EVER || _setjmp(scheduler)) return;
   if (fibre.waiting != Waiting::TO_START) _longjmp(fibre.place, 1);
