@@ -14,11 +14,14 @@ from ..nodes.host import VAE
 from ..vae.memory import CPU
 from .host_families import FAMILIES, Family
 
+# Mochi and Cosmos, whose last layers would otherwise push most pixels past the clamp, where no error shows.
+_DAMPING = {"decoder.output_proj.weight": 1 / 4, "decoder.conv_out.1.conv3d.weight": 1 / 16}
+
 
 def _weight(key: str, noise: torch.Tensor) -> torch.Tensor:
     """Keeps activations near 1, with biases and gains that a wrong kernel cannot ignore."""
     if key.endswith("weight") and noise.ndim > 1:
-        return noise / math.sqrt(noise[0].numel())
+        return noise * _DAMPING.get(key, 1) / math.sqrt(noise[0].numel())
     is_gain = key.endswith(("weight", "gamma", "std-of-means", "latent_std"))
     return 0.1 * noise + is_gain
 
