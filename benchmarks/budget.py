@@ -17,7 +17,7 @@ from ..vae.model import Model
 from . import rivals
 from .contenders import DTYPE, tacit_model
 from .measure import empty_the_gpu, error_against, measured_row, median_seconds, peaks, seconds_of
-from .report import Report, Row
+from .report import Report, Row, size_label
 from .seeded import seeded_latent, seeded_wan21, seeded_wan22
 
 
@@ -29,7 +29,7 @@ class _Case(NamedTuple):
     with_stock_tiles: bool = True
 
     def __str__(self) -> str:
-        return "x".join(map(str, self.size))
+        return size_label(self.size)
 
 
 _CASES = {

@@ -14,7 +14,7 @@ from . import rivals
 from .contenders import DTYPE, Contender, available_contenders, tacit_decoder
 from .first_decode import first_decode_rows
 from .measure import empty_the_gpu, error_against, measured_row, median_seconds, peaks, seconds_of
-from .report import Report, Row
+from .report import Report, Row, size_label
 from .seeded import seeded_latent, seeded_wan21
 
 Size = tuple[int, int, int]
@@ -23,10 +23,6 @@ Size = tuple[int, int, int]
 _SIZES = ((832, 480, 81), (1280, 720, 81), (1328, 1328, 1))
 _ERROR_FRAMES = 17
 _CLIP_RUNS, _STILL_RUNS = 3, 9
-
-
-def _label(size: Size) -> str:
-    return "x".join(map(str, size))
 
 
 def _speed(contender: Contender, size: Size, device: torch.device) -> Row:
@@ -55,9 +51,9 @@ def _error_rows(
     try:
         reference = rivals.reference_frames(weights, latent.to(device)).cpu()
     except torch.cuda.OutOfMemoryError:
-        return [{"size": _label(size), "note": "the fp32 reference ran out of memory; try a smaller --size"}]
+        return [{"size": size_label(size), "note": "the fp32 reference ran out of memory; try a smaller --size"}]
     return [
-        measured_row({"size": _label(size), "decoder": contender.name}, _error, contender, latent, reference)
+        measured_row({"size": size_label(size), "decoder": contender.name}, _error, contender, latent, reference)
         for contender in contenders
         if contender.frames_on == "host"
     ]
@@ -84,12 +80,12 @@ def run(report: Report, sizes: Sequence[Size] | None, comfyui: Path | None) -> N
         rows = [
             measured_row({"decoder": c.name, "frames on": c.frames_on}, _speed, c, size, device) for c in contenders
         ]
-        report.add(f"Decode {_label(size)}", rows)
+        report.add(f"Decode {size_label(size)}", rows)
 
     # Three more frames round ten times 4n+1 up to a length that a latent can have.
     clips = [(width, height, n) for width, height, frames in sizes if frames > 1 for n in (frames, 10 * frames + 3)]
     if clips:
-        rows = [measured_row({"size": _label(size)}, _streamed, weights, size, device) for size in clips]
+        rows = [measured_row({"size": size_label(size)}, _streamed, weights, size, device) for size in clips]
         report.add("Decoder.stream to the host, and ten times the frames", rows)
     if importlib.util.find_spec("diffusers"):
         report.add("Error against diffusers in fp32", _error_rows(contenders, weights, sizes[0], device))

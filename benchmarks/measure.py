@@ -47,6 +47,10 @@ def seconds_of(run: Callable[[], object]) -> float:
     return seconds
 
 
+def seconds_each(run: Callable[[], object], calls: int) -> float:
+    return seconds_of(lambda: collections.deque((run() for _ in range(calls)), maxlen=0)) / calls
+
+
 def median_seconds(run: Callable[[], object], runs: int, enough_seconds: float = math.inf, fewest: int = 1) -> float:
     """Of `runs` runs, or of as few as `fewest` once they have taken `enough_seconds`."""
     seconds: list[float] = []
@@ -81,10 +85,6 @@ def measured_row(labels: Row, measure: Callable[..., Row], *args: object) -> Row
 
 def interleaved_ms(runs: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     """Median milliseconds of back-to-back calls. Rivals take turns, so that a card that heats up slows all alike."""
-
-    def seconds_each(run: Callable[[], object], calls: int) -> float:
-        return seconds_of(lambda: collections.deque((run() for _ in range(calls)), maxlen=0)) / calls
-
     for run in runs.values():
         run()
     calls = {name: math.ceil(_TURN_SECONDS / seconds_each(run, 1)) for name, run in runs.items()}

@@ -14,6 +14,10 @@ from ..vae.devices import choose_device
 Row = Mapping[str, object]
 
 
+def size_label(size: Sequence[int]) -> str:
+    return "x".join(map(str, size))
+
+
 def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.4f}" if value < 0.1 else f"{value:.3f}" if value < 1 else f"{value:.2f}"

@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from ..benchmarks.host_families import FAMILIES
 from ..errors import InputError
 
 
@@ -17,11 +18,18 @@ def _clip_size(text: str) -> tuple[int, int, int]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("suite", nargs="?", choices=["conv3d", "gemm", "decode", "budget"], help="default: all")
+    parser.add_argument(
+        "suite", nargs="?", choices=["conv3d", "gemm", "decode", "budget", "families"],
+        help="default: all; families needs ComfyUI",
+    )  # fmt: skip
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument(
         "--size", type=_clip_size, action="append", metavar="WxHxF",
         help="a clip to decode; may be repeated; default: 832x480x81, 1280x720x81 and 1328x1328x1",
+    )  # fmt: skip
+    parser.add_argument(
+        "--family", choices=list(FAMILIES), action="append", metavar="NAME",
+        help="a VAE for the families suite; may be repeated; default: all of %(choices)s",
     )  # fmt: skip
     parser.add_argument(
         "--comfyui", type=Path, default=os.environ.get("COMFYUI_DIR") or None, metavar="DIR",
@@ -30,11 +38,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..benchmarks import budget, conv3d, decode, gemm
+    from ..benchmarks import budget, conv3d, decode, families, gemm
     from ..benchmarks.report import Report
 
     if args.suite not in (None, "decode") and args.size:
         raise InputError(f"--size is for the decode suite. The {args.suite} suite has its own shapes, so leave it out.")
+    if args.suite not in (None, "families") and args.family:
+        raise InputError(f"--family is for the families suite. Leave it out of the {args.suite} suite.")
+    if (args.suite == "families" or args.family) and not args.comfyui:
+        raise InputError("The families suite runs ComfyUI's own VAEs. Name a checkout with --comfyui DIR.")
     report = Report(args.json)
     if args.suite in (None, "conv3d"):
         conv3d.run(report)
@@ -44,4 +56,6 @@ def run(args: argparse.Namespace) -> int:
         decode.run(report, args.size, args.comfyui)
     if args.suite in (None, "budget"):
         budget.run(report, args.comfyui)
+    if args.suite in (None, "families") and args.comfyui:
+        families.run(report, args.comfyui, args.family)
     return 0

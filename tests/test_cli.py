@@ -100,3 +100,24 @@ def test_bench_says_that_it_needs_a_gpu(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert main(["bench", "decode"]) == 2
     assert "needs a CUDA GPU" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["families"], "--comfyui DIR"),
+        (["--family", "Mochi"], "--comfyui DIR"),
+        (["decode", "--family", "Mochi"], "--family is for the families suite"),
+        (["families", "--size", "64x64x5"], "--size is for the decode suite"),
+    ],
+)
+def test_bench_refuses_options_that_do_not_suit_the_suite(monkeypatch, capsys, args, words):
+    monkeypatch.delenv("COMFYUI_DIR", raising=False)
+    assert main(["bench", *args]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_bench_lists_the_families_when_given_an_unknown_one(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "families", "--family", "LTX"])
+    assert "LTX 2.3" in capsys.readouterr().err
