@@ -16,13 +16,22 @@ from comfyui_tacit.errors import BudgetError, InputError, OutOfMemoryError
 from comfyui_tacit.kernels import attention
 from comfyui_tacit.kernels.card import Card
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES
-from comfyui_tacit.vae import job, memory, wan21, wan22
+from comfyui_tacit.vae import hunyuan15, job, ltx, memory, wan21, wan22
 from comfyui_tacit.vae.budget import GIB, MIB, from_gibibytes, parse_size
 from comfyui_tacit.vae.job import Job
 from comfyui_tacit.vae.plan import HOST_BYTES, Planner
 
 from support.checks import assert_same_pixels, on_route
-from support.models import CPU, latent_for, latent_of, model_of, overflowing_fp16
+from support.models import (
+    CPU,
+    EVERY_LTX_BLOCK,
+    NARROW_HUNYUAN_15,
+    latent_for,
+    latent_of,
+    model_of,
+    overflowing_fp16,
+    seeded_model,
+)
 from support.plans import Layout, host_buffers, planned_as, working_memory
 from support.routes import GPU
 
@@ -73,7 +82,7 @@ def test_when_ram_is_short_the_plan_does_not_ask_for_more(planner_on_a_card):
 def test_every_budget_from_the_least_up_has_a_plan(planner_on_a_card):
     @settings(max_examples=15)
     @given(
-        st.sampled_from([wan21, wan22]),
+        st.sampled_from([wan21, wan22, ltx, hunyuan15]),
         st.tuples(st.integers(1, 300), st.integers(1, 200), st.integers(1, 200)),
         st.just(0) | st.floats(0, 1),
         st.booleans(),
@@ -99,6 +108,24 @@ def test_the_measured_peak_is_within_the_budget_and_near_the_prediction(seeded, 
     assert decode.plan.peak_bytes <= 1.15 * allocations.peak
 
 
+@pytest.mark.parametrize("description", [EVERY_LTX_BLOCK, NARROW_HUNYUAN_15], ids=["LTX", "HunyuanVideo 1.5"])
+@pytest.mark.parametrize("share", [0.3, 1])
+def test_look_ahead_noise_and_whole_clip_attention_are_counted(description, share):
+    model = seeded_model(description)
+    latent = latent_for(model, 10, 6, 7)
+    roomy = Job(model, latent)
+    decode = Job(model, latent, budget=roomy.least_bytes + share * (roomy.wanted_bytes - roomy.least_bytes))
+    # The scaled latent is the host's, as the latent itself is.
+    with working_memory() as allocations:
+        decode.collect(CPU)
+    assert decode.plan.peak_bytes / 1.3 <= allocations.peak <= decode.plan.peak_bytes + latent.nbytes
+
+
+def test_look_ahead_takes_no_more_memory_in_a_longer_clip(planner_on_a_card):
+    short, long = (planner_on_a_card(ltx, frames, 22, 38).unlimited for frames in (16, 160))
+    assert short.peak_bytes == long.peak_bytes
+
+
 def test_a_long_stream_holds_a_window_on_the_host_and_not_the_clip(weights, monkeypatch):
     model, latent = model_of(weights), latent_of(24, 6, 8)
     roomy = Job(model, latent)
@@ -119,7 +146,7 @@ def test_attention_that_stores_its_scores_goes_in_blocks_that_the_plan_counts(we
     monkeypatch.setattr(attention, "_UNFUSED_QUERIES", 40)
     assert_same_pixels(Job(model, latent).collect(CPU), expected, tolerance=1e-5)
 
-    qkv, output = torch.randn(30, 30, 24), torch.empty(30, 30, 8)
+    qkv, output = torch.randn(900, 24), torch.empty(900, 8)
     monkeypatch.setattr(attention, "_without_cudnn", lambda: sdpa_kernel(SDPBackend.MATH))
     with working_memory() as allocations:
         attention.attend(qkv, output)
@@ -194,7 +221,7 @@ def test_a_retry_does_not_count_the_written_frames_twice(weights, monkeypatch):
     item_bytes = math.prod(decode.shape[1:]) * 4
 
     def failing(decode, item, piece):
-        if item and not allowances:
+        if item and len(allowances) == 1:
             monkeypatch.setattr(memory, "_free_host_bytes", lambda: GIB + item_bytes)
             raise torch.cuda.OutOfMemoryError
         return finished(decode, item, piece)
@@ -202,7 +229,7 @@ def test_a_retry_does_not_count_the_written_frames_twice(weights, monkeypatch):
     monkeypatch.setattr(Job, "_finished", failing)
     monkeypatch.setattr(Planner, "plan", lambda *args: allowances.append(args[-1]) or plan(*args))
     decode.collect(CPU)
-    assert allowances == [GIB / 2]
+    assert allowances[1:] == [GIB / 2]
 
 
 def test_closing_a_stream_ends_the_decode(weights, monkeypatch):

@@ -94,9 +94,9 @@ def test_random_problems(way):
         drawn = [data.draw(axes(most, mode, shares_patch and axis > 0)) for axis, most in enumerate(longest)]
         sides, kernel, stride, dilation, padding = zip(*drawn, strict=True)
         if way.name == "sm90" and mode != "zeros":
-            # Its only other padding is in time.
+            # In height and width it pads one pixel deep, and only a shared patch.
             sides = (sides[0], *(side + sum(pair) for side, pair in zip(sides[1:], padding[1:], strict=True)))
-            padding = (padding[0], (0, 0), (0, 0))
+            padding = (padding[0], *(tuple(min(depth, int(shares_patch)) for depth in pair) for pair in padding[1:]))
         batch, groups = (data.draw(st.sampled_from([1, 1, 2, 3][: 3 if way.is_emulated else 4])) for _ in range(2))
         ins, outs = data.draw(channels), data.draw(channels)
         x, weight, bias = operands(way, (batch, groups * ins, *sides), (groups * outs, ins, *kernel))
@@ -122,7 +122,7 @@ def test_padding_with_the_inputs_own_pixels(way, mode, taps):
     x, weight, bias = operands(way, (1, 5, 3, 4, 19), (7, 5, taps, taps, taps))
     options = {"padding": ((2, 0), (1, 3), (2, 1)), "padding_mode": mode}
     if way.name == "sm90":
-        with pytest.raises(UnsuitedRouteError, match=f"pads height and width with zeros, not by {mode}"):
+        with pytest.raises(UnsuitedRouteError, match=f"pads height and width by {mode} only one pixel deep"):
             conv3d(x, weight, bias, **options, route="sm90")
     else:
         check(way, x, weight, bias, **options)
@@ -269,7 +269,7 @@ def test_fp32_stays_fp32_although_torch_allows_tf32(route):
 @pytest.mark.gpu("sm90")
 @pytest.mark.parametrize(
     ("options", "route"),
-    [({}, "sm90"), ({"padding_mode": "reflect"}, "sm80"), ({"groups": 96}, "torch")],
+    [({}, "sm90"), ({"padding_mode": "reflect"}, "sm90"), ({"groups": 96}, "torch")],
     ids=["plain", "reflect", "depthwise"],
 )
 def test_what_auto_takes_on_hopper(options, route, caplog):

@@ -1,25 +1,32 @@
 """Tiles, chunks and windows never change the picture."""
 
 import copy
+import itertools
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from comfyui_tacit.benchmarks.seeded import seeded_wan21, seeded_wan22
-from comfyui_tacit.vae import engine, reach, wan21, wan22
+from comfyui_tacit.vae import engine, hunyuan15, ltx, ltx_config, reach, wan21, wan22
 from comfyui_tacit.vae.job import Job
 from comfyui_tacit.vae.plan import planner_for
 from comfyui_tacit.vae.steps import LATENT
 
 from support.checks import assert_same_pixels, on_route, poisoned_allocations
-from support.models import CPU, latent_for, model_of
+from support.models import CPU, EVERY_LTX_BLOCK, NARROW_HUNYUAN_15, latent_for, model_of, seeded_model
 from support.plans import Layout, cuts_of, layouts, planned_as
 from support.routes import CPU_WAYS, GPU, GPU_WAYS
 
 ENDLESS = [10**6] * 100
-FAMILIES = pytest.mark.parametrize("seeded", [seeded_wan21, seeded_wan22], ids=["Wan 2.1", "Wan 2.2"])
+_NARROW = {
+    "Wan 2.1": wan21.describe(4),
+    "Wan 2.2": wan22.describe(4),
+    "LTX": EVERY_LTX_BLOCK,
+    "HunyuanVideo 1.5": NARROW_HUNYUAN_15,
+}
+FAMILIES = pytest.mark.parametrize("family", _NARROW.values(), ids=_NARROW)
+WAN = pytest.mark.parametrize("family", [_NARROW["Wan 2.1"], _NARROW["Wan 2.2"]], ids=["Wan 2.1", "Wan 2.2"])
 
 
 def sizes(frames, side):
@@ -34,8 +41,8 @@ def decoded(model, latent, streaming=False, **options):
 
 
 @FAMILIES
-def test_any_layout_gives_the_untiled_pixels(seeded):
-    model = model_of(seeded(width=4))
+def test_any_layout_gives_the_untiled_pixels(family):
+    model = seeded_model(family)
 
     @settings(max_examples=25)
     @given(sizes(4, 9), st.booleans(), st.data())
@@ -48,9 +55,9 @@ def test_any_layout_gives_the_untiled_pixels(seeded):
     run()
 
 
-@FAMILIES
-def test_any_budget_gives_the_untiled_pixels(seeded):
-    model, tile_counts = model_of(seeded(width=4)), set()
+@WAN
+def test_any_budget_gives_the_untiled_pixels(family):
+    model, tile_counts = seeded_model(family), set()
 
     @settings(max_examples=6)
     @given(st.tuples(st.integers(1, 3), st.integers(4, 20), st.integers(4, 20)), st.floats(0.1, 1), st.booleans())
@@ -66,10 +73,11 @@ def test_any_budget_gives_the_untiled_pixels(seeded):
 
 
 @FAMILIES
-def test_windows_that_start_beyond_the_reach_of_the_first_frame(seeded):
-    model = model_of(seeded(width=4))
+def test_windows_that_start_beyond_the_reach_of_the_first_frame(family):
+    model = seeded_model(family)
     latent = latent_for(model, 46, 1, 2, batch=2)
-    assert reach.needed_frames(model.description.stages, range(170, 181), ENDLESS)[0].start > 0
+    after_attention = family.stages[cuts_of(family)[0] :]
+    assert reach.needed_frames(after_attention, range(170, 181), ENDLESS)[0].start > 0
     with planned_as(Layout((cuts_of(model.description)[-1],), ((1, 1), (1, 2)), window=85)):
         windowed = decoded(model, latent, streaming=True)
     assert_same_pixels(windowed, decoded(model, latent), tolerance=1e-5)
@@ -101,14 +109,14 @@ def spoilt_by_nan(model, latent, layout, monkeypatch, point):
         return Job(model, latent).collect(CPU).isnan()
 
 
-def with_reach_cut_short(stage):
-    """Makes a function of reach.py believe that `stage` reads one pixel and one frame less."""
+def with_reach_cut_short(stage, **reaches):
+    """Makes a function of reach.py believe that `stage` reads less."""
     short = copy.copy(stage)
-    vars(short).update(reach_in_space=stage.reach_in_space - 1, reach_in_time=stage.reach_in_time - 1)
+    vars(short).update(reaches)
     return lambda function: lambda stages, *args: function([short if s is stage else s for s in stages], *args)
 
 
-@FAMILIES
+@WAN
 @pytest.mark.parametrize(
     ("size", "grid", "window", "point"),
     [
@@ -121,9 +129,9 @@ def with_reach_cut_short(stage):
     ids=["left", "right", "above", "below", "earlier"],
 )
 def test_the_outermost_value_of_a_halo_arrives_and_a_halo_one_short_would_show(
-    seeded, monkeypatch, size, grid, window, point
+    family, monkeypatch, size, grid, window, point
 ):
-    model = model_of(seeded(width=4))
+    model = seeded_model(family)
     latent, cut = latent_for(model, *size), cuts_of(model.description)[0]
 
     def spoilt(grid, window):
@@ -133,7 +141,38 @@ def test_the_outermost_value_of_a_halo_arrives_and_a_halo_one_short_would_show(
     assert expected.any()
     assert torch.equal(spoilt(grid, window), expected)
 
-    claiming_less = with_reach_cut_short(model.description.stages[cut])
+    claiming_less = with_reach_cut_short(family.stages[cut], reach_in_space=0, reach_in_time=1)
+    for name in ("held_pixels", "needed_frames"):
+        monkeypatch.setattr(engine, name, claiming_less(getattr(reach, name)))
+    assert not torch.equal(spoilt(grid, window), expected)
+
+
+@pytest.mark.parametrize(
+    ("size", "grid", "window", "reach_name"),
+    [
+        ((1, 1, 12), (1, 2), None, "reach_in_space"),
+        ((1, 12, 1), (2, 1), None, "reach_in_space"),
+        ((12, 1, 1), (1, 1), 23, "reach_in_time"),
+        ((12, 1, 1), (1, 1), 23, "look_ahead"),
+    ],
+    ids=["across", "down", "earlier", "later"],
+)
+def test_every_value_within_reach_arrives_past_a_split_and_a_look_ahead(monkeypatch, size, grid, window, reach_name):
+    model = seeded_model(EVERY_LTX_BLOCK)
+    latent, cut = latent_for(model, *size), cuts_of(EVERY_LTX_BLOCK)[0]
+    points = list(itertools.product(*map(range, size)))
+
+    def spoilt(grid, window):
+        layout = Layout((cut,), ((1, 1), grid), window=window)
+        return torch.stack([spoilt_by_nan(model, latent, layout, monkeypatch, point) for point in points])
+
+    expected = spoilt((1, 1), None)
+    assert expected.any()
+    assert not expected[0].all()
+    assert torch.equal(spoilt(grid, window), expected)
+
+    stage = EVERY_LTX_BLOCK.stages[cut]
+    claiming_less = with_reach_cut_short(stage, **{reach_name: 0})
     for name in ("held_pixels", "needed_frames"):
         monkeypatch.setattr(engine, name, claiming_less(getattr(reach, name)))
     assert not torch.equal(spoilt(grid, window), expected)
@@ -141,8 +180,8 @@ def test_the_outermost_value_of_a_halo_arrives_and_a_halo_one_short_would_show(
 
 @FAMILIES
 @pytest.mark.parametrize("way", CPU_WAYS[1:2], indirect=True)
-def test_emulated_kernels_give_the_same_bits_in_tiles(seeded, way):
-    model = model_of(seeded(width=4), dtype=way.dtype)
+def test_emulated_kernels_give_the_same_bits_in_tiles(family, way):
+    model = seeded_model(family, dtype=way.dtype)
     latent = latent_for(model, 2, 1, 3)
     with on_route(way.name), planned_as(Layout((cuts_of(model.description)[-1],), ((1, 1), (1, 2)), window=3)):
         tiled = decoded(model, latent, route=way.name)
@@ -150,12 +189,23 @@ def test_emulated_kernels_give_the_same_bits_in_tiles(seeded, way):
 
 
 @pytest.mark.parametrize("way", GPU_WAYS, indirect=True)
-@pytest.mark.parametrize(("seeded", "width"), [(seeded_wan21, 96), (seeded_wan21, 12), (seeded_wan22, 64)])
-def test_the_kernels_give_the_same_bits_in_any_layout(seeded, width, way):
-    model = model_of(seeded(width), GPU, way.dtype)
+@pytest.mark.parametrize(
+    ("family", "side"),
+    [
+        (wan21.describe(), 40),
+        (wan21.describe(12), 40),
+        (wan22.describe(64), 40),
+        (EVERY_LTX_BLOCK, 40),
+        (ltx.describe(ltx_config.VERSION_0_9_5, 32), 16),
+        (hunyuan15.describe((256, 256, 128, 64, 32)), 20),
+    ],
+    ids=lambda value: getattr(value, "family", value),
+)
+def test_the_kernels_give_the_same_bits_in_any_layout(family, side, way):
+    model = seeded_model(family, GPU, way.dtype)
 
     @settings(max_examples=10)
-    @given(sizes(7, 40), st.booleans(), st.data())
+    @given(sizes(7, side), st.booleans(), st.data())
     def run(size, streaming, data):
         latent = latent_for(model, *size)
         with on_route(way.name), planned_as(data.draw(layouts(model.description, size))):

@@ -65,7 +65,7 @@ def test_files_in_either_naming_decode_alike(weights, tmp_path):
 
 def test_a_vae_that_only_shares_its_keys_is_refused(weights):
     others = {key: value for key, value in weights.items() if "time_conv" not in key}
-    with pytest.raises(UnknownVAEError, match=r"resembles a Wan 2\.2 VAE, but .*time_conv"):
+    with pytest.raises(UnknownVAEError, match=r"resembles the Wan 2\.2 VAE, but .*time_conv"):
         model_of(others)
 
 

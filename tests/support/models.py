@@ -6,9 +6,23 @@ from safetensors.torch import save_file
 from comfyui_tacit.benchmarks.contenders import tacit_model
 from comfyui_tacit.benchmarks.seeded import seeded_weights
 from comfyui_tacit.demo.files import LATENT_FILE
+from comfyui_tacit.vae import hunyuan15, ltx
 from comfyui_tacit.vae.latent_file import load_latent
+from comfyui_tacit.vae.ltx_config import Block, Config
+from comfyui_tacit.vae.model import Model
 
 CPU = torch.device("cpu")
+
+_LTX_BLOCKS = (
+    Block("res_x", noise=True),
+    Block("compress_all", narrowing=2, residual=True),
+    Block("res_x_y", narrowing=2),
+    Block("compress_time"),
+    Block("compress_space"),
+    Block("res_x", noise=True),
+)
+EVERY_LTX_BLOCK = ltx.describe(Config(_LTX_BLOCKS, timestep=0.05, noise_share=0.025, patch=2), width=6)
+NARROW_HUNYUAN_15 = hunyuan15.describe((32, 16, 8, 4, 4))
 
 
 def latent_of(frames, height, width, batch=1, channels=16, seed=0):
@@ -22,6 +36,10 @@ def demo_latent_crop(frames, height, width):
 
 def model_of(weights, device=CPU, dtype=torch.float32):
     return tacit_model(weights, device, dtype)
+
+
+def seeded_model(description, device=CPU, dtype=torch.float32):
+    return Model(description, seeded_weights(description.weight_shapes), device, dtype)
 
 
 def latent_for(model, frames, height, width, batch=1):

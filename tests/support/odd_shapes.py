@@ -7,14 +7,14 @@ import torch
 
 from comfyui_tacit import Decoder, conv3d
 from comfyui_tacit.benchmarks.seeded import seeded_wan21, seeded_wan22
-from comfyui_tacit.kernels.conv import ConvWeights, new_output
+from comfyui_tacit.kernels.conv import ConvLayer, ConvWeights, new_output
 from comfyui_tacit.kernels.gemm_routes import GEMM_ROUTES, trusted_gemm
 from comfyui_tacit.kernels.launch import launch_counts
 from comfyui_tacit.kernels.routes import open_route
 from comfyui_tacit.vae import wan21
 from comfyui_tacit.vae.pool import Pool, slot_size
 
-from .models import latent_of, model_of
+from .models import EVERY_LTX_BLOCK, NARROW_HUNYUAN_15, latent_for, latent_of, model_of, seeded_model
 from .plans import Layout, cuts_of, planned_as
 
 GPU = torch.device("cuda", 0)
@@ -24,6 +24,10 @@ CONVOLUTIONS = [
     ((2, 24, 4, 9, 13), (104, 24, 2, 2, 5), {"stride": (2, 1, 3), "dilation": (1, 2, 1), "padding": (3, 1, 2)}),
     ((1, 16, 3, 5, 7), (192, 16, 3, 3, 3), {"padding": 2, "padding_mode": "reflect"}),
     ((1, 9, 1, 1, 1), (3, 3, 3, 3, 3), {"padding": 1, "groups": 3, "padding_mode": "replicate"}),
+]
+SPLITTING_LAYERS = [
+    ConvLayer(1, 24, 3, 3, frame_split=2, pixel_split=2, norm=True, padding_mode="reflect"),
+    ConvLayer(1, 48, 3, 3, float_output=True, padding_mode="replicate"),
 ]
 # (items, rows, columns, depth)
 PRODUCTS = [(1, 1, 1, 1), (2, 131, 9, 77), (1, 33, 264, 328)]
@@ -35,7 +39,7 @@ def take_apart(pool, size, shape, dtype, dense=False, take=Pool.take):
     return take(Pool({own: 1}, GPU), own, shape, dtype, dense)
 
 
-def decode_both_families(route, dtype):
+def decode_every_family(route, dtype):
     Pool.take = take_apart
     # The first is just too wide for the route to fuse every norm.
     for width, channels, size in [(56 if route == "sm90" else 32, 3, (2, 1, 3)), (12, 4, (2, 3, 5))]:
@@ -45,18 +49,24 @@ def decode_both_families(route, dtype):
     Decoder(model).decode(latent_of(9, 22, 36, channels=48), route=route)
     with planned_as(Layout((cuts_of(model.description)[1],), ((1, 1), (2, 2)), window=3)):
         Decoder(model).decode(latent_of(2, 17, 19, channels=48), route=route)
+    for family in (EVERY_LTX_BLOCK, NARROW_HUNYUAN_15):
+        model = seeded_model(family, GPU, dtype)
+        Decoder(model).decode(latent_for(model, 1, 1, 1), route=route)
+        with planned_as(Layout((cuts_of(family)[1],), ((1, 1), (2, 2)), window=3)):
+            Decoder(model).decode(latent_for(model, 2, 5, 9), route=route)
 
 
 def run_each_kind_of_layer(route, dtype, noise):
     """A race shows within one block, and racecheck is far too slow for whole decodes on simt."""
-    layers = {replace(layer, in_channels=72 if route == "sm90" else 40) for layer in wan21.describe().layers}
+    kinds = (*wan21.describe().layers, *SPLITTING_LAYERS)
+    layers = {replace(layer, in_channels=72 if route == "sm90" else 40) for layer in kinds}
     kernels = open_route(route, GPU, dtype, layers)
     for layer in layers:
-        filters, taps = layer.out_channels * layer.frame_split, layer.space_taps
+        filters, taps = layer.filters, layer.space_taps
         weight = noise(filters, layer.in_channels, layer.time_taps, taps, taps)
-        packed = kernels.pack(layer, ConvWeights(weight, noise(filters).float(), noise(layer.out_channels).float()))
+        packed = kernels.pack(layer, ConvWeights(weight, noise(filters).float(), noise(2, layer.out_channels).float()))
         frames = [noise(3, 5, layer.in_channels)]
-        kernels.convolve(layer, packed, frames[: layer.time_taps - 1], frames, [], new_output(layer, frames))
+        kernels.convolve(layer, packed, frames * (layer.time_taps - 1), frames, [], new_output(layer, frames))
 
 
 def run(route, tool):
@@ -70,7 +80,7 @@ def run(route, tool):
         print(f"{name} done at {time.process_time():.0f} s", flush=True)
 
     if tool == "memcheck":
-        decode_both_families(route, dtype)
+        decode_every_family(route, dtype)
     run_each_kind_of_layer(route, dtype, noise)
     stage("layers")
     # The output's layout changes nothing in shared memory.

@@ -1,0 +1,182 @@
+"""LTX and HunyuanVideo 1.5 on the engine, against ComfyUI's own decoders."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from comfyui_tacit import Decoder, load_vae
+from comfyui_tacit.benchmarks.measure import error_against
+from comfyui_tacit.benchmarks.seeded_host import zero_noise
+from comfyui_tacit.errors import InputError, UnknownVAEError
+from comfyui_tacit.nodes.host_model import model_of
+from comfyui_tacit.vae.families import recognise
+from comfyui_tacit.vae.job import Job
+from comfyui_tacit.vae.noise import seeded_noise
+
+from support.checks import assert_same_pixels, on_route, poisoned_allocations
+from support.host_families import FAMILIES, narrow_vae
+from support.models import CPU, EVERY_LTX_BLOCK, latent_for, latent_of, seeded_model
+from support.routes import GPU, GPU_WAYS, opened
+
+pytestmark = pytest.mark.usefixtures("comfyui")
+ON_THE_ENGINE = pytest.mark.parametrize("name", [name for name in FAMILIES if name.startswith("LTX") or "1.5" in name])
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def quiet_vae(name, *placement):
+    return zero_noise(narrow_vae(name, *placement))
+
+
+def latent_in(name, *size, batch=1):
+    return latent_of(*size, batch, FAMILIES[name].latent_channels)
+
+
+def saved(path, name, metadata, prefix=""):
+    weights = quiet_vae(name).first_stage_model.state_dict()
+    save_file({prefix + key: weight.contiguous() for key, weight in weights.items()}, path, metadata)
+    return path
+
+
+def with_config(name, **changes):
+    return {"config": json.dumps({"vae": FAMILIES[name].config | changes})}
+
+
+@ON_THE_ENGINE
+@pytest.mark.parametrize(("size", "batch"), [((1, 2, 3), 2), ((2, 3, 2), 1), ((9, 2, 2), 1)], ids=str)
+def test_matches_the_hosts_fp32_decode(name, size, batch):
+    vae, latent = quiet_vae(name), latent_in(name, *size, batch=batch)
+    with poisoned_allocations():
+        frames = Decoder(model_of(vae)).decode(latent)
+    # The host cannot condition a batch on the timestep.
+    assert_same_pixels(frames, torch.cat([vae.decode(item) for item in latent.split(1)]), tolerance=2e-5)
+
+
+@pytest.mark.parametrize("changes", [{"causal_decoder": True}, {"spatial_padding_mode": "replicate"}], ids=str)
+def test_the_files_metadata_decides_what_the_weights_do_not_show(tmp_path, changes):
+    from comfy.sd import VAE
+
+    name, metadata = "LTX 2.0", with_config("LTX 2.0", **changes)
+    host = VAE(quiet_vae(name).first_stage_model.state_dict(), CPU, dtype=torch.float32, metadata=metadata)
+    latent = latent_in(name, 2, 2, 2)
+    expected = host.decode(latent)
+    assert (expected - quiet_vae(name).decode(latent)).abs().max() > 0.1
+    assert_same_pixels(Decoder(model_of(host)).decode(latent), expected)
+    checkpoint = saved(tmp_path / "whole.safetensors", name, metadata, prefix="vae.")
+    assert_same_pixels(load_vae(checkpoint, "cpu").decode(latent), expected)
+
+
+@pytest.mark.parametrize("name", ["LTX 0.9.0", "LTX 0.9.1", "LTX 0.9.5", "HunyuanVideo 1.5"])
+def test_versions_that_need_no_metadata(tmp_path, name):
+    vae, latent = quiet_vae(name), latent_in(name, 1, 2, 2)
+    vae.first_stage_model.decode_noise_scale = 0.025
+    path = saved(tmp_path / "vae.safetensors", name, {"config": "another tool's"})
+    assert_same_pixels(load_vae(path, "cpu").decode(latent), Decoder(model_of(vae)).decode(latent))
+
+
+def test_hunyuan_15_under_diffusers_names():
+    from diffusers import AutoencoderKLHunyuanVideo15
+
+    with torch.device("meta"):
+        weights = AutoencoderKLHunyuanVideo15().state_dict()
+    description, stored_keys = recognise({key: tuple(weight.shape) for key, weight in weights.items()})
+    assert description.family == "HunyuanVideo 1.5"
+    assert stored_keys["decoder.mid.attn_1.k.bias"] == "decoder.mid_block.attentions.0.to_k.bias"
+
+
+def test_diffusers_copy_of_ltx_is_named():
+    from diffusers import AutoencoderKLLTXVideo
+
+    with torch.device("meta"):
+        weights = AutoencoderKLLTXVideo().state_dict()
+    with pytest.raises(UnknownVAEError, match="diffusers' copy of an LTX VAE"):
+        recognise({key: tuple(weight.shape) for key, weight in weights.items()})
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        (None, "without the configuration"),
+        ({"norm_layer": "group_norm"}, "norm_layer 'group_norm'"),
+        ({"spatial_padding_mode": "circular"}, "spatial_padding_mode 'circular'"),
+        ({"dims": [2, 1]}, r"dims \[2, 1\]"),
+        ({"decoder_blocks": [["attn_res_x", 2]]}, "the block.*attn_res_x"),
+        ({"decoder_blocks": [["res_x", {"num_layers": 10**9}]]}, "num_layers"),
+        ({"decoder_blocks": "res_x"}, "decoder_blocks"),
+        ({"decoder_blocks": [["res_x", 2]]}, "resembles the LTX VAE, but"),
+        ({"timestep_conditioning": True}, "timestep_scale_multiplier is missing"),
+    ],
+    ids=str,
+)
+def test_a_configuration_that_does_not_fit_is_refused_by_name(tmp_path, changes, reason):
+    path = saved(tmp_path / "vae.safetensors", "LTX 2.3", changes and with_config("LTX 2.3", **changes))
+    with pytest.raises(UnknownVAEError, match=reason):
+        load_vae(path, "cpu")
+
+
+def test_another_nodes_timestep_is_followed_and_its_padding_noticed():
+    vae, latent = quiet_vae("LTX 0.9.5"), latent_in("LTX 0.9.5", 1, 2, 2)
+    before = Decoder(model_of(vae)).decode(latent)
+    vae.first_stage_model.decode_timestep = 0.3
+    assert (vae.decode(latent) - before).abs().max() > 0.01
+    assert_same_pixels(Decoder(model_of(vae)).decode(latent), vae.decode(latent))
+
+    vae.first_stage_model.decoder.conv_out.conv.padding_mode = "zeros"
+    with pytest.raises(UnknownVAEError, match=r"changed its decoder\.conv_out"):
+        model_of(vae)
+
+
+def test_given_the_same_noise_the_host_gives_the_same_pixels(monkeypatch):
+    vae, latent, seed = narrow_vae("LTX 0.9.1"), latent_in("LTX 0.9.1", 2, 2, 3), 7
+    model = model_of(vae)
+    frames = Job(model, latent, seed=seed).collect(CPU)
+    assert (frames - Job(model, latent).collect(CPU)).abs().max() > 0.05
+
+    stages = zip(model.description.stages, model.description.extents((2, 2, 3)), strict=False)
+    planes = [seeded_noise(seed, stage.noise, extent[1:]) for stage, extent in stages if stage.noise]
+    latent_noise = seeded_noise(seed, "latent", (2, 2, 3, 128)).movedim(-1, 0)[None]
+    monkeypatch.setattr(torch, "randn", lambda *_, **__: planes.pop(0))
+    monkeypatch.setattr(torch, "randn_like", lambda _: latent_noise)
+    assert_same_pixels(frames, vae.decode(latent))
+    assert not planes
+
+
+def test_noise_depends_on_the_whole_seed_and_on_nothing_else():
+    model = seeded_model(EVERY_LTX_BLOCK)
+    latent, state = latent_for(model, 2, 2, 2, batch=2), torch.get_rng_state()
+    given = latent.clone()
+    frames = Job(model, latent, seed=5).collect(CPU)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(latent, given)
+    assert torch.equal(Job(model, latent[1:], seed=5).collect(CPU), frames[1:])
+    assert not torch.equal(Job(model, latent, seed=5 + 2**32).collect(CPU), frames)
+    for seed in (-1, 2**64, 1.5, None, True):
+        with pytest.raises(InputError, match="seed must be a whole number"):
+            Job(model, latent, seed=seed)
+
+
+@ON_THE_ENGINE
+@pytest.mark.parametrize("way", GPU_WAYS, indirect=True)
+def test_no_further_from_fp32_than_stock(name, way):
+    exact, stock = (quiet_vae(name, GPU, dtype) for dtype in (torch.float32, way.dtype))
+    opened(way, [])
+    for size in [(1, 2, 3), (10, 5, 7)]:
+        latent = latent_in(name, *size)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            reference = exact.decode(latent)
+        with on_route(way.name), poisoned_allocations():
+            ours = error_against(reference, Decoder(model_of(stock)).decode(latent, route=way.name))
+        theirs = error_against(reference, stock.decode(latent))
+        if way.dtype == torch.float32:
+            assert ours.worst_pixel <= 1e-4
+        else:
+            assert ours.whole <= theirs.whole
+            assert ours.worst_frame <= theirs.worst_frame
+            # The largest of many random errors varies too much to compare exactly.
+            assert ours.worst_pixel <= 1.5 * theirs.worst_pixel
