@@ -1,9 +1,11 @@
 """The public convolution."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ..errors import UnsuitedRouteError
 from .card import card_of
@@ -61,32 +63,39 @@ def conv3d_with_report(
     call = checked_call(x, weight, bias, stride, padding, dilation, groups, padding_mode)
     kernels, reason = _choose(call, route)
     if kernels:
-        output = _on_kernels(kernels, call)
+        output = on_kernels(kernels, call)
         report = Conv3dReport(kernels.name, channel_padding=_channel_padding(kernels, call.problem))
     else:
         output, report = _on_torch(call), Conv3dReport("torch", reason)
     return output.squeeze(call.added_dims) if call.added_dims else output, report
 
 
-def _why_only_torch_can(call: Call) -> str | None:
-    tensors = [tensor for tensor in (call.x, call.weight, call.bias) if tensor is not None]
+def _is_traced() -> bool:
+    """Safe GEMM's dispatch mode records nothing."""
+    modes = (type(mode).__module__ for mode in _get_current_dispatch_mode_stack())
+    return torch.jit.is_tracing() or any(not module.startswith(f"{__package__}.safe_gemm.") for module in modes)
+
+
+def why_only_torch_can(tensors: Sequence[torch.Tensor], route: str) -> str | None:
+    """A forced route raises the reason instead."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return "the kernels compute no gradients, and an input asks for them"
-    # A trace would record the allocations and miss the launch.
-    if torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack():
-        return "torch is tracing the call, and cannot see into the kernels"
-    if not all(map(is_plain, tensors)):
-        return "the kernels read plain memory, and an input is a tensor subclass or a wrapper"
-    return None
+        reason = "the kernels compute no gradients, and an input asks for them"
+    elif _is_traced():  # A trace would record the allocations and miss the launch.
+        reason = "torch is tracing the call, and cannot see into the kernels"
+    elif not all(map(is_plain, tensors)):
+        reason = "the kernels read plain memory, and an input is a tensor subclass or a wrapper"
+    else:
+        return None
+    if route != "auto":
+        raise UnsuitedRouteError(f"Route {route} cannot run: {reason}. Route auto picks one that can.")
+    return reason
 
 
 def _choose(call: Call, route: str) -> tuple[KernelRoute | None, str]:
     if route == "torch":
         return None, ""
     device, dtype = call.x.device, call.x.dtype
-    reason = _why_only_torch_can(call)
-    if reason and route != "auto":
-        raise UnsuitedRouteError(f"Route {route} cannot run: {reason}. Route auto picks one that can.")
+    reason = why_only_torch_can([tensor for tensor in (call.x, call.weight, call.bias) if tensor is not None], route)
     if route == "auto" and not reason:
         card = card_of(device)
         if card is None or dtype == torch.float64:
@@ -103,7 +112,7 @@ def _memory_format(call: Call) -> torch.memory_format:
     return torch.channels_last_3d if call.channels_last else torch.contiguous_format
 
 
-def _on_kernels(kernels: KernelRoute, call: Call) -> torch.Tensor:
+def on_kernels(kernels: KernelRoute, call: Call) -> torch.Tensor:
     shape = (len(call.x), len(call.weight), *(axis.output for axis in call.problem.axes))
     output = torch.empty(shape, dtype=call.x.dtype, device=call.x.device, memory_format=_memory_format(call))
     if output.numel():

@@ -1,5 +1,6 @@
 """Checks the arguments of `conv3d`, and turns them into a Problem."""
 
+import dataclasses
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -105,6 +106,16 @@ def _check_agreement(tensors: dict[str, torch.Tensor], groups: int) -> None:
         raise InputError(f"bias is {tuple(bias.shape)}, but needs one value for each of the {len(weight)} filters.")
 
 
+def _storage(out_channels: int, channels_last: bool) -> Storage:
+    return Storage.RUNS if channels_last and out_channels % RUN == 0 else Storage.ELEMENTS
+
+
+def with_layout(call: Call, channels_last: bool) -> Call:
+    """The same call, for a result in the given layout whatever that of `x` is."""
+    problem = dataclasses.replace(call.problem, storage=_storage(call.problem.out_channels, channels_last))
+    return call._replace(problem=problem, channels_last=channels_last)
+
+
 def checked_call(
     x: Any, weight: Any, bias: Any, stride: Sizes, padding: Padding, dilation: Sizes, groups: int, padding_mode: str
 ) -> Call:
@@ -136,6 +147,6 @@ def checked_call(
     time, height, width = (_axis(padding_mode, *values) for values in by_axis)
     out_channels = len(weight) // groups
     channels_last = x.stride(1) == 1 and not x.is_contiguous()
-    storage = Storage.RUNS if channels_last and out_channels % RUN == 0 else Storage.ELEMENTS
+    storage = _storage(out_channels, channels_last)
     problem = Problem(time, height, width, weight.shape[1], out_channels, len(x), groups, padding_mode, storage)
     return Call(x, weight, tensors.get("bias"), problem, tuple(pairs), channels_last, tuple(added_dims))

@@ -7,12 +7,15 @@ import torch
 from .card import Card
 from .frames import round_up
 from .problem import Problem
+from .routes import cudnn_serves
 
 # With less than this for each multiprocessor, the card finishes before the host has packed and launched.
 _LEAST_FLOPS_16_BIT, _LEAST_FLOPS_FP32 = 5e8, 5e7
 _MOST_TAPS_OF_A_PLANE = 9
 # cuDNN is itself slow on groups.
 _LEAST_FILL, _LEAST_FILL_WITH_GROUPS = 0.8, 0.25
+# On B200 and its kin cuDNN has tensor-core instructions that no route uses.
+_GENERATIONS_BEYOND_THE_KERNELS = (10, 11)
 
 
 def _fill(problem: Problem, square: int) -> float:
@@ -37,3 +40,21 @@ def why_torch_is_faster(problem: Problem, card: Card, dtype: torch.dtype) -> str
     if problem.patch_taps == 1 and not on_sm90:
         return "the kernels reuse a patch of input only for 3x3 taps without stride or dilation"
     return None
+
+
+def _fastest_route(card: Card, dtype: torch.dtype) -> str:
+    if dtype not in (torch.float16, torch.bfloat16) or not card.has_tensor_cores:
+        return "simt"
+    return "sm90" if card.capability == (9, 0) else "sm80" if card.capability >= (8, 0) else "sm75"
+
+
+def route_that_beats_stock(problem: Problem, card: Card, dtype: torch.dtype) -> str | None:
+    """Against torch's conv3d as others call it, which may round fp32 to TF32. No slower route will do instead."""
+    route = _fastest_route(card, dtype)
+    if not cudnn_serves(card, dtype):
+        # torch then unfolds the input for cuBLAS. That costs little for one tap, and cuBLAS outruns simt.
+        return route if route != "simt" and problem.kernel_taps > 1 else None
+    has_tf32 = dtype == torch.float32 and card.capability >= (8, 0)
+    if has_tf32 or card.capability[0] in _GENERATIONS_BEYOND_THE_KERNELS or why_torch_is_faster(problem, card, dtype):
+        return None
+    return route
