@@ -16,6 +16,7 @@ from ..kernels.routes import ROUTE_NAMES
 from ..vae.budget import parse_size
 from ..vae.checkpoint import load_model
 from ..vae.devices import DTYPES
+from ..vae.families import SUPPORTED
 from ..vae.frame_files import FILE_SUFFIXES, MAX_FPS, MIN_FPS, Destination
 from ..vae.hub import local_path
 from ..vae.job import Job
@@ -44,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("latents", nargs="+", type=Path, metavar="LATENT", help="a .latent or single-tensor file")
     parser.add_argument(
         "--vae", required=True, metavar="FILE",
-        help="a Wan 2.1, Wan 2.2 or Qwen-Image VAE: a file, or hf://OWNER/REPOSITORY/FILE on Hugging Face",
+        help=f"a file, or hf://OWNER/REPOSITORY/FILE on Hugging Face; the VAEs are {SUPPORTED}",
     )  # fmt: skip
     parser.add_argument(
         "-o", "--output", required=True, metavar="OUT",
@@ -56,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the most device memory to use, weights included, such as 2GiB or 750MiB; default: what is free",
     )  # fmt: skip
     parser.add_argument("--route", choices=ROUTE_NAMES, default="auto", help="default: the fastest that works")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="for the noise that LTX adds; default: 0")
     parser.add_argument("--device", help="such as cuda:1 or cpu; default: the GPU if there is one")
     parser.add_argument("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on the CPU")
 
@@ -88,7 +90,7 @@ def _check_nothing_is_overwritten(destinations: Sequence[Destination], inputs: S
 def _job_for(model: Model, path: Path, args: argparse.Namespace) -> Job:
     latent = load_latent(path)
     try:
-        return Job(model, latent, args.route, args.vram_budget)
+        return Job(model, latent, args.route, args.vram_budget, seed=args.seed)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
 

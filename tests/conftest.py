@@ -125,6 +125,21 @@ def engine_calls(monkeypatch):
     return calls
 
 
+@pytest.fixture
+def job_seeds(monkeypatch):
+    """Grows with the seed of each Job that is made."""
+    from comfyui_tacit.vae.job import Job
+
+    seeds, construct = [], Job.__init__
+
+    def recorded(*args, **kwargs):
+        seeds.append(kwargs.get("seed"))
+        construct(*args, **kwargs)
+
+    monkeypatch.setattr(Job, "__init__", recorded)
+    return seeds
+
+
 @pytest.fixture(scope="session")
 def demo_vae_copy(tmp_path_factory):
     """On the temporary folders' own drive, so that each can have a hard link to it."""

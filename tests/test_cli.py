@@ -41,6 +41,11 @@ def test_a_budget_tiles_and_leaves_the_pixels(decode, weights, capsys):
     assert "exact tiles" in capsys.readouterr().out
 
 
+def test_the_seed_reaches_the_decode(decode, job_seeds):
+    assert decode("a.latent", "-o", "out.safetensors", "--seed", "7") == 0
+    assert set(job_seeds) == {7}
+
+
 def test_a_budget_needs_its_unit(decode, capsys):
     with pytest.raises(SystemExit, match="2"):
         decode("a.latent", "-o", "out.mp4", "--vram-budget", "2")

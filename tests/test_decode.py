@@ -281,3 +281,9 @@ def test_bf16_runs_as_fp16_on_a_card_without_it(monkeypatch, asked, capability, 
 def test_unusable_devices_and_dtypes(vae_file, options, message):
     with pytest.raises(InputError, match=message):
         load_vae(vae_file, **options)
+
+
+@pytest.mark.parametrize("method", ["decode", "stream"])
+def test_the_decoder_hands_on_its_seed(vae_file, job_seeds, method):
+    getattr(load_vae(vae_file, "cpu"), method)(latent_of(1, 1, 1), seed=7)
+    assert job_seeds == [7]

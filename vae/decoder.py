@@ -31,13 +31,15 @@ class Decoder:
         vram_budget: int | None = None,
         output_device: torch.device | str = "cpu",
         route: str = "auto",
+        seed: int = 0,
     ) -> torch.Tensor:
         """(B, C, T, h, w) as ComfyUI's sampler leaves it -> (B, F, H, W, channels) float32 in 0..1.
 
         A 4-D latent is a batch of still images, each decoded as one frame. `vram_budget` is in bytes and includes the
         weights, but not the result; the default is whatever is free. It changes the speed, and never the picture.
+        `seed` fixes the noise that some LTX VAEs add.
         """
-        return Job(self._model, latent, route, vram_budget).collect(choose_device(output_device))
+        return Job(self._model, latent, route, vram_budget, seed=seed).collect(choose_device(output_device))
 
     def stream(
         self,
@@ -46,13 +48,18 @@ class Decoder:
         vram_budget: int | None = None,
         output_device: torch.device | str = "cpu",
         route: str = "auto",
+        seed: int = 0,
     ) -> Iterator[torch.Tensor]:
         """The frames of `decode`, as (1, f, H, W, channels) chunks: all of one batch item, then all of the next."""
-        return _with_batch_axis(Job(self._model, latent, route, vram_budget).stream(choose_device(output_device)))
+        job = Job(self._model, latent, route, vram_budget, seed=seed)
+        return _with_batch_axis(job.stream(choose_device(output_device)))
 
 
 def load_vae(
     path: str | os.PathLike[str], device: torch.device | str | None = None, dtype: torch.dtype | None = None
 ) -> Decoder:
-    """Open a Wan 2.1, Wan 2.2 or Qwen-Image VAE. By default it runs on the GPU in bf16, or on the CPU in fp32."""
+    """Open a Wan 2.1, Wan 2.2, Qwen-Image, LTX or HunyuanVideo 1.5 VAE.
+
+    By default it runs on the GPU in bf16, or on the CPU in fp32.
+    """
     return Decoder(load_model(path, device, dtype))
