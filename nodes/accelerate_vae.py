@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from ..vae.budget import from_gibibytes
 from . import host
 from .accelerated_vae import accelerated
-from .inputs import BUDGET_INPUT, CATEGORY, ROUTE_INPUT
+from .decode_options import DECODE_INPUTS, DecodeOptions
+from .inputs import CATEGORY
 
 
 class TacitAccelerateVAE:
     DESCRIPTION = (
-        "A copy of a Wan 2.1, Wan 2.2 or Qwen-Image VAE that decodes faster, and without seams, in any decode node. "
-        "Any other VAE passes through unchanged."
+        "A copy of a VAE that decodes through Tacit in any decode node: faster and without seams for Wan 2.1, Wan 2.2, "
+        "Qwen-Image, LTX and HunyuanVideo 1.5. Any other video VAE keeps its own code, and gets Tacit's conv3d where "
+        "that helps. Image and audio VAEs pass through unchanged."
     )
     CATEGORY = CATEGORY
     FUNCTION = "accelerate"
@@ -22,8 +23,11 @@ class TacitAccelerateVAE:
     def INPUT_TYPES(cls) -> dict[str, Any]:
         return {
             "required": {"vae": ("VAE", {"tooltip": "The VAE to copy. It is left as it was."})},
-            "optional": {"route": ROUTE_INPUT, "vram_budget": BUDGET_INPUT},
+            "optional": dict(DECODE_INPUTS),
         }
 
-    def accelerate(self, vae: host.VAE, route: str = "auto", vram_budget: float = 0.0) -> tuple[host.VAE]:
-        return (accelerated(vae, route, from_gibibytes(vram_budget)),)
+    def accelerate(
+        self, vae: host.VAE, route: str = "auto", vram_budget: float = 0.0, decoder_seed: int = 0
+    ) -> tuple[host.VAE]:
+        options = DecodeOptions.from_inputs(route, vram_budget, decoder_seed)
+        return (accelerated(vae, options),)

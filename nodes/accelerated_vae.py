@@ -1,10 +1,9 @@
-"""A copy of a ComfyUI VAE whose every way of decoding goes through the engine.
+"""A copy of a ComfyUI VAE whose every way of decoding goes through Tacit.
 
 The copy's attributes are the original's, and a subclass changes what they look like from outside. So it stays right
 when another node copies it again and gives that copy another device or patcher.
 """
 
-import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -13,34 +12,43 @@ from typing import Any
 import torch
 
 from ..errors import OutOfMemoryError, UnknownVAEError
-from ..kernels.routes import open_route
+from ..kernels.routes import first_ready, open_route
+from ..log import warn, warn_once
 from ..vae.budget import check_budget
-from ..vae.job import Job
+from ..vae.model import Model
 from ..vae.plan import planner_for
 from . import host
-from .decoding import as_stock, decode, model_or_none
+from .decode_options import DecodeOptions
+from .decoding import as_stock, decode_on_engine, decoder_for, without_engine
 from .host_model import model_of
+from .own_modules import OwnModules, own_modules, untouched
+from .safe_clones import class_keeping_guard
 
 
-def _with_class(vae: host.VAE, cls: type) -> host.VAE:
-    twin: host.VAE = object.__new__(cls)
-    twin.__dict__.update(vars(vae))
+def _with_class(original: Any, cls: type) -> Any:
+    twin: Any = object.__new__(cls)
+    twin.__dict__.update(vars(original))
     return twin
 
 
-def _needs_stock(latent: Any, options: Any) -> bool:
-    """The engine takes no options and computes no gradients."""
-    return bool(options) or (torch.is_grad_enabled() and getattr(latent, "requires_grad", False))
+def _decoder_for_call(vae: host.VAE, route: str, latent: Any, has_more_arguments: bool) -> Model | OwnModules:
+    if torch.is_grad_enabled() and getattr(latent, "requires_grad", False):
+        return OwnModules("its caller asks for gradients", "torch")
+    decoder = decoder_for(vae, route)
+    if has_more_arguments and isinstance(decoder, Model):
+        return own_modules(vae, "its caller gives options that the engine does not take", route)
+    return decoder
 
 
 def _decode_as_network(
-    vae: host.VAE, route: str, budget: int | None, latent: torch.Tensor, *args: Any, **kwargs: Any
+    vae: host.VAE, options: DecodeOptions, latent: torch.Tensor, *args: Any, **kwargs: Any
 ) -> torch.Tensor:
     """Stands in for `first_stage_model.decode`, which other packs' nodes call: (B, C, F, H, W) in about -1..1."""
-    model = None if _needs_stock(latent, args or kwargs) else model_or_none(vae, route)
-    if model is None:
-        return vae.first_stage_model.decode(latent, *args, **kwargs)
-    job = Job(model, latent, route, budget, unit_range=False)
+    decoder = _decoder_for_call(vae, options.route, latent, bool(args or kwargs))
+    if isinstance(decoder, OwnModules):
+        with decoder.decoding(warn_once):  # Such nodes call it for each tile.
+            return vae.first_stage_model.decode(latent, *args, **kwargs)
+    job = options.job(decoder, latent, unit_range=False)
     try:
         return job.collect(latent.device, latent.dtype, lambda *_: host.raise_if_cancelled()).movedim(-1, 1)
     except OutOfMemoryError as error:
@@ -48,17 +56,15 @@ def _decode_as_network(
         raise torch.cuda.OutOfMemoryError(str(error)) from None
 
 
-def _memory_used_decode(
-    vae: host.VAE, route_name: str, budget: int | None, shape: Sequence[int], dtype: torch.dtype
-) -> float:
+def _memory_used_decode(vae: host.VAE, options: DecodeOptions, shape: Sequence[int], dtype: torch.dtype) -> float:
     try:
         model = model_of(vae)
     except UnknownVAEError:
         return vae.memory_used_decode(shape, dtype)
-    route = open_route(route_name, model.device, model.dtype, model.description.layers)
+    route = open_route(options.route, model.device, model.dtype, model.description.layers)
     frames = shape[2] if len(shape) == 5 else 1
     planner = planner_for(model.description, (frames, shape[-2], shape[-1]), route)
-    return planner.plan(budget or math.inf).peak_bytes
+    return planner.plan(options.budget or math.inf).peak_bytes
 
 
 def _shadow(name: str, view: Callable[[Any], Any]) -> property:
@@ -66,15 +72,26 @@ def _shadow(name: str, view: Callable[[Any], Any]) -> property:
     return property(view, lambda self, value: vars(self).update({name: value}))
 
 
+@functools.cache
+def _network_class(stock_class: type[torch.nn.Module]) -> type:
+    """Other nodes change a network's settings, such as its tiling, and it is the original that decodes."""
+
+    def set_on_both(network: torch.nn.Module, name: str, value: Any) -> None:
+        stock_class.__setattr__(network, name, value)
+        if name != "decode":
+            setattr(network.tacit_original, name, value)
+
+    return type(stock_class.__name__, (stock_class,), {"__setattr__": set_on_both})
+
+
 class _Accelerated:
     """Comes before the VAE's own class."""
 
-    tacit_route: str
-    tacit_budget: int | None
+    tacit_options: DecodeOptions
     stock_class: type
 
     def without_tacit(self) -> host.VAE:
-        return _with_class(self, self.stock_class)
+        return _with_class(self, class_keeping_guard(self, self.stock_class))
 
     def _unwrapped(self) -> host.VAE:
         """Another node's wrappers around these methods have run already, and would call them again without end."""
@@ -83,27 +100,36 @@ class _Accelerated:
             stock.__dict__.pop(name, None)
         return stock
 
-    def decode(self, samples_in: Any, vae_options: dict[str, Any] | None = None) -> torch.Tensor:
-        if _needs_stock(samples_in, vae_options):
-            return self._unwrapped().decode(samples_in, vae_options or {})
-        return decode(self._unwrapped(), samples_in, self.tacit_route, self.tacit_budget)
+    def decode(self, samples_in: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # The host's own default for its options is an empty dict.
+        has_options = any(
+            value if isinstance(value, dict) else value is not None for value in (*args, *kwargs.values())
+        )
+        return self._decode("decode", has_options, samples_in, *args, **kwargs)
 
     def decode_tiled(self, samples: Any, *tiling: Any, **named_tiling: Any) -> torch.Tensor:
         """The engine chooses its own tiles, which need no blending."""
-        stock = self._unwrapped()
-        if _needs_stock(samples, None) or model_or_none(stock, self.tacit_route) is None:
-            return stock.decode_tiled(samples, *tiling, **named_tiling)
-        return decode(stock, samples, self.tacit_route, self.tacit_budget)
+        return self._decode("decode_tiled", False, samples, *tiling, **named_tiling)
+
+    def _decode(self, method: str, has_options: bool, latent: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+        stock, options = self._unwrapped(), self.tacit_options
+        decoder = _decoder_for_call(stock, options.route, latent, has_options)
+        if isinstance(decoder, Model):
+            return decode_on_engine(decoder, stock, latent, options)
+        with without_engine(decoder, latent, options):
+            return getattr(stock, method)(latent, *args, **kwargs)
 
     def _network(self) -> torch.nn.Module:
         stock = self.without_tacit()
+        original = stock.first_stage_model
         # A shallow copy shares every layer and weight, so encoding and the host's loading work as before.
-        network = copy.copy(stock.first_stage_model)
-        network.decode = functools.partial(_decode_as_network, stock, self.tacit_route, self.tacit_budget)
+        network: torch.nn.Module = _with_class(original, _network_class(original.__class__))
+        decode = functools.partial(_decode_as_network, stock, self.tacit_options)
+        vars(network).update(decode=decode, tacit_original=original)
         return network
 
     def _estimator(self) -> Callable[..., float]:
-        return functools.partial(_memory_used_decode, self.without_tacit(), self.tacit_route, self.tacit_budget)
+        return functools.partial(_memory_used_decode, self.without_tacit(), self.tacit_options)
 
     first_stage_model = _shadow("first_stage_model", _network)
     memory_used_decode = _shadow("memory_used_decode", _estimator)
@@ -114,15 +140,27 @@ def _accelerated_class(stock_class: type) -> type:
     return type(f"Accelerated{stock_class.__name__}", (_Accelerated, stock_class), {"stock_class": stock_class})
 
 
-def accelerated(vae: host.VAE, route: str, budget: int | None) -> host.VAE:
+def _check_options(vae: host.VAE, decoder: Model | OwnModules, options: DecodeOptions) -> None:
+    """A forced route that cannot serve should fail now, not after minutes of sampling. So should a hopeless budget."""
+    if isinstance(decoder, Model):
+        description = decoder.description
+        route = open_route(options.route, decoder.device, decoder.dtype, description.layers)
+        check_budget(options.budget, planner_for(description, (1, 1, 1), route), f"any {description.family} latent")
+    elif options.route != "auto" and hasattr(vae, "vae_dtype"):
+        first_ready(options.route, torch.device(vae.device), vae.vae_dtype, lambda _: None)
+
+
+def accelerated(vae: host.VAE, options: DecodeOptions) -> host.VAE:
     """The accelerated copy, or `vae` itself if it has to decode the stock way."""
     stock = as_stock(vae)
-    model = model_or_none(stock, route)
-    if model is None:
-        return stock
-    # A forced route that cannot serve should fail now, not after minutes of sampling. So should a hopeless budget.
-    ready = open_route(route, model.device, model.dtype, model.description.layers)
-    check_budget(budget, planner_for(model.description, (1, 1, 1), ready), f"any {model.description.family} latent")
+    decoder = decoder_for(stock, options.route)
+    if isinstance(decoder, OwnModules):
+        if "decode" in vars(stock):  # Another node's wrapper, which would hide the copy's method.
+            decoder = untouched(decoder.reason, options.route)
+        if decoder.is_stock:
+            warn(decoder.stock_notice)
+            return stock
+    _check_options(stock, decoder, options)
     twin = _with_class(stock, _accelerated_class(stock.__class__))
-    twin.tacit_route, twin.tacit_budget = route, budget
+    twin.tacit_options = options
     return twin

@@ -10,13 +10,13 @@ import torch.nn.functional as F
 
 from ..errors import InputError
 from ..file_names import prefix_fault
-from ..vae.budget import from_gibibytes
 from ..vae.frame_files import MAX_FPS, MIN_FPS, Destination
 from ..vae.latent import video_member
 from ..vae.soundtrack import Soundtrack
 from . import host
+from .decode_options import DECODE_INPUTS, DecodeOptions
 from .decoding import streamed
-from .inputs import BUDGET_INPUT, CATEGORY, ROUTE_INPUT
+from .inputs import CATEGORY
 
 _FORMATS = ["mp4", "webm"]
 
@@ -43,7 +43,10 @@ def _frame_rate(fps: float) -> Fraction:
 
 
 class TacitDecodeToVideo:
-    DESCRIPTION = "Decodes straight into a video file, a few frames at a time, so a long clip needs no more memory."
+    DESCRIPTION = (
+        "Decodes straight into a video file. Wan 2.1, Wan 2.2, Qwen-Image, LTX and HunyuanVideo 1.5 go a few "
+        "frames at a time, so a long clip never fills RAM. Any other VAE decodes all at once."
+    )
     CATEGORY = CATEGORY
     FUNCTION = "save"
     OUTPUT_NODE = True
@@ -67,8 +70,7 @@ class TacitDecodeToVideo:
             "optional": {
                 "audio": ("AUDIO", {"tooltip": "Sound for the video. What outlasts the frames is cut off."}),
                 "format": (_FORMATS, {"default": "mp4", "tooltip": container}),
-                "route": ROUTE_INPUT,
-                "vram_budget": BUDGET_INPUT,
+                **DECODE_INPUTS,
             },
         }
 
@@ -87,13 +89,15 @@ class TacitDecodeToVideo:
         format: str = "mp4",
         route: str = "auto",
         vram_budget: float = 0.0,
+        decoder_seed: int = 0,
     ) -> dict[str, Any]:
         rate = _frame_rate(fps)
         if fault := prefix_fault(filename_prefix):
             raise InputError(fault)
         if format not in _FORMATS:
             raise InputError(f"There is no format {format!r}. Choose one of: {', '.join(_FORMATS)}.")
-        with streamed(vae, video_member(samples["samples"]), route, from_gibibytes(vram_budget)) as (chunks, shape):
+        options = DecodeOptions.from_inputs(route, vram_budget, decoder_seed)
+        with streamed(vae, video_member(samples["samples"]), options) as (chunks, shape):
             clips, frames, height, width, _ = shape
             sound = None if audio is None else _soundtrack(audio, clips, frames / rate)
             prefix = filename_prefix.replace("%width%", str(width)).replace("%height%", str(height))

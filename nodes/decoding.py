@@ -1,4 +1,4 @@
-"""Decoding as a guest of ComfyUI: memory, progress, and the way back to the stock decoder."""
+"""Decoding as a guest of ComfyUI: memory, progress, and the way back to a VAE's own modules."""
 
 import contextlib
 import math
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..errors import BudgetError, OutOfMemoryError, RouteError, UnknownVAEError
+from ..errors import BudgetError, OutOfMemoryError, UnknownVAEError
 from ..kernels.frames import bytes_of
 from ..kernels.routes import check_route_name
 from ..log import warn
@@ -18,9 +18,9 @@ from ..vae.latent import check_finite, checked_latent
 from ..vae.latent_file import save_latent
 from ..vae.model import Model
 from . import host
+from .decode_options import DecodeOptions
 from .host_model import model_of
-
-_ROUTES_THAT_ALLOW_STOCK = ("auto", "torch")
+from .own_modules import OwnModules, own_modules
 
 
 def as_stock(vae: host.VAE) -> host.VAE:
@@ -28,54 +28,61 @@ def as_stock(vae: host.VAE) -> host.VAE:
     return vae.without_tacit() if hasattr(vae, "without_tacit") else vae
 
 
-def model_or_none(vae: host.VAE, route: str) -> Model | None:
-    """None, with a log line that says why, for a VAE that has to decode the stock way."""
+def decoder_for(vae: host.VAE, route: str) -> Model | OwnModules:
+    """The engine's model of `vae`, or else how its own modules are to run."""
     check_route_name(route)
+    stock = as_stock(vae)
     try:
-        return model_of(vae)
+        return model_of(stock)
     except UnknownVAEError as reason:
-        if route not in _ROUTES_THAT_ALLOW_STOCK:
-            raise RouteError(f"Route {route} cannot decode this VAE, because {reason}. Use route auto.") from None
-        warn(f"This VAE decodes the stock way, because {reason}.")
-        return None
+        return own_modules(stock, str(reason), route)
 
 
-def decode(vae: host.VAE, latent: Any, route: str, budget: int | None = None) -> torch.Tensor:
+def decode(vae: host.VAE, latent: Any, options: DecodeOptions) -> torch.Tensor:
     """What `vae.decode(latent)` returns, through the engine where it can."""
-    with _job_or_none(vae, latent, route, budget) as job:
-        if job is None:
-            return as_stock(vae).decode(latent)
+    decoder = decoder_for(vae, options.route)
+    if isinstance(decoder, Model):
+        return decode_on_engine(decoder, vae, latent, options)
+    with without_engine(decoder, latent, options):
+        return as_stock(vae).decode(latent)
+
+
+def decode_on_engine(model: Model, vae: host.VAE, latent: Any, options: DecodeOptions) -> torch.Tensor:
+    with _rescued_job(model, latent, options.inheriting(vae)) as job:
         output_device, dtype = torch.device(vae.output_device), host.output_dtype(vae)
         _make_room(job, math.prod(job.shape) * bytes_of(dtype) if output_device.type != "cpu" else 0)
         return job.collect(output_device, dtype, host.progress_bar(job.frame_count))
 
 
+def without_engine(modules: OwnModules, latent: Any, options: DecodeOptions) -> contextlib.AbstractContextManager[None]:
+    """Around a decode by the VAE's own modules."""
+    check_finite(latent)
+    if options.budget is not None:
+        warn("vram_budget has no effect on a VAE that decodes with its own modules.")
+    return modules.decoding()
+
+
 @contextlib.contextmanager
-def streamed(vae: host.VAE, latent: Any, route: str, budget: int | None) -> Iterator[tuple[Chunks, tuple[int, ...]]]:
+def streamed(vae: host.VAE, latent: Any, options: DecodeOptions) -> Iterator[tuple[Chunks, tuple[int, ...]]]:
     """The frames of `decode` a few at a time, and the (B, F, H, W, C) shape of them all."""
-    with _job_or_none(vae, latent, route, budget) as job:
-        if job is None:
+    decoder = decoder_for(vae, options.route)
+    if isinstance(decoder, OwnModules):
+        with without_engine(decoder, latent, options):
             images = as_stock(vae).decode(latent)
-            clips = images if images.ndim == 5 else images[None]
-            yield (frame[None].float().cpu().clamp(0, 1) for clip in clips for frame in clip), tuple(clips.shape)
-            return
+        clips = images if images.ndim == 5 else images[None]
+        yield (frame[None].float().cpu().clamp(0, 1) for clip in clips for frame in clip), tuple(clips.shape)
+        return
+    with _rescued_job(decoder, latent, options.inheriting(vae)) as job:
         _make_room(job)
         with contextlib.closing(job.stream(torch.device("cpu"), host.progress_bar(job.frame_count))) as chunks:
             yield chunks, job.shape
 
 
 @contextlib.contextmanager
-def _job_or_none(vae: host.VAE, latent: Any, route: str, budget: int | None) -> Iterator[Job | None]:
+def _rescued_job(model: Model, latent: Any, options: DecodeOptions) -> Iterator[Job]:
     """If memory or the budget falls short, here or in the block, the latent is saved."""
-    model = model_or_none(as_stock(vae), route)
-    if model is None:
-        check_finite(latent)
-        if budget is not None:
-            warn("vram_budget has no effect on a VAE that decodes the stock way.")
-        yield None
-        return
     try:
-        yield Job(model, latent, route, getattr(vae, "tacit_budget", None) if budget is None else budget)
+        yield options.job(model, latent)
     except (OutOfMemoryError, BudgetError) as error:
         raise type(error)(f"{error} {_rescue(checked_latent(latent, model.description))}") from None
 

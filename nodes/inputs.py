@@ -33,6 +33,17 @@ BUDGET_INPUT = (
     },
 )
 
+DECODER_SEED_INPUT = (
+    "INT",
+    {
+        "default": 0,
+        "min": 0,
+        "max": 2**64 - 1,
+        "tooltip": "Some LTX VAEs add noise as they decode. The same seed gives the same noise, and so the same "
+        "picture. It has no effect on any other VAE.",
+    },
+)
+
 GEMM_ROUTE_INPUT = (
     list(GEMM_ROUTE_NAMES),
     {

@@ -110,6 +110,12 @@ def _safe_class(vae_class: type) -> type:
     return type(f"Safe{vae_class.__name__}", (vae_class,), methods)
 
 
+def class_keeping_guard(vae: host.VAE, vae_class: type) -> type:
+    """`vae_class`, made safe if `vae` is and that class is not."""
+    is_safe = hasattr(getattr(vae_class, "decode", None), "without_safe_gemm")
+    return _safe_class(vae_class) if hasattr(vae, "tacit_guard") and not is_safe else vae_class
+
+
 def safe_vae(vae: host.VAE, route: str) -> host.VAE:
     """A subclass, and not a patch on the network, so that it can still be accelerated and copied again."""
     if hasattr(vae, "throw_exception_if_invalid"):

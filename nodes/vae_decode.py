@@ -4,17 +4,18 @@ from typing import Any
 
 import torch
 
-from ..vae.budget import from_gibibytes
 from ..vae.latent import video_member
 from . import host
+from .decode_options import DECODE_INPUTS, DecodeOptions
 from .decoding import decode
-from .inputs import BUDGET_INPUT, CATEGORY, ROUTE_INPUT
+from .inputs import CATEGORY
 
 
 class TacitVAEDecode:
     DESCRIPTION = (
-        "A faster VAE Decode for Wan 2.1, Wan 2.2 and Qwen-Image that fits small cards without seams. "
-        "Any other VAE decodes the stock way."
+        "A faster VAE Decode for Wan 2.1, Wan 2.2, Qwen-Image, LTX and HunyuanVideo 1.5 that fits small cards "
+        "without seams. Any other video VAE keeps its own code, and gets Tacit's conv3d where that helps. "
+        "Image and audio VAEs decode the stock way."
     )
     CATEGORY = CATEGORY
     FUNCTION = "decode"
@@ -28,11 +29,17 @@ class TacitVAEDecode:
                 "samples": ("LATENT", {"tooltip": "The latent from a sampler or from Load Latent."}),
                 "vae": ("VAE", {"tooltip": "The VAE that belongs to the model which made the latent."}),
             },
-            "optional": {"route": ROUTE_INPUT, "vram_budget": BUDGET_INPUT},
+            "optional": dict(DECODE_INPUTS),
         }
 
     def decode(
-        self, samples: dict[str, Any], vae: host.VAE, route: str = "auto", vram_budget: float = 0.0
+        self,
+        samples: dict[str, Any],
+        vae: host.VAE,
+        route: str = "auto",
+        vram_budget: float = 0.0,
+        decoder_seed: int = 0,
     ) -> tuple[torch.Tensor]:
-        images = decode(vae, video_member(samples["samples"]), route, from_gibibytes(vram_budget))
+        options = DecodeOptions.from_inputs(route, vram_budget, decoder_seed)
+        images = decode(vae, video_member(samples["samples"]), options)
         return (images.flatten(0, 1) if images.ndim == 5 else images,)

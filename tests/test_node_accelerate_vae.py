@@ -1,6 +1,7 @@
 """TacitAccelerateVAE, with ComfyUI's real VAE class and stock decode nodes."""
 
 import copy
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from comfyui_tacit import NODE_CLASS_MAPPINGS
 from comfyui_tacit.benchmarks.rivals import comfyui_vae
 from comfyui_tacit.errors import InputError, RouteError
+from comfyui_tacit.nodes import decoding
 
 from support.checks import assert_same_pixels, tacit_warnings
 from support.models import CPU, latent_of, whole_wan21
@@ -43,7 +45,7 @@ def tacit_node(vae):
 
 def test_saved_workflows_rely_on_these_names_and_their_order():
     inputs = Node.INPUT_TYPES()
-    assert (list(inputs["required"]), list(inputs["optional"])) == (["vae"], ["route", "vram_budget"])
+    assert (list(inputs["required"]), list(inputs["optional"])) == (["vae"], ["route", "vram_budget", "decoder_seed"])
     assert Node.RETURN_TYPES == ("VAE",)
 
 
@@ -70,6 +72,27 @@ def test_its_budget_holds_in_every_decode_node(host_vae, caplog, decode):
     with caplog.at_level("INFO"):
         decode(run(host_vae, vram_budget=0.005))
     assert "exact tiles" in caplog.text
+
+
+@pytest.mark.parametrize("decode", [stock_node, stock_tiled_node, tacit_node, network_itself])
+@torch.inference_mode()
+def test_its_seed_holds_in_every_decode_node(host_vae, job_seeds, decode):
+    decode(run(host_vae, decoder_seed=7))
+    assert job_seeds == [7]
+
+
+@torch.inference_mode()
+def test_a_decode_nodes_own_seed_comes_first(host_vae, job_seeds):
+    NODE_CLASS_MAPPINGS["TacitVAEDecode"]().decode({"samples": LATENT}, run(host_vae, decoder_seed=7), decoder_seed=8)
+    assert job_seeds == [8]
+
+
+@torch.inference_mode()
+def test_a_tiled_decode_recognises_the_vae_once(host_vae, monkeypatch):
+    accelerated, model_of = run(host_vae), Mock(wraps=decoding.model_of)
+    monkeypatch.setattr(decoding, "model_of", model_of)
+    stock_tiled_node(accelerated)
+    model_of.assert_called_once()
 
 
 def test_a_hopeless_budget_fails_here_and_not_after_sampling(host_vae):

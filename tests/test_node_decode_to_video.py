@@ -65,7 +65,14 @@ def test_a_budget_tiles_and_leaves_the_video(save, host_vae, caplog):
 
 
 def test_the_widgets_keep_their_order():
-    assert list(widget_defaults(TacitDecodeToVideo)) == ["fps", "filename_prefix", "format", "route", "vram_budget"]
+    assert list(widget_defaults(TacitDecodeToVideo)) == [
+        "fps",
+        "filename_prefix",
+        "format",
+        "route",
+        "vram_budget",
+        "decoder_seed",
+    ]
 
 
 @pytest.mark.parametrize("container", ["mp4", "webm"])
@@ -77,6 +84,11 @@ def test_the_file_shows_the_stock_decoders_frames(save, host_vae, tmp_path, cont
         assert_shows(path, host_vae.decode(latent))
     with av.open(str(path)) as video:
         assert list(video.decode(video=0))[-1].time == pytest.approx(9 / 29.97, abs=1e-3)
+
+
+def test_the_seed_reaches_the_decode(save, job_seeds):
+    save(decoder_seed=2**64 - 1)
+    assert job_seeds == [2**64 - 1]
 
 
 def test_an_unknown_vae_decodes_the_stock_way(save, unknown_vae):

@@ -34,7 +34,8 @@ def stock(vae, latent=LATENT):
 
 def test_saved_workflows_rely_on_these_names_and_their_order():
     inputs = Node.INPUT_TYPES()
-    assert (list(inputs["required"]), list(inputs["optional"])) == (["samples", "vae"], ["route", "vram_budget"])
+    assert list(inputs["required"]) == ["samples", "vae"]
+    assert list(inputs["optional"]) == ["route", "vram_budget", "decoder_seed"]
     assert Node.RETURN_TYPES == ("IMAGE",)
 
 

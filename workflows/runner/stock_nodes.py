@@ -12,6 +12,7 @@ from PIL.PngImagePlugin import PngInfo
 from ...atomic import replacing
 from ...errors import InputError
 from ...nodes import host
+from ...nodes.decode_options import DecodeOptions
 from ...nodes.decoding import decode
 from ...nodes.reports import with_report
 from ...vae.checkpoint import load_model
@@ -37,7 +38,7 @@ class FileVAE:
         self.first_stage_model = torch.nn.Module()  # The engine holds the weights.
 
     def decode(self, latent: torch.Tensor) -> torch.Tensor:
-        return decode(self, latent, "auto")
+        return decode(self, latent, DecodeOptions())
 
 
 class _UntrustedFile(TensorFile):
