@@ -56,7 +56,6 @@ def _runs_on_engine(vae: VAE) -> bool:
 
 def _tacit_decode(vae: VAE, latent: torch.Tensor, budget: int = 0) -> tuple[torch.Tensor, Row]:
     """The frames, and how they were made."""
-    torch.manual_seed(0)  # So that LTX's noise repeats.
     before = launch_counts.copy()
     [frames] = TacitVAEDecode().decode({"samples": latent}, vae, vram_budget=budget / GIB)
     launched = sorted((launch_counts - before).items())

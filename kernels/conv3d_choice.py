@@ -5,6 +5,7 @@ import math
 import torch
 
 from .card import Card
+from .conv_sm90_tiles import can_pad
 from .frames import round_up
 from .problem import Problem
 from .routes import cudnn_serves
@@ -30,7 +31,7 @@ def _fill(problem: Problem, square: int) -> float:
 
 
 def why_torch_is_faster(problem: Problem, card: Card, dtype: torch.dtype) -> str | None:
-    on_sm90 = card.capability == (9, 0) and dtype != torch.float32 and problem.padding_mode == "zeros"
+    on_sm90 = card.capability == (9, 0) and dtype != torch.float32 and can_pad(problem)
     if problem.flops < card.multiprocessors * (_LEAST_FLOPS_FP32 if dtype == torch.float32 else _LEAST_FLOPS_16_BIT):
         return "it is too small to repay packing the weights"
     if problem.kernel_taps <= _MOST_TAPS_OF_A_PLANE:

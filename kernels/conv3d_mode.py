@@ -14,12 +14,12 @@ from .card import card_of
 from .conv3d import on_kernels, why_only_torch_can
 from .conv3d_arguments import Call, Padding, Sizes, checked_call, with_layout
 from .conv3d_choice import route_that_beats_stock
-from .conv_torch import _CUDNN_FAULTS
+from .conv_torch import CUDNN_FAULTS
 from .cuda_errors import killed_the_context
 from .kernel_route import KernelRoute
 from .out_of_memory import is_out_of_memory
 from .routes import KERNEL_ROUTES, check_route_name, first_ready, trusted_route
-from .safe_gemm.mode import _is_compiling
+from .safe_gemm.mode import is_compiling
 from .tensors import as_autocast_wants
 
 
@@ -97,7 +97,7 @@ def _first_choice(names: Iterable[str], call: Call) -> _Choice | None:
 
 
 def _kernels_may_help(error: RuntimeError) -> bool:
-    is_cudnns = any(fault in str(error).lower() for fault in _CUDNN_FAULTS)
+    is_cudnns = any(fault in str(error).lower() for fault in CUDNN_FAULTS)
     return (is_cudnns or is_out_of_memory(error)) and not killed_the_context(error)
 
 
@@ -116,7 +116,7 @@ class Conv3dMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _is_compiling() or func not in _READERS or "out" in kwargs:
+        if is_compiling() or func not in _READERS or "out" in kwargs:
             return func(*args, **kwargs)
         arguments = _READERS[func](*args, **kwargs)
         if arguments.weight.ndim != 5:

@@ -37,13 +37,18 @@ def block_count(problem: Problem, tile: Tile, card: Card) -> int:
     return tile.count(problem) if is_long else card.multiprocessors
 
 
+def can_pad(problem: Problem) -> bool:
+    depth = 1 if problem.patch_taps == 3 else 0
+    return problem.padding_mode == "zeros" or max(problem.y.overhang, problem.x.overhang) <= depth
+
+
 def choose_tile(problem: Problem) -> Tile:
     """The tile for `problem`, or an UnsuitedRouteError that says why there is none."""
+    if not can_pad(problem):
+        raise UnsuitedRouteError(
+            f"it pads height and width by {problem.padding_mode} only one pixel deep, for 3x3 taps without stride"
+        )
     for axis in (problem.y, problem.x):
-        if problem.padding_mode != "zeros" and axis.overhang > (problem.patch_taps == 3):
-            raise UnsuitedRouteError(
-                f"it pads height and width by {problem.padding_mode} only one pixel deep, for 3x3 taps without stride"
-            )
         if axis.stride > _MAX_STRIDE:
             raise UnsuitedRouteError(f"its copy engine takes strides up to {_MAX_STRIDE}, not {axis.stride}")
 

@@ -14,7 +14,7 @@ from .frames import bytes_of
 from .launch import launch_counts
 from .safe_gemm.failures import Kind, first_served
 
-_CUDNN_FAULTS = ("cudnn", "unable to find an engine")
+CUDNN_FAULTS = ("cudnn", "unable to find an engine")
 
 
 def has_cudnn() -> bool:
@@ -51,7 +51,7 @@ def torch_convolve(
         try:
             return convolve(cudnn.enabled)
         except RuntimeError as error:
-            if not cudnn.enabled or not any(fault in str(error).lower() for fault in _CUDNN_FAULTS):
+            if not cudnn.enabled or not any(fault in str(error).lower() for fault in CUDNN_FAULTS):
                 raise
             warn_once(f"cuDNN failed ({first_line(error)}), so torch convolves without it.")
         return convolve(with_cudnn=False)

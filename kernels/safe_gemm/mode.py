@@ -35,7 +35,7 @@ _PRODUCTS = _named(
 _ATTENTION = _named((F,), "scaled_dot_product_attention multi_head_attention_forward")
 _CONVOLUTIONS = _named((torch,), "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution")
 _ROUTED = _PRODUCTS | _ATTENTION | _CONVOLUTIONS
-_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
 
 
 def _is_only_tagged(value: Any) -> bool:
@@ -51,7 +51,7 @@ class _Routing(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _is_compiling() or func not in _ROUTED:
+        if is_compiling() or func not in _ROUTED:
             return func(*args, **kwargs)
         # A quantised tensor reports a plain dtype and is missing from `types`.
         if func in _DIRECT and len(args) > 1 and not kwargs and all(type(value) in _PLAIN_OR_NONE for value in args):
