@@ -51,6 +51,7 @@ class Job:
         budget: int | None = None,
         unit_range: bool = True,
         seed: int = 0,
+        algorithm: str = "direct",
     ) -> None:
         """Check the latent and the budget, and get the route ready; no frame is decoded yet.
 
