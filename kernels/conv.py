@@ -6,7 +6,7 @@ It works on lists of (H, W, C) frames, each of which ends a window of `time_taps
     normed = silu(raw / |raw| * gain + shift)    where |raw| is a pixel's length over its channels
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -83,6 +83,10 @@ def new_output(layer: ConvLayer, frames: list[torch.Tensor]) -> ConvOutput:
     return ConvOutput(
         *([new_frame(shape, like) for _ in range(count * kept)] for kept in (layer.keeps_raw, layer.norm))
     )
+
+
+Convolve = Callable[..., None]
+"""Anything that does what `Route.convolve` does."""
 
 
 class Grain(NamedTuple):

@@ -39,13 +39,18 @@ class _PipelineGemm(GemmRoute):
         """By whether B is stored by rows, which only tensor cores can read as it is."""
         return {b_by_rows: self._variant(b_by_rows) for b_by_rows in {False, self.tensor_cores}}
 
-    def _variant(self, b_by_rows: bool) -> Variant:
+    @functools.cached_property
+    def _slab_variant(self) -> Variant:
+        return self._variant(b_by_rows=False, slabs=True)
+
+    def _variant(self, b_by_rows: bool, slabs: bool = False) -> Variant:
         tile, (warp_rows, warp_columns) = self.tile, self.warp_tile
         slots = self.stages * (tile.rows + tile.columns) * tile.block_k // RUN
         shared_bytes = slots * (16 if self.tensor_cores else 32)
         defines = tile.defines(_Params) | {
             "STAGES": self.stages,
             "B_BY_ROWS": int(b_by_rows),
+            "SLABS": int(slabs),
             "WARP_ROWS": warp_rows,
             "WARP_COLUMNS": warp_columns,
             "TENSOR_CORES": int(self.tensor_cores),
@@ -56,11 +61,14 @@ class _PipelineGemm(GemmRoute):
     def variants(self) -> set[Variant]:
         return set(self._variants.values())
 
+    def slab_variant(self) -> Variant:
+        return self._slab_variant
+
     def launch(self, a: torch.Tensor, b: torch.Tensor, params: ProductParams) -> None:
         b_by_rows = self.tensor_cores and is_aligned(b)
         a, b = self.aligned(a), b if b_by_rows else self.aligned(b.mT)
         warps = self.tile.rows * self.tile.columns // (self.warp_tile[0] * self.warp_tile[1])
-        kernel = load_kernel(self._variants[b_by_rows], self.device)
+        kernel = load_kernel(self._slab_variant if params.slab_rows else self._variants[b_by_rows], self.device)
         kernel.launch((params.tiles, 1), 32 * warps, _Params(_lines(a), _lines(b), params))
 
 

@@ -15,11 +15,17 @@ from .hardware import Hardware
 from .launch import fields, load_all
 from .resize import resized
 
+SLAB_UNIT = 64
+"""A multiple of every route's step."""
+
 _MAX_COUNT = 2**30
 
 
 class ProductParams(ctypes.Structure):
-    _fields_ = (*fields(ctypes.c_void_p, "output bias"), *fields(ctypes.c_int, "rows columns depth tiles"))
+    _fields_ = (
+        *fields(ctypes.c_void_p, "output bias"),
+        *fields(ctypes.c_int, "rows columns depth tiles slab_depth slab_rows"),
+    )
 
 
 class GemmTile(NamedTuple):
@@ -49,6 +55,9 @@ class GemmRoute(Hardware):
     def variants(self) -> set[Variant]: ...
 
     @abc.abstractmethod
+    def slab_variant(self) -> Variant: ...
+
+    @abc.abstractmethod
     def launch(self, a: torch.Tensor, b: torch.Tensor, params: ProductParams) -> None:
         """`a` and `b` are as `product` takes them, but with one item where that serves them all."""
 
@@ -67,7 +76,7 @@ class GemmRoute(Hardware):
     def product(self, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         """(B, M, K) times (B, K, N) plus (N,), at any strides -> contiguous (B, M, N)."""
         (items, rows, depth), columns = a.shape, b.shape[2]
-        tiles = items * ceil_div(rows, self.tile.rows) * ceil_div(columns, self.tile.columns)
+        tiles = self._tiles(items, rows, columns)
         if max(tiles, rows, columns, depth) > _MAX_COUNT:
             raise UnsuitedRouteError("the product has more than 2^30 tiles, rows or columns; split it")
         output = a.new_empty(items, rows, columns)
@@ -75,7 +84,19 @@ class GemmRoute(Hardware):
             return output.zero_() if bias is None else output.copy_(bias)
         bias = None if bias is None else bias.contiguous()
         params = ProductParams(
-            output.data_ptr(), None if bias is None else bias.data_ptr(), rows, columns, depth, tiles
+            output.data_ptr(), None if bias is None else bias.data_ptr(), rows, columns, depth, tiles, depth, 0
         )
         self.launch(a[:1] if a.stride(0) == 0 else a, b[:1] if b.stride(0) == 0 else b, params)
         return output
+
+    def product_in_slabs(self, a: torch.Tensor, b: torch.Tensor, output: torch.Tensor, slab_rows: int) -> None:
+        """A row of the product reads several of `a`, `slab_rows` apart, as if they lay side by side.
+
+        `a` and `output` are contiguous, `a`'s width is a multiple of SLAB_UNIT, and `b` is stored by columns.
+        """
+        _, rows, columns = output.shape
+        sizes = rows, columns, b.shape[1], self._tiles(*output.shape), a.shape[2], slab_rows
+        self.launch(a, b, ProductParams(output.data_ptr(), None, *sizes))
+
+    def _tiles(self, items: int, rows: int, columns: int) -> int:
+        return items * ceil_div(rows, self.tile.rows) * ceil_div(columns, self.tile.columns)

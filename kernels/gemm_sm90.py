@@ -29,7 +29,7 @@ class _Params(ctypes.Structure):
 
 
 @functools.cache
-def _variant(target: Target, b_by_rows: bool) -> Variant:
+def _variant(target: Target, b_by_rows: bool, /) -> Variant:
     defines = _TILE.defines(_Params) | {
         "B_BY_ROWS": int(b_by_rows),
         "RING_STAGES": _STAGES,
@@ -56,6 +56,9 @@ class Sm90Gemm(Sm90, GemmRoute):
 
     def variants(self) -> set[Variant]:
         return {_variant(self.target, b_by_rows) for b_by_rows in (False, True)}
+
+    def slab_variant(self) -> Variant:
+        return _variant(self.target, False)
 
     def launch(self, a: torch.Tensor, b: torch.Tensor, params: ProductParams) -> None:
         b_by_rows = is_aligned(b)

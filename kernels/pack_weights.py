@@ -25,13 +25,24 @@ class StepLayout(NamedTuple):
     swizzled: bool
 
 
+class PackedLayout(ctypes.Structure):
+    _fields_ = (
+        *fields(ctypes.c_uint32, "tile_channels channel_tiles block_runs k_blocks taps patch_taps"),
+        *fields(ctypes.c_uint32, "tap_y_place tap_x_place column_place run_place swizzled"),
+    )
+
+
+def packed_layout(problem: Problem, tile: Tile, step: StepLayout) -> PackedLayout:
+    counts = tile.channel_tiles(problem), tile.block_k // RUN, tile.k_blocks(problem), problem.kernel_taps
+    return PackedLayout(tile.channels, *counts, tile.taps, *step)
+
+
 class _Params(ctypes.Structure):
     _fields_ = (
         *fields(ctypes.c_void_p, "weight packed"),
         *fields(ctypes.c_int64, "out_stride in_stride time_stride y_stride x_stride"),
-        *fields(ctypes.c_uint32, "out_channels in_channels time_taps y_taps x_taps"),
-        *fields(ctypes.c_uint32, "tile_channels channel_tiles block_runs k_blocks patch_taps"),
-        *fields(ctypes.c_uint32, "tap_y_place tap_x_place column_place run_place swizzled"),
+        *fields(ctypes.c_uint32, "out_channels in_channels y_taps x_taps"),
+        ("layout", PackedLayout),
     )
 
 
@@ -61,8 +72,8 @@ def pack_weights(
     weight_tiles, weights_in_tile = tile.weight_tiles(problem), tile.weights_in_tile(problem)
     packed = weight.new_empty(weight_tiles, weights_in_tile)
     params = _Params(
-        weight.data_ptr(), packed.data_ptr(), *weight.stride(), problem.out_channels, *weight.shape[1:],
-        tile.channels, tile.channel_tiles(problem), tile.block_k // RUN, tile.k_blocks(problem), tile.taps, *layout,
+        weight.data_ptr(), packed.data_ptr(), *weight.stride(), problem.out_channels, problem.in_channels,
+        problem.y.taps, problem.x.taps, packed_layout(problem, tile, layout),
     )  # fmt: skip
     blocks_to_a_column = ceil_div(weights_in_tile // tile.channels, RUN * _THREADS * _RUNS_TO_A_THREAD)
     grid = (weight_tiles * tile.channels, min(MAX_GRID_HEIGHT, blocks_to_a_column))

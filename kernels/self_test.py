@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 
 from ..errors import RouteError
-from .conv import ConvLayer, ConvWeights, Route, new_output
+from .conv import ConvLayer, Convolve, ConvWeights, Route, new_output
 
 if TYPE_CHECKING:
     from .gemm_route import GemmRoute
 
 # Wan 2.1's main kernel, on frames that overhang its tiles in every direction.
 LAYER = ConvLayer(in_channels=40, out_channels=96, time_taps=3, space_taps=3, norm=True)
-_FRAMES, _HEIGHT, _WIDTH = 2, 19, 35
+FRAMES, HEIGHT, WIDTH = 2, 19, 35
 _NORM_TOLERANCE = 0.02
 
 
@@ -35,10 +35,19 @@ def _check_none(wrong: torch.Tensor) -> None:
 
 def check_known_answer(route: Route) -> None:
     """Raise RouteError unless `route` convolves correctly. The answer comes from the CPU, not from cuDNN or cuBLAS."""
+    _check_convolution(route, route.convolve, raw_tolerance=0, norm_tolerance=_NORM_TOLERANCE)
+
+
+def check_winograd(route: Route, convolve: Convolve) -> None:
+    """Its rounding stays below the 1 by which a single wrong term would change a sum."""
+    _check_convolution(route, convolve, raw_tolerance=0.9, norm_tolerance=3 * _NORM_TOLERANCE)
+
+
+def _check_convolution(route: Route, convolve: Convolve, raw_tolerance: float, norm_tolerance: float) -> None:
     trits = _trit_source(route)
     # The sums are integers below 256, which even bf16 holds exactly.
     channels = LAYER.out_channels
-    clip, residuals = trits(LAYER.in_channels, _FRAMES, _HEIGHT, _WIDTH), trits(_FRAMES, _HEIGHT, _WIDTH, channels)
+    clip, residuals = trits(LAYER.in_channels, FRAMES, HEIGHT, WIDTH), trits(FRAMES, HEIGHT, WIDTH, channels)
     gain, shift = 8 + trits(channels), trits(channels)
     weights = ConvWeights(trits(channels, LAYER.in_channels, 3, 3, 3), trits(channels), torch.stack([gain, shift]))
     raw = F.conv3d(F.pad(clip, (1, 1, 1, 1, 2, 0)), weights.weight, weights.bias).permute(1, 2, 3, 0) + residuals
@@ -50,9 +59,9 @@ def check_known_answer(route: Route) -> None:
     packed = route.pack(LAYER, ConvWeights(*(part.float().to(route.device) for part in weights)))
     inputs = frames(clip.permute(1, 2, 3, 0))
     output = new_output(LAYER, inputs)
-    route.convolve(LAYER, packed, [], inputs, frames(residuals), output)
+    convolve(LAYER, packed, [], inputs, frames(residuals), output)
     got_raw, got_normed = (torch.stack([frame.cpu() for frame in part]).double() for part in output)
-    _check_none((got_raw != raw) | ~((got_normed - normed).abs() <= _NORM_TOLERANCE))
+    _check_none(~(((got_raw - raw).abs() <= raw_tolerance) & ((got_normed - normed).abs() <= norm_tolerance)))
 
 
 def check_known_product(route: "GemmRoute") -> None:

@@ -19,6 +19,7 @@ from comfyui_tacit.kernels.pack_weights import pack_variant
 from comfyui_tacit.kernels.problem import Axis, Problem, Storage
 from comfyui_tacit.kernels.resize import resize_variant
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES
+from comfyui_tacit.kernels.winograd_transforms import transform_variants
 
 from support.nvrtc import compile_with
 from support.routes import GPU
@@ -61,7 +62,10 @@ def variants_of(routes):
     for route in routes:
         variants += [variant(route.target) for variant in (norm_variant, pack_variant, channels_last_variant)]
         variants += map(route.variant, every_tile(route))
-        variants += GEMM_ROUTES[route.name](route.card, GPU, route.dtype).variants()
+        gemm = GEMM_ROUTES[route.name](route.card, GPU, route.dtype)
+        variants += gemm.variants()
+        if route.tensor_cores:
+            variants += [*transform_variants(route.target), *[gemm.slab_variant()] * (route.dtype == torch.float16)]
     if routes[0].name == "simt":
         variants += [resize_variant(routes[0].target.architecture, size) for size in (1, 2, 4)]
     return variants

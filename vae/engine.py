@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from ..kernels.conv import Route
+from ..kernels.conv import Convolve, Route
 from ..kernels.frames import ceil_div
 from ..kernels.tensors import without_autocast
+from ..kernels.winograd import Winograd
 from .memory import plain_empty, release_cache_beyond
 from .model import Model
 from .noise import scaled_latent, seeded_noise
@@ -57,10 +58,12 @@ class _Chunk(NamedTuple):
 
 
 class Engine:
-    def __init__(self, model: Model, route: Route, plan: Plan, spare: float, seed: int) -> None:
+    def __init__(
+        self, model: Model, route: Route, plan: Plan, spare: float, seed: int, winograd: Winograd | None
+    ) -> None:
         """`spare` is the memory beyond the plan's peak that torch may keep in its cache."""
         self._description, self._weights, self._packed = model.description, model.weights, model.packed_for(route)
-        self._route, self._plan, self._spare, self._seed = route, plan, spare, seed
+        self._route, self._plan, self._spare, self._seed, self._winograd = route, plan, spare, seed, winograd
         self._extents = self._description.extents(plan.latent_size)
         self._parcels: Iterator[torch.Tensor] | None = None
 
@@ -103,21 +106,29 @@ class Engine:
         device, (first, end) = self._route.device, (section.stages.start, section.stages.stop)
         stages = self._description.stages[first:end]
         release_cache_beyond(self._spare, device)
-        pool = Pool(dict(section.slot_counts), device)
+        pool, ways = Pool(dict(section.slot_counts), device), self._ways_to_convolve(section)
         for tile, (rows, columns) in enumerate(itertools.product(*map(even_parts, size, section.grid))):
             spans = held_pixels(stages, rows, size[0]), held_pixels(stages, columns, size[1])
             regions = list(map(Region, frames[first : end + 1], *spans))
             done = frames[end].start
-            for values in self._run_tile(section, shelf, regions, pool):
+            for values in self._run_tile(section, shelf, regions, pool, ways):
                 exact = Region(range(done, done := done + len(values)), rows, columns)
                 yield _Chunk(values, regions[-1], exact, tile)
 
+    def _ways_to_convolve(self, section: Section) -> list[Convolve]:
+        """One for each stage."""
+        direct = by_winograd = self._route.convolve
+        if self._winograd and section.winograd_stages:
+            scratch = plain_empty((section.winograd_bytes,), torch.uint8, self._route.device)
+            by_winograd = functools.partial(self._winograd.convolve, scratch)
+        return [by_winograd if index in section.winograd_stages else direct for index in section.stages]
+
     def _run_tile(
-        self, section: Section, shelf: Shelf, regions: Sequence[Region], pool: Pool
+        self, section: Section, shelf: Shelf, regions: Sequence[Region], pool: Pool, ways: Sequence[Convolve]
     ) -> Iterator[list[Values]]:
         """Depth first: a chunk reaches the last stage before the next starts, so memory does not grow with the clip."""
-        places = zip(section.stages, section.output_slots, itertools.pairwise(regions), strict=True)
-        running = [self._start_stage(pool, index, slot, *pair) for index, slot, pair in places]
+        places = zip(section.stages, section.output_slots, ways, itertools.pairwise(regions), strict=True)
+        running = [self._start_stage(pool, index, slot, way, *pair) for index, slot, way, pair in places]
         incoming = regions[0].frames
         for part in even_parts(len(incoming), ceil_div(len(incoming), section.chunk_lengths[0])):
             frames = [self._fetch(section, shelf, incoming[offset], regions[0], pool) for offset in part]
@@ -137,7 +148,9 @@ class Engine:
                 # Whoever still refers to the list must not keep its slots from the pool.
                 frames.clear()
 
-    def _start_stage(self, pool: Pool, index: int, slot: int, incoming: Region, outgoing: Region) -> RunningStage:
+    def _start_stage(
+        self, pool: Pool, index: int, slot: int, convolve: Convolve, incoming: Region, outgoing: Region
+    ) -> RunningStage:
         stage = self._description.stages[index]
         shape = (len(outgoing.rows), len(outgoing.columns), stage.out_channels)
         take = functools.partial(pool.take, slot, shape, output_dtype(stage, self._route), stage.step.target == PIXELS)
@@ -145,7 +158,7 @@ class Engine:
         if stage.layer is None:
             return running_in_torch(place)
         noise = self._noise(stage.noise, self._extents[index + 1][1:], outgoing) if stage.noise else None
-        return RunningConv(place, self._route, self._packed[index], noise)
+        return RunningConv(place, convolve, self._packed[index], noise)
 
     def _noise(self, key: str, size: tuple[int, int], held: Region) -> Pair:
         _, rows, columns = held

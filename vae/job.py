@@ -13,6 +13,7 @@ from ..kernels.frames import bytes_of
 from ..kernels.out_of_memory import is_out_of_memory
 from ..kernels.routes import open_route
 from ..log import decode_logger, warn
+from .algorithms import check_algorithm, winograd_for
 from .budget import check_budget, size_text
 from .delivery import Delivery, deliver
 from .devices import dtype_name, wider_dtype
@@ -58,13 +59,14 @@ class Job:
         Pixels are clamped to 0..1, or without `unit_range` left as the network gives them, in about -1..1.
         """
         check_seed(seed)
+        check_algorithm(algorithm)
         self._model, self._route_name, self._unit_range, self._seed = model, route, unit_range, seed
         self.latent = checked_latent(latent, model.description)
         items, _, frames, height, width = self.latent.shape
         self._latent_size = frames, height, width
         self.shape = (items, *model.description.output_shape(self._latent_size))
         """(B, F, H, W, C) of the whole result."""
-        self._use_dtype(model.dtype)
+        self._use(model.dtype, algorithm)
         check_budget(budget, self._planner, f"{model.description.family} at {self.shape[3]}x{self.shape[2]}")
         self._budget = math.inf if budget is None else budget
         self.plan = self._planner.unlimited
@@ -72,9 +74,10 @@ class Job:
         self.granted_bytes = math.inf
         """For a host that wants some of the free memory left alone. Unlike a budget, it yields to the minimum."""
 
-    def _use_dtype(self, dtype: torch.dtype) -> None:
+    def _use(self, dtype: torch.dtype, algorithm: str) -> None:
         self.route = open_route(self._route_name, self._model.device, dtype, self._model.description.layers)
-        self._planner = planner_for(self._model.description, self._latent_size, self.route)
+        self._winograd = winograd_for(self.route, algorithm)
+        self._planner = planner_for(self._model.description, self._latent_size, self.route, self._winograd)
 
     @property
     def frame_count(self) -> int:
@@ -96,6 +99,7 @@ class Job:
         return (
             f"{self._model.description.family}, {width}x{height}, {frames}, "
             f"route {self.route.name} in {dtype_name(self.route.dtype)} on {self.route.device}"
+            + (f", {self.plan.winograd_layers} layers by Winograd" if self._winograd else "")
             + (f", as {tiles} exact tiles in {size_text(self.plan.peak_bytes)}" if tiles > 1 else "")
         )
 
@@ -164,7 +168,7 @@ class Job:
                             progress(shown, self.frame_count)
                 return
             except _NotFiniteError:
-                recover = self._widen
+                recover = self._leave_winograd if self.plan.winograd_layers else self._widen
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
@@ -184,7 +188,7 @@ class Job:
 
     def _queued(self, first_frame: int, spare: float) -> Generator[Delivery | None, None, None]:
         release_cache_beyond(spare, self.route.device)
-        engine = Engine(self._model, self.route, self.plan, spare, self._seed)
+        engine = Engine(self._model, self.route, self.plan, spare, self._seed, self._winograd)
         first_item, start = divmod(first_frame, self.shape[1])
         for item in range(first_item, len(self.latent)):
             wanted = range(start if item == first_item else 0, self.shape[1])
@@ -208,8 +212,12 @@ class Job:
         self._budget = max(self.least_bytes, _SHRINKING * self.plan.peak_bytes)
         warn(
             f"Out of memory on {self.route.device}, so the decode goes on in {size_text(self._budget)}. "
-            "Pixels stay the same."
+            + ("Pixels differ only by rounding." if self.plan.winograd_layers else "Pixels stay the same.")
         )
+
+    def _leave_winograd(self) -> None:
+        warn("Winograd's transforms overflowed fp16, so the decode goes on by the direct algorithm.")
+        self._use(self.route.dtype, "direct")
 
     def _widen(self) -> None:
         narrow = self.route.dtype
@@ -223,7 +231,7 @@ class Job:
                 f"{self.latent.abs().max():.3g}, where about 10 is usual. Check the sampler and the VAE file."
             )
         warn(f"The decoder overflowed {dtype_name(narrow)}, so the decode is redone in {dtype_name(wider)}.")
-        self._use_dtype(wider)
+        self._use(wider, "direct")
         if not self._planner.allows(self._budget):
             raise OutOfMemoryError(
                 f"The decoder overflowed {dtype_name(narrow)}, and in {dtype_name(wider)} it needs "

@@ -16,10 +16,11 @@ import torch
 
 from ..kernels.conv import ConvLayer, Route
 from ..kernels.frames import bytes_of, ceil_div, round_up
+from ..kernels.winograd import Winograd
 from .description import Description, Extent
 from .pool import ALIGNMENT
 from .reach import needed_frames
-from .section import Section, Sections
+from .section import Pace, Section, Sections
 from .stage import Stage
 from .steps import Attention
 
@@ -27,7 +28,8 @@ HOST_BYTES = 3 * 2**30
 """The most that should wait in host memory."""
 
 # The first fills a large card. More would cost memory and gain nothing.
-_CHUNK_ELEMENTS = (18_000_000, 9_000_000, 4_500_000, 1)
+_DIRECT_PACES = (Pace(18_000_000), Pace(9_000_000), Pace(4_500_000), Pace(1))
+_WINOGRAD_PACES = (Pace(18_000_000, 4), Pace(9_000_000, 2))
 _MOST_TILES_TO_A_SIDE = 16
 # Shorter windows would spend nearly all their time on the frames before them.
 _SHORTEST_WINDOW = 32
@@ -52,6 +54,10 @@ class Plan:
     cost: float
     """The time, in multiply-adds."""
 
+    @property
+    def winograd_layers(self) -> int:
+        return sum(len(section.winograd_stages) for section in self.sections)
+
 
 def weight_bytes(description: Description, route: Route) -> int:
     return sum(round_up(part, ALIGNMENT) for layer in description.layers for part in route.packed_bytes(layer))
@@ -71,10 +77,13 @@ def _cuts(stages: Sequence[Stage]) -> Iterator[int]:
 
 
 class Planner:
-    def __init__(self, description: Description, latent_size: Extent, route: Route) -> None:
+    def __init__(
+        self, description: Description, latent_size: Extent, route: Route, winograd: Winograd | None = None
+    ) -> None:
         """For one batch item, whose latent is (T, h, w)."""
         self._stages, self._latent_size, self._dtype = description.stages, latent_size, route.dtype
-        self._sections = Sections(description, latent_size, route)
+        self._sections = Sections(description, latent_size, route, winograd)
+        self._paces = _WINOGRAD_PACES + _DIRECT_PACES if winograd else _DIRECT_PACES
         self._section = functools.cache(self._sections.section)
         self._search = functools.lru_cache(maxsize=8)(self._fastest_plan)
         self._frames, *frame_shape = description.output_shape(latent_size)
@@ -144,23 +153,23 @@ class Planner:
         return min(height, _MOST_TILES_TO_A_SIDE), min(width, _MOST_TILES_TO_A_SIDE)
 
     def _smallest(self, stages: range) -> Section:
-        return self._section(stages, self._finest_grid(stages), _CHUNK_ELEMENTS[-1])
+        return self._section(stages, self._finest_grid(stages), self._paces[-1])
 
     def _largest(self, stages: range) -> Section:
-        return self._section(stages, (1, 1), _CHUNK_ELEMENTS[0])
+        return self._section(stages, (1, 1), self._paces[0])
 
     def _fastest_section(self, stages: range, room: float) -> Section:
         if self._largest(stages).working_bytes <= room:
             return self._largest(stages)
         lengths = self._sections.lengths[stages.start : stages.stop]
-        fitting = [self._smallest(stages), *(s for size in _CHUNK_ELEMENTS for s in self._coarsest(stages, size, room))]
+        fitting = [self._smallest(stages), *(s for pace in self._paces for s in self._coarsest(stages, pace, room))]
         return min(fitting, key=lambda section: sum(map(math.prod, zip(section.frame_costs, lengths, strict=True))))
 
-    def _coarsest(self, stages: range, chunk_elements: int, room: float) -> Iterator[Section]:
+    def _coarsest(self, stages: range, pace: Pace, room: float) -> Iterator[Section]:
         """For each number of rows, the grids that fit with fewer columns than any before."""
         most_rows, columns = self._finest_grid(stages)
         for rows in range(1, most_rows + 1):
-            while columns and (section := self._section(stages, (rows, columns), chunk_elements)).working_bytes <= room:
+            while columns and (section := self._section(stages, (rows, columns), pace)).working_bytes <= room:
                 yield section
                 columns -= 1
 
@@ -192,5 +201,7 @@ class Planner:
 
 
 @functools.lru_cache(maxsize=8)
-def planner_for(description: Description, latent_size: Extent, route: Route) -> Planner:
-    return Planner(description, latent_size, route)
+def planner_for(
+    description: Description, latent_size: Extent, route: Route, winograd: Winograd | None = None
+) -> Planner:
+    return Planner(description, latent_size, route, winograd)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..kernels.conv import ConvLayer, ConvOutput, ConvWeights, Route
+from ..kernels.conv import ConvLayer, Convolve, ConvOutput, ConvWeights
 from ..kernels.frames import zero_padding
 from .pool import Frame
 from .recipes import Filters, Pair
@@ -26,12 +26,12 @@ def _enlarge(small: torch.Tensor, large: torch.Tensor) -> None:
 
 
 class RunningConv(RunningStage):
-    def __init__(self, place: Place, route: Route, packed: Sequence[ConvWeights], noise: Pair | None) -> None:
+    def __init__(self, place: Place, convolve: Convolve, packed: Sequence[ConvWeights], noise: Pair | None) -> None:
         """`noise` is an (H, W, 1) plane over the outgoing region, and each channel's strength."""
         super().__init__(place)
         stage, incoming, outgoing, _ = place
         assert isinstance(stage.step, Conv)
-        self._step, self._route, self._noise = stage.step, route, noise
+        self._step, self._run_layer, self._noise = stage.step, convolve, noise
         self._layers = list(zip(stage.layers.values(), packed, strict=True))
         self._history_length = self._layers[0][0].time_taps - 1
         self._corner = (
@@ -94,7 +94,7 @@ class RunningConv(RunningStage):
 
         output = ConvOutput(_tensors(outputs[0]) * stage.keeps_target, _tensors(outputs[-1]) * layer.norm)
         inputs = _tensors(history), _tensors(sources), _tensors(residuals)
-        self._route.convolve(layer, packed, *inputs, output, self._corner)
+        self._run_layer(layer, packed, *inputs, output, self._corner)
         return [
             self._carried(values) | dict(zip(stage.outputs, written, strict=True))
             for values, *written in zip(origins, *outputs, strict=True)

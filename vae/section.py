@@ -2,15 +2,18 @@
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
 from ..kernels.attention import attention_scratch_bytes
-from ..kernels.conv import MAX_FRAMES, Route
+from ..kernels.conv import MAX_FRAMES, ConvLayer, Route
 from ..kernels.frames import bytes_of, ceil_div
+from ..kernels.winograd import Winograd
 from .description import Description, Extent
 from .pool import slot_size
 from .reach import even_parts, held_pixels
@@ -24,6 +27,15 @@ PARCELS = 4
 _LAUNCH = 8e7
 # torch's allocator keeps what it has freed, and scratch memory comes in many sizes.
 _SCRATCH_SLACK = 1.25
+# For a smaller gain, Winograd is not worth its error.
+_WINOGRAD_SHARE, _WINOGRAD_LAUNCHES = 0.8, 3
+
+
+class Pace(NamedTuple):
+    chunk_elements: int
+    """Small frames go several at a time, until a launch has this many."""
+    winograd_frames: int = 0
+    """Winograd transforms a call's history anew, so it needs this many frames to a call. With 0 it is not used."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,9 @@ class Section:
     scratch_bytes: int
     frame_costs: tuple[float, ...]
     """For each stage, the time that one input frame takes in all tiles."""
+    winograd_stages: frozenset[int]
+    winograd_bytes: int
+    """The scratch memory that they share."""
 
     @functools.cached_property
     def tiles(self) -> int:
@@ -60,29 +75,39 @@ class Section:
 
     @property
     def working_bytes(self) -> int:
-        return self.pool_bytes + self.parcel_bytes + self.scratch_bytes
+        return self.pool_bytes + self.parcel_bytes + self.scratch_bytes + self.winograd_bytes
 
 
 def output_dtype(stage: Stage, route: Route) -> torch.dtype:
     return torch.float32 if stage.step.target == PIXELS else route.dtype
 
 
+def _layer_in_clip(stage: Stage, length: int) -> ConvLayer | None:
+    """Taps that read zeros before the clip's start are skipped, so a still image needs less."""
+    if stage.layer and isinstance(stage.step, Conv) and stage.step.edges.time == "zeros":
+        return replace(stage.layer, time_taps=min(length, stage.layer.time_taps))
+    return stage.layer
+
+
 class Sections:
     """Works out the sections of one decode."""
 
-    def __init__(self, description: Description, latent_size: Extent, route: Route) -> None:
-        self._stages, self._route = description.stages, route
+    def __init__(self, description: Description, latent_size: Extent, route: Route, winograd: Winograd | None) -> None:
+        self._stages, self._route, self._winograd = description.stages, route, winograd
         self._grains = [route.grain(stage.layer) if stage.layer else None for stage in self._stages]
         extents = description.extents(latent_size)
         self.lengths, self.sizes = [extent[0] for extent in extents], [extent[1:] for extent in extents]
         """The whole clip before each stage and after the last."""
+        self._layers = list(map(_layer_in_clip, self._stages, self.lengths))
         self._longest_sides: dict[tuple[range, int, int], list[int]] = {}
 
-    def section(self, stages: range, grid: tuple[int, int], chunk_elements: int) -> Section:
-        """Small frames go several at a time, until a launch has `chunk_elements`."""
+    def section(self, stages: range, grid: tuple[int, int], pace: Pace) -> Section:
         (height, width), (rows, columns) = self.sizes[stages.stop], grid
         sizes = list(zip(self._longest(stages, height, rows), self._longest(stages, width, columns), strict=True))
-        chunks = self._chunk_lengths(stages, sizes, chunk_elements)
+        chunks = self._chunk_lengths(stages, sizes, pace)
+        calls = list(zip(stages, sizes[1:], chunks, strict=True))
+        winograd = {call[0]: price for call in calls if pace.winograd_frames and (price := self._by_winograd(*call))}
+        costs = (winograd[call[0]][0] if call[0] in winograd else self._frame_cost(*call) for call in calls)
         first, last = self._stages[stages[0]], self._stages[stages[-1]]
         inputs = {name: slot_size((*sizes[0], channels), self._route.dtype) for name, channels in first.inputs}
         outputs = [
@@ -100,7 +125,9 @@ class Sections:
             tuple(self._slot_counts(stages, chunks, inputs, outputs).items()),
             parcel if stages.stop == len(self._stages) else 0,
             int(_SCRATCH_SLACK * scratch),
-            tuple(math.prod(grid) * cost for cost in map(self._frame_cost, stages, sizes[1:], chunks)),
+            tuple(math.prod(grid) * cost for cost in costs),
+            frozenset(winograd),
+            max((size for _, size in winograd.values()), default=0),
         )
 
     def _longest(self, stages: range, side: int, count: int) -> list[int]:
@@ -110,13 +137,17 @@ class Sections:
             self._longest_sides[key] = [max(map(len, spans)) for spans in zip(*tiles, strict=True)]
         return self._longest_sides[key]
 
-    def _chunk_lengths(self, stages: range, sizes: Sequence[tuple[int, int]], chunk_elements: int) -> list[int]:
+    def _chunk_lengths(self, stages: range, sizes: Sequence[tuple[int, int]], pace: Pace) -> list[int]:
+        # A stage gets no more frames at once than those before it give.
+        calls = zip(stages, sizes[1:], itertools.repeat(pace.winograd_frames), strict=False)
+        last_winograd = max((call[0] for call in calls if call[2] and self._by_winograd(*call)), default=-1)
         lengths, arriving = [], MAX_FRAMES
         for index, (height, width) in zip(stages, sizes[1:], strict=True):
             stage = self._stages[index]
             # A layer that widens or narrows the frames should not set the chunk for those after it.
             channels = min(stage.layer.in_channels, stage.out_channels) if stage.layer else stage.out_channels
-            filling = ceil_div(chunk_elements, height * width * channels)
+            filling = ceil_div(pace.chunk_elements, height * width * channels)
+            filling = max(filling, pace.winograd_frames) if index <= last_winograd else filling
             lengths.append(min(arriving, MAX_FRAMES, self.lengths[index], filling))
             arriving = lengths[-1] * stage.frame_split
         return lengths
@@ -167,22 +198,30 @@ class Sections:
         if isinstance(stage.step, Attention):
             pixels = self._attended_pixels(index, size)
             return attention_scratch_bytes(pixels, stage.out_channels, route.device, route.dtype)
-        if not isinstance(stage.step, Conv) or (layer := stage.layer) is None:
+        if (layer := self._layers[index]) is None:
             return 2 * math.prod(size) * (stage.out_channels + 1) * bytes_of(torch.float32)
-        # Taps that read zeros before the clip's start are skipped, so a still image needs less.
-        if self.lengths[index] < layer.time_taps and stage.step.edges.time == "zeros":
-            layer = replace(layer, time_taps=self.lengths[index])
         return route.scratch_bytes(layer, *size)
 
     def _frame_cost(self, index: int, output_size: tuple[int, int], chunk: int) -> float:
-        stage, grain = self._stages[index], self._grains[index]
+        stage, layer, grain = self._stages[index], self._layers[index], self._grains[index]
         height, width = output_size[0] // stage.scale, output_size[1] // stage.scale
         if isinstance(stage.step, Attention):
             return 2 * height * width * self._attended_pixels(index, output_size) * stage.out_channels
-        if stage.layer is None or grain is None:
+        if layer is None or grain is None:
             return _LAUNCH
         pieces = chunk * ceil_div(height, grain.height) * ceil_div(width, grain.width) * grain.pieces_to_a_place
         # A folded upsampling has four phases, each of 4/9 of the taps.
-        multiply_adds = stage.layer.weight_count * (2 if stage.layer.upsample else 1)
+        multiply_adds = layer.weight_count * (2 if layer.upsample else 1)
         piece = grain.height * grain.width * multiply_adds / grain.pieces_to_a_place
         return (ceil_div(pieces, grain.at_once) * piece + _LAUNCH) * grain.at_once / chunk
+
+    def _by_winograd(self, index: int, output_size: tuple[int, int], chunk: int) -> tuple[float, int] | None:
+        """A frame's cost and the scratch memory, if that is the better way."""
+        winograd, layer, grain = self._winograd, self._layers[index], self._grains[index]
+        if not (winograd and layer and grain and winograd.serves(layer)):
+            return None
+        chunk = min(chunk, self.lengths[index])
+        call = layer, output_size[0] // layer.scale, output_size[1] // layer.scale, chunk
+        cost = (winograd.cost(*call) + _WINOGRAD_LAUNCHES * _LAUNCH * grain.at_once) / chunk
+        pays = cost < _WINOGRAD_SHARE * self._frame_cost(index, output_size, chunk)
+        return (cost, winograd.scratch_bytes(*call)) if pays else None

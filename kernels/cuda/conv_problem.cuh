@@ -11,33 +11,15 @@
 //   TILE_WIDTH, TILE_HEIGHT, TILE_CHANNELS, BLOCK_K, MAX_INPUTS, MAX_OUTPUTS, PARAMS_BYTES
 #pragma once
 
-#include "basics.cuh"
+#include "axis.cuh"
 
 constexpr bool UPSAMPLE = TAPS == 2;
 constexpr int PATCH_WIDTH = TILE_WIDTH + TAPS - 1, PATCH_HEIGHT = TILE_HEIGHT + TAPS - 1;
-
-enum PaddingMode : int { ZEROS, REPLICATE, REFLECT };
 
 enum Storage : int {
   AS_RUNS,      // channels-last and aligned; the only kind that takes a residual or a norm
   AS_ELEMENTS,  // at any strides
   AS_FLOATS,    // at any strides, in fp32
-};
-
-struct Axis {
-  int input, output;  // lengths, both before upsampling
-  int taps, stride, dilation;
-  int padding;        // in front
-
-  DEVICE int position(int output_index, int tap) const { return output_index * stride + tap * dilation - padding; }
-
-  // The input that stands at `position`. Tiles overhang the output, so even a reflection has to be clamped.
-  DEVICE int source(int position, PaddingMode mode) const {
-    const int edge = min(max(position, 0), input - 1);
-    return mode == REFLECT ? min(max(2 * edge - position, 0), input - 1) : edge;
-  }
-
-  DEVICE bool is_zero(int position, PaddingMode mode) const { return mode == ZEROS && u32(position) >= u32(input); }
 };
 
 struct Geometry {

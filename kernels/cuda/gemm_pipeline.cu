@@ -1,8 +1,8 @@
 // The matrix product of the sm80, sm75 and simt routes. A block computes one tile. While it multiplies one step's rows
 // and columns, those of the next steps arrive in the other STAGES - 1 buffers.
 //
-// The host defines ENTRY, WARP_ROWS, WARP_COLUMNS, STAGES and B_BY_ROWS, and all that gemm_problem.cuh and slots.cuh
-// list.
+// The host defines ENTRY, WARP_ROWS, WARP_COLUMNS, STAGES, B_BY_ROWS and SLABS (0 if A has only one), and all that
+// gemm_problem.cuh and slots.cuh list.
 #include "gemm_problem.cuh"
 #include "slots.cuh"
 
@@ -77,11 +77,13 @@ struct LineCopier {
 struct Ring {
   LineCopier<0, TILE_ROWS, BLOCK_K, false> a;
   LineCopier<A_SLOTS, B_BY_ROWS ? BLOCK_K : TILE_COLUMNS, B_BY_ROWS ? TILE_COLUMNS : BLOCK_K, B_BY_ROWS> b;
-  int full = BUFFER_SLOTS, free = 0;
+  const Product& product;
+  int full = BUFFER_SLOTS, free = 0, depth_in_slab = 0;
 
   DEVICE Ring(const Params& p, const Tile& tile)
       : a(p.a, tile.item, tile.row, p.product.rows, p.product.depth),
-        b(p.b, tile.item, tile.column, p.product.columns, p.product.depth) {
+        b(p.b, tile.item, tile.column, p.product.columns, p.product.depth),
+        product(p.product) {
 #pragma unroll
     for (int step = 0; step < STAGES - 1; step++) {
       StepCopies copies;
@@ -93,6 +95,10 @@ struct Ring {
   DEVICE void start_step(StepCopies& copies) {
     a.start_step(copies, free);
     b.start_step(copies, free);
+    if (SLABS && (depth_in_slab += BLOCK_K) == product.slab_depth) {
+      a.source += product.slab_rows * a.stride - product.slab_depth / RUN;
+      depth_in_slab = 0;
+    }
   }
 
   // Afterwards `full` holds the next step, and every warp has left `free`.

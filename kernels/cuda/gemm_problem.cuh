@@ -9,6 +9,8 @@ struct Product {
   const Element* bias;  // or null
   int rows, columns, depth;
   u32 tiles;
+  // A's depth comes in slabs of whole steps. Each is in the same columns as the last, `slab_rows` further down.
+  int slab_depth, slab_rows;
 };
 
 struct Tile {

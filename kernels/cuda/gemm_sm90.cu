@@ -28,11 +28,13 @@ static_assert(BUFFER_ALIGNMENT + Buffers::BUFFER_BYTES + Buffers::BARRIER_BYTES 
 
 DEVICE void produce(const Params& p, const Tile& tile, Buffers& ring) {
   const int a_item = tile.item * p.a_has_items, b_item = tile.item * p.b_has_items;
+  int a_k = 0, a_row = tile.row;
 #pragma unroll 1
-  for (int k = 0; k < p.product.depth; k += BLOCK_K, ring.advance()) {
+  for (int k = 0; k < p.product.depth; k += BLOCK_K, a_k += BLOCK_K, ring.advance()) {
+    if (a_k == p.product.slab_depth) a_k = 0, a_row += p.product.slab_rows;
     ring.claim(STAGE_BYTES);
     const u32 b = ring.buffer() + A_BYTES;
-    copy_box(ring.buffer(), p.a, k, tile.row, a_item, 0, 0, ring.filled());
+    copy_box(ring.buffer(), p.a, a_k, a_row, a_item, 0, 0, ring.filled());
     if (B_BY_ROWS) {
 #pragma unroll
       for (int i = 0; i < TILE_COLUMNS / LINE; i++)

@@ -11,11 +11,15 @@ DEVICE u32 float_to_bfloat(float value) {
   return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
 }
 
+DEVICE u32 pack_halves(float low, float high) {
+  return BEFORE_AMPERE ? float_to_half(low) | u32(float_to_half(high)) << 16 : floats_to_halves(low, high);
+}
+
 DEVICE u32 pack_pair(float low, float high) {
 #if ELEMENT == BF16
   return BEFORE_AMPERE ? float_to_bfloat(low) | float_to_bfloat(high) << 16 : floats_to_bfloats(low, high);
 #else
-  return BEFORE_AMPERE ? float_to_half(low) | u32(float_to_half(high)) << 16 : floats_to_halves(low, high);
+  return pack_halves(low, high);
 #endif
 }
 
@@ -85,14 +89,17 @@ DEVICE float silu_of_twice(float h) {
   return BEFORE_AMPERE ? __fdividef(2 * h, 1 + __expf(-2 * h)) : fmaf(h, fast_tanh(h), h);
 }
 
+DEVICE float normalise(float value, float inverse_length, float gain, float shift, bool silu) {
+  const float share = silu ? 0.5f : 1.f;
+  const float scaled = fmaf(value * (share * inverse_length), gain, share * shift);
+  const float activated = silu_of_twice(scaled);
+  return silu ? activated : scaled;
+}
+
 DEVICE Run normalise(const Run& run, float inverse_length, const Run& gain, const Run& shift, bool silu) {
-  const float share = silu ? 0.5f : 1.f, scale = share * inverse_length;
   Run result;
 #pragma unroll
-  for (int i = 0; i < RUN; i++) {
-    const float scaled = fmaf(run.value[i] * scale, gain.value[i], share * shift.value[i]);
-    const float activated = silu_of_twice(scaled);
-    result.value[i] = silu ? activated : scaled;
-  }
+  for (int i = 0; i < RUN; i++)
+    result.value[i] = normalise(run.value[i], inverse_length, gain.value[i], shift.value[i], silu);
   return result;
 }

@@ -14,11 +14,11 @@ from .models import model_of
 from .routes import GPU, opened
 
 
-def assert_no_worse_than_stock(weights, latent, way):
+def assert_no_worse_than_stock(weights, latent, way, algorithm="direct"):
     dtype = way.dtype
     opened(way, [])
     with on_route(way.name), poisoned_allocations():
-        frames = Decoder(model_of(weights, GPU, dtype)).decode(latent, route=way.name)
+        frames = Decoder(model_of(weights, GPU, dtype)).decode(latent, route=way.name, algorithm=algorithm)
     # With one pixel to a frame, diffusers' strides make torch's fused attention raise.
     with sdpa_kernel(SDPBackend.MATH) if latent.shape[-2:] == (1, 1) else contextlib.nullcontext():
         reference = rivals.reference_frames(weights, latent.to(GPU)).cpu()

@@ -26,6 +26,14 @@ def on_route(name):
     assert {kernel for kernel in launch_counts - before if kernel.startswith("conv_")} == {f"conv_{name}"}
 
 
+@contextlib.contextmanager
+def by_winograd(route):
+    """Fails unless the block runs Winograd's transforms, with the products on `route`."""
+    before = launch_counts.copy()
+    yield
+    assert {"winograd_weights", "winograd_input", f"gemm_{route}", "winograd_output"} <= set(launch_counts - before)
+
+
 def assert_within_rounding(result, expected, dtype, roundings=1):
     """In norm, and for the worst element. `expected` is float64."""
     # fp32 sums of thousands of terms err by several roundings; a 16-bit result by one.

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from comfyui_tacit.kernels import launch, resize, routes
+from comfyui_tacit.kernels import launch, resize, routes, winograd
 from comfyui_tacit.kernels import self_test as self_tests
 from comfyui_tacit.kernels.card import Card
 
@@ -46,7 +46,7 @@ class EmulatedKernel:
 
 
 def forget_routes():
-    for once in (routes._tested, launch.load_all, launch.load_kernel, resize._tested_kernel):
+    for once in (routes._tested, launch.load_all, launch.load_kernel, resize._tested_kernel, winograd.trusted_winograd):
         once.forget()
 
 
@@ -62,6 +62,7 @@ def emulating(card=RTX_4090, self_test=False):
         patch.setattr(resize, "card_of", lambda device: card)
         if not self_test:
             patch.setattr(self_tests, "check_known_answer", lambda route: None)
+            patch.setattr(self_tests, "check_winograd", lambda *_: None)
             patch.setattr(self_tests, "check_known_product", lambda route: None)
         forget_routes()
         try:

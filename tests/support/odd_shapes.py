@@ -11,6 +11,7 @@ from comfyui_tacit.kernels.conv import ConvLayer, ConvWeights, new_output
 from comfyui_tacit.kernels.gemm_routes import GEMM_ROUTES, trusted_gemm
 from comfyui_tacit.kernels.launch import launch_counts
 from comfyui_tacit.kernels.routes import open_route
+from comfyui_tacit.kernels.winograd import trusted_winograd
 from comfyui_tacit.vae import wan21
 from comfyui_tacit.vae.pool import Pool, slot_size
 
@@ -66,7 +67,11 @@ def run_each_kind_of_layer(route, dtype, noise):
         weight = noise(filters, layer.in_channels, layer.time_taps, taps, taps)
         packed = kernels.pack(layer, ConvWeights(weight, noise(filters).float(), noise(2, layer.out_channels).float()))
         frames = [noise(3, 5, layer.in_channels)]
-        kernels.convolve(layer, packed, frames * (layer.time_taps - 1), frames, [], new_output(layer, frames))
+        arguments = layer, packed, frames * (layer.time_taps - 1), frames, [], new_output(layer, frames)
+        kernels.convolve(*arguments)
+        if kernels.tensor_cores and (winograd := trusted_winograd(kernels)).serves(layer):
+            scratch = torch.empty(winograd.scratch_bytes(layer, 3, 5, 1), dtype=torch.uint8, device=GPU)
+            winograd.convolve(scratch, *arguments)
 
 
 def run(route, tool):

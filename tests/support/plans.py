@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from comfyui_tacit.vae import job, memory, shelf
 from comfyui_tacit.vae.engine import Engine
 from comfyui_tacit.vae.plan import Planner, _cuts
+from comfyui_tacit.vae.section import Pace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Layout:
     grids: tuple
     chunk_elements: int = 18_000_000
     window: int | None = None
+    winograd_frames: int = 0
 
 
 @contextlib.contextmanager
@@ -29,7 +31,7 @@ def planned_as(layout):
     def plan(planner, *_):
         edges = itertools.pairwise((0, *layout.cuts, len(planner._stages)))
         sections = [
-            planner._section(range(*pair), grid, layout.chunk_elements)
+            planner._section(range(*pair), grid, Pace(layout.chunk_elements, layout.winograd_frames))
             for pair, grid in zip(edges, layout.grids, strict=True)
         ]
         whole = planner.plan_of(sections)

@@ -39,7 +39,7 @@ struct Fibre {
   unsigned exchanges;
   char stack[1 << 16];
 };
-static Fibre fibres[256];
+static Fibre fibres[512];
 static jmp_buf scheduler;
 static std::function<void()> kernel;
 
@@ -62,6 +62,9 @@ const T* exchange(const T& value) {
 
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int distance) { return exchange(value)[threadIdx.x % 32 ^ distance]; }
+
+template <class T>
+T __shfl_sync(unsigned, T value, int lane) { return exchange(value)[lane]; }
 
 inline void __syncwarp() { exchange(0); }
 

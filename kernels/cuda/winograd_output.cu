@@ -1,0 +1,105 @@
+// [product][frame][tile][phase][channel] -> frames, with the bias, residual, norm and SiLU of the direct kernel.
+// A block takes all the channels of one tile and phase. The host defines MAX_THREADS, MAX_OUTPUTS, SHARED_BYTES and
+// PARAMS_BYTES.
+#include "winograd.cuh"
+
+struct Params {
+  const u32* residual[MAX_OUTPUTS];  // null where absent, as are `raw` and `normed`
+  u32* raw[MAX_OUTPUTS];
+  u32* normed[MAX_OUTPUTS];
+  const u32* products;
+  const float2 *bias, *affine;       // [phase][channel], and gains then shifts
+  Band band;
+  u32 words, constant_words;         // to a pixel, and to a row of constants
+  u32 frame_split, scale;
+  int silu;
+  float epsilon;
+};
+static_assert(sizeof(Params) == PARAMS_BYTES, "the host lays out Params differently");
+
+constexpr int PIXELS = TILE * TILE;
+static_assert(SHARED_BYTES == MAX_THREADS / 32 * PIXELS * sizeof(float), "a sum for each warp and pixel");
+extern __shared__ float4 shared[];
+
+// Lane i gets the warp's sum of values[i % PIXELS]. At each distance, two lanes trade half of what they have left.
+DEVICE float sum_across_warp(float (&values)[PIXELS]) {
+#pragma unroll
+  for (int distance = PIXELS / 2; distance > 0; distance /= 2) {
+    const bool upper = threadIdx.x & distance;
+#pragma unroll
+    for (int i = 0; i < PIXELS / 2; i++) {
+      if (i >= distance) continue;
+      const float kept = upper ? values[i + distance] : values[i], given = upper ? values[i] : values[i + distance];
+      values[i] = kept + __shfl_xor_sync(~0u, given, distance);
+    }
+  }
+  return values[0] + __shfl_xor_sync(~0u, values[0], PIXELS);
+}
+
+// Lane i gets that of pixel i % PIXELS.
+DEVICE float inverse_lengths(const float2 (&sums)[PIXELS], bool has_channels, int warps, float epsilon) {
+  float squares[PIXELS];
+#pragma unroll
+  for (int i = 0; i < PIXELS; i++) squares[i] = has_channels ? fmaf(sums[i].x, sums[i].x, sums[i].y * sums[i].y) : 0;
+  const float of_warp = sum_across_warp(squares);
+  float* by_warp = reinterpret_cast<float*>(shared) + threadIdx.x % PIXELS;
+  if (threadIdx.x % 32 < PIXELS) by_warp[threadIdx.x / 32 * PIXELS] = of_warp;
+  __syncthreads();
+  float total = 0;
+  for (int warp = 0; warp < warps; warp++) total += by_warp[warp * PIXELS];
+  return inverse_length<1>(total, epsilon);
+}
+
+extern "C" __global__ void __launch_bounds__(MAX_THREADS) winograd_output(const Params p) {
+  const Band& band = p.band;
+  const u32 square = p.scale * p.scale, phases = p.frame_split * square;
+  const u32 tile = blockIdx.x / phases, phase = blockIdx.x % phases;
+  const u32 frame = blockIdx.y * p.frame_split + phase / square;
+  // Threads past the last channel stay for the shuffles.
+  const bool has_channels = threadIdx.x < p.words;
+  const u32 word = min(threadIdx.x, p.words - 1);
+
+  const u32* first = p.products + (blockIdx.y * gridDim.x + blockIdx.x) * p.words + word;
+  const u32 stride = gridDim.y * gridDim.x * p.words;
+  u32 products[PATCH * PATCH];
+#pragma unroll
+  for (int i = 0; i < PATCH * PATCH; i++) products[i] = __ldg(first + u64(i) * stride);
+
+  const int top = band.top(tile), left = band.left(tile), width = band.x.output * p.scale;
+  const int rows = has_channels ? band.y.output - top : 0, columns = band.x.output - left;
+  const int first_y = top * p.scale + phase / p.scale % p.scale, first_x = left * p.scale + phase % p.scale;
+  const u64 origin = (u64(first_y) * width + first_x) * p.words + word;
+  const u32 column_stride = p.scale * p.words, row_stride = column_stride * width;
+  const auto holds = [&](int pixel) { return pixel / TILE < rows && pixel % TILE < columns; };
+  const auto offset = [&](int pixel) { return origin + (pixel / TILE * row_stride + pixel % TILE * column_stride); };
+
+  const u32* residual = p.residual[frame];
+  u32 added[PIXELS];
+#pragma unroll
+  for (int i = 0; i < PIXELS; i++) added[i] = residual && holds(i) ? residual[offset(i)] : 0;
+
+  const float2 bias = __ldg(p.bias + phase * p.constant_words + word);
+  float2 sums[PIXELS];
+  transform<OutputTransform>([&](int y, int x) { return halves_to_floats(products[y * PATCH + x]); },
+                             [&](int y, int x, float2 sum) {
+                               const float2 own = unpack_pair(added[y * TILE + x]);
+                               sums[y * TILE + x] = {sum.x + bias.x + own.x, sum.y + bias.y + own.y};
+                             });
+
+  if (u32* raw = p.raw[frame]) {
+#pragma unroll
+    for (int i = 0; i < PIXELS; i++)
+      if (holds(i)) raw[offset(i)] = pack_pair(sums[i].x, sums[i].y);
+  }
+  if (u32* normed = p.normed[frame]) {
+    const float2 gain = __ldg(p.affine + word), shift = __ldg(p.affine + p.constant_words + word);
+    const float inverses = inverse_lengths(sums, has_channels, ceil_div(p.words, 32), p.epsilon);
+#pragma unroll
+    for (int i = 0; i < PIXELS; i++) {
+      const float inverse = __shfl_sync(~0u, inverses, i);
+      const u32 pair = pack_pair(normalise(sums[i].x, inverse, gain.x, shift.x, p.silu),
+                                 normalise(sums[i].y, inverse, gain.y, shift.y, p.silu));
+      if (holds(i)) normed[offset(i)] = pair;
+    }
+  }
+}

@@ -1,0 +1,115 @@
+"""Checks one fused convolution against torch's conv3d in float64."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from hypothesis import strategies as st
+
+from comfyui_tacit.kernels.conv import TINY, ConvLayer, ConvOutput, ConvWeights, new_output
+from comfyui_tacit.kernels.frames import new_frame, zero_padding
+from comfyui_tacit.kernels.problem import PADDING_MODES
+
+from .checks import assert_within_rounding, by_winograd, on_route, poisoned_allocations
+
+
+def expected_frames(layer, weights, history, frames, residuals):
+    clip = torch.stack(history + frames).double().permute(3, 0, 1, 2)
+    if layer.upsample:
+        clip = clip.repeat_interleave(2, dim=2).repeat_interleave(2, dim=3)
+    for axis in (2, 3):
+        # torch refuses to reflect a single pixel.
+        mode = {"zeros": "constant", "reflect": "reflect" if clip.shape[axis] > 1 else "replicate"}
+        sides = [layer.space_taps // 2 * (axis == padded) for padded in (3, 3, 2, 2)]
+        clip = F.pad(clip, sides, mode.get(layer.padding_mode, layer.padding_mode))
+    clip = F.pad(clip, (0,) * 4 + (layer.time_taps - 1 - len(history), 0))
+    raw = F.conv3d(clip[None], weights.weight.double(), weights.bias.double())[0]
+    raw = raw.unflatten(0, (layer.frame_split, layer.pixel_split, layer.pixel_split, -1))
+    raw = raw.permute(4, 0, 5, 1, 6, 2, 3).flatten(4, 5).flatten(2, 3).flatten(0, 1)
+    if residuals:
+        raw = raw + torch.stack(residuals)
+    normed = raw / (raw.square().sum(-1, keepdim=True) + layer.epsilon).sqrt() * weights.affine[0] + weights.affine[1]
+    return raw, F.silu(normed) if layer.silu else normed
+
+
+def in_kernel_layout(frame):
+    copy = new_frame(frame.shape, frame).copy_(frame)
+    zero_padding(copy)
+    return copy
+
+
+def random_problem(route, layer, size, history, frames, with_residual):
+    generator = torch.Generator(route.device).manual_seed(0)
+
+    def noise(*shape, scale=1.0):
+        return (torch.randn(shape, generator=generator, device=route.device) * scale).to(route.dtype)
+
+    filters, kernel = layer.filters, (layer.time_taps, layer.space_taps, layer.space_taps)
+    fan_in = layer.in_channels * layer.time_taps * layer.space_taps**2
+    gain = 1 + noise(layer.out_channels, scale=0.2).float()
+    weights = ConvWeights(
+        noise(filters, layer.in_channels, *kernel, scale=fan_in**-0.5).float(),
+        noise(filters).float(),
+        torch.stack([gain * layer.out_channels**0.5, noise(layer.out_channels, scale=0.2).float()]),
+    )
+    inputs = [in_kernel_layout(noise(*size, layer.in_channels)) for _ in range(history + frames)]
+    count = frames * layer.frame_split if with_residual else 0
+    residuals = [noise(*layer.output_shape(*size)) for _ in range(count)]
+    return weights, inputs[:history], inputs[history:], residuals
+
+
+def check(route, layer, size, history, frames, with_residual, in_place=False, part=None, winograd=None):
+    """`part` is the rows and columns of the input for which there is output."""
+    weights, earlier, inputs, residuals = random_problem(route, layer, size, history, frames, with_residual)
+    raw, normed = expected_frames(layer, weights, earlier, inputs, residuals)
+    rows, columns = part or map(range, size)
+    crop = (..., *(slice(span.start * layer.scale, span.stop * layer.scale) for span in (rows, columns)), slice(None))
+    raw, normed = raw[crop], normed[crop]
+    packed = route.pack(layer, weights)
+    assert all(part.nbytes <= size for part, size in zip(packed, route.packed_bytes(layer), strict=True))
+    with by_winograd(route.name) if winograd else on_route(route.name), poisoned_allocations():
+        residuals = [in_kernel_layout(frame[crop]) for frame in residuals]
+        output = new_output(layer, [frame[: len(rows), : len(columns)] for frame in inputs])
+        if in_place and residuals:
+            output = ConvOutput(residuals, output.normed) if layer.keeps_raw else ConvOutput([], residuals)
+        convolve = route.convolve
+        if winograd:
+            size = winograd.scratch_bytes(layer, len(rows), len(columns), frames)
+            scratch = torch.empty(size // 2, dtype=torch.float16, device=route.device).view(torch.uint8)
+            convolve = functools.partial(winograd.convolve, scratch)
+        convolve(layer, packed, earlier, inputs, residuals, output, (rows.start, columns.start))
+
+    assert (len(output.raw), len(output.normed)) == (len(raw) * layer.keeps_raw, len(raw) * layer.norm)
+    # Winograd's transforms amplify three roundings to fp16 about sevenfold, and tenfold in a tile's corners.
+    extra = 8 * torch.finfo(torch.float16).eps / torch.finfo(route.dtype).eps if winograd else 0
+    if layer.keeps_raw:
+        rounding = (torch.float32, 2) if layer.float_output else (route.dtype, 1 + extra)
+        assert_within_rounding(torch.stack(output.raw), raw, *rounding)
+    if layer.norm:
+        assert_within_rounding(torch.stack(output.normed), normed, route.dtype, roundings=2 * (1 + extra))
+
+
+@st.composite
+def layers(draw, most_in, most_out):
+    in_channels, time_taps = draw(st.integers(1, most_in)), draw(st.integers(1, 3))
+    kind = draw(st.sampled_from(["plain", "plain", "upsample", "split", "split", "head"]))
+    padding_mode = "zeros" if kind == "upsample" else draw(st.sampled_from(PADDING_MODES))
+    if kind == "head":
+        out_channels = draw(st.integers(1, 12) | st.just(48))
+        return ConvLayer(in_channels, out_channels, time_taps, 3, float_output=True, padding_mode=padding_mode)
+    keeps_raw, norm = draw(st.sampled_from([(True, False), (True, True), (False, True)]))
+    frame_split, pixel_split = draw(st.sampled_from([(2, 1), (1, 2), (2, 2)])) if kind == "split" else (1, 1)
+    return ConvLayer(
+        in_channels,
+        draw(st.integers(4, most_out // pixel_split)),
+        time_taps,
+        space_taps=3 if kind == "upsample" else draw(st.sampled_from([1, 3, 3])),
+        upsample=kind == "upsample",
+        frame_split=frame_split,
+        keeps_raw=keeps_raw,
+        norm=norm,
+        silu=draw(st.booleans()),
+        pixel_split=pixel_split,
+        padding_mode=padding_mode,
+        epsilon=draw(st.sampled_from([TINY, 30.0])),
+    )

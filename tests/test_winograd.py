@@ -1,0 +1,200 @@
+"""The Winograd algorithm: its kernels against float64, the planner's choice, and whole decodes."""
+
+import dataclasses
+import functools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from comfyui_tacit.benchmarks.budget import allocator_capped_at
+from comfyui_tacit.benchmarks.measure import empty_the_gpu, error_against
+from comfyui_tacit.benchmarks.seeded import seeded_wan21, seeded_wan22
+from comfyui_tacit.demo.files import LATENT_FILE, VAE_FILE
+from comfyui_tacit.errors import InputError, RouteError
+from comfyui_tacit.kernels import attention, winograd
+from comfyui_tacit.kernels.card import Card
+from comfyui_tacit.kernels.conv import MAX_FRAMES, ConvLayer, new_output
+from comfyui_tacit.kernels.gemm_routes import GEMM_ROUTES
+from comfyui_tacit.kernels.routes import KERNEL_ROUTES, trusted_route
+from comfyui_tacit.kernels.winograd import Winograd, trusted_winograd
+from comfyui_tacit.vae import hunyuan15, ltx, section, wan21, wan22
+from comfyui_tacit.vae.budget import GIB
+from comfyui_tacit.vae.job import Job
+from comfyui_tacit.vae.latent_file import load_latent
+from comfyui_tacit.vae.model import Model
+from comfyui_tacit.vae.plan import Planner, planner_for
+
+from support.accuracy import assert_no_worse_than_stock
+from support.checks import by_winograd, poisoned_allocations, tacit_warnings
+from support.emulator import emulating
+from support.fused_conv import check, layers, random_problem
+from support.models import CPU, EVERY_LTX_BLOCK, NARROW_HUNYUAN_15, latent_for, latent_of, model_of, seeded_model
+from support.plans import Layout, cuts_of, planned_as
+from support.routes import BF16, FP16, GPU, GPU_WAYS, WAYS, opened
+
+
+def on_tensor_cores(ways):
+    return [way for way in ways if way.values[0].name not in ("torch", "simt") and not way.values[0].shared_kib]
+
+
+EVERYWHERE = pytest.mark.parametrize("way", on_tensor_cores(WAYS), indirect=True)
+IN_BF16 = [way for way in on_tensor_cores(WAYS) if way.values[0].dtype == BF16]
+ON_GPU_IN_BF16 = pytest.mark.parametrize("way", [way for way in IN_BF16 if way in GPU_WAYS], indirect=True)
+
+
+@pytest.fixture
+def in_every_layer(monkeypatch):
+    """It would not pay in narrow layers."""
+    monkeypatch.setattr(section, "_WINOGRAD_SHARE", 1e9)
+    planner_for.cache_clear()
+    yield
+    planner_for.cache_clear()
+
+
+@EVERYWHERE
+def test_random_layers_in_several_bands(way, monkeypatch):
+    examples, in_channels, out_channels, side, most_frames = (
+        (8, 70, 70, 9, 2) if way.is_emulated else (50, 200, 400, 40, MAX_FRAMES)
+    )
+    fast = trusted_winograd(opened(way, []))
+
+    @settings(max_examples=examples)
+    @given(layers(in_channels, out_channels).filter(fast.serves), st.tuples(*[st.integers(1, side)] * 2), st.data())
+    def run(layer, size, data):
+        history, frames = layer.time_taps - 1, data.draw(st.integers(1, most_frames))
+        history = data.draw(st.integers(0, history)) if layer.padding_mode == "zeros" else history
+        edges = [sorted(data.draw(st.sets(st.integers(0, side), min_size=2, max_size=2))) for side in size]
+        part = data.draw(st.sampled_from([None, [range(*pair) for pair in edges]]))
+        monkeypatch.setattr(winograd, "_BAND_BYTES", data.draw(st.sampled_from([2**29, 2**17 * frames])))
+        options = data.draw(st.booleans()), data.draw(st.booleans())
+        check(fast.route, layer, size, history, frames, *options, part, fast)
+
+    run()
+
+
+@pytest.mark.parametrize("way", on_tensor_cores(GPU_WAYS), indirect=True)
+def test_the_widest_layer_that_it_serves(way):
+    layer, fast = ConvLayer(256, 1024, 3, 3, norm=True), trusted_winograd(opened(way, []))
+    assert fast.serves(layer)
+    assert not fast.serves(dataclasses.replace(layer, out_channels=1032))
+    check(fast.route, layer, (45, 70), history=1, frames=4, with_residual=True, in_place=True, winograd=fast)
+
+
+@EVERYWHERE
+def test_a_flat_frame_stays_exactly_flat(way):
+    layer, fast = ConvLayer(24, 16, 3, 3, norm=True, padding_mode="replicate"), trusted_winograd(opened(way, []))
+    weights, history, frames, _ = random_problem(fast.route, layer, (1, 1), 2, 1, with_residual=False)
+    history, frames = ([pixel.repeat(7, 9, 1) for pixel in part] for part in (history, frames))
+    scratch = torch.empty(fast.scratch_bytes(layer, 7, 9, 1), dtype=torch.uint8, device=way.device)
+    with poisoned_allocations():
+        output = new_output(layer, frames)
+    fast.convolve(scratch, layer, fast.route.pack(layer, weights), history, frames, [], output)
+    for [frame] in output:
+        assert frame.float().std() > 0.1
+        assert torch.equal(frame, frame[:1, :1].expand_as(frame))
+
+
+def test_the_self_test_passes_and_catches_a_transform_that_writes_nothing(monkeypatch):
+    with emulating(self_test=True):
+        route = trusted_route("sm80", CPU, BF16)
+        trusted_winograd(route)
+        trusted_winograd.forget()
+        monkeypatch.setattr(Winograd, "convolve", lambda *arguments: [frame.zero_() for frame in arguments[-1].raw])
+        with pytest.raises(RouteError, match="self-test got"):
+            trusted_winograd(route)
+
+
+@pytest.mark.parametrize("family", [EVERY_LTX_BLOCK, NARROW_HUNYUAN_15, wan22.describe(4)], ids=lambda f: f.family)
+@pytest.mark.parametrize("way", on_tensor_cores(GPU_WAYS), indirect=True)
+def test_tiles_and_windows_agree_with_the_direct_algorithm(in_every_layer, family, way):
+    model = seeded_model(family, way.device, way.dtype)
+    latent = latent_for(model, 5, 7, 9)
+    exact = Job(seeded_model(family), latent).collect(CPU)
+    layout = Layout((cuts_of(family)[-1],), ((1, 1), (2, 3)), window=7, winograd_frames=4)
+    with by_winograd(way.name), planned_as(layout), poisoned_allocations():
+        error = error_against(exact, Job(model, latent, way.name, algorithm="winograd").collect(CPU))
+    assert error.worst_frame < 0.02
+    assert error.worst_pixel < 0.15
+
+
+@pytest.mark.parametrize("way", IN_BF16, indirect=True)
+def test_an_overflow_of_fp16_goes_on_by_the_direct_algorithm(in_every_layer, way, caplog):
+    family = ltx.describe(ltx.Config((ltx.Block("res_x"),), patch=1), width=8)
+    model = seeded_model(family, way.device, way.dtype)
+    latent, decode = latent_for(model, 2, 2, 3), functools.partial(Job, route=way.name)
+    with by_winograd(way.name):
+        frames = decode(model, latent, algorithm="winograd").collect(CPU)
+    assert 0 < error_against(decode(model, latent).collect(CPU), frames).worst_pixel < 0.02
+    assert not tacit_warnings(caplog)
+
+    key = "decoder.conv_in.conv.weight"
+    loud = Model(family, model.weights | {key: model.weights[key] * 1e7}, way.device, way.dtype)
+    with by_winograd(way.name):
+        frames = decode(loud, latent, algorithm="winograd").collect(CPU)
+    assert torch.equal(frames, decode(loud, latent).collect(CPU))
+    [warning] = tacit_warnings(caplog)
+    assert "overflowed fp16, so the decode goes on by the direct" in warning
+
+
+def test_without_tensor_cores_it_says_so_and_decodes(weights, caplog):
+    model, latent = model_of(weights), latent_of(1, 2, 2)
+    assert torch.equal(Job(model, latent, algorithm="winograd").collect(CPU), Job(model, latent).collect(CPU))
+    [warning] = tacit_warnings(caplog)
+    assert "winograd cannot run: it needs 16-bit weights and a tensor-core route" in warning
+    with pytest.raises(InputError, match="no algorithm 'fft'"):
+        Job(model, latent, algorithm="fft")
+
+
+@pytest.mark.parametrize(
+    ("name", "card"), [("sm90", Card("H100", (9, 0), 132)), ("sm80", Card("RTX 3060", (8, 6), 28))]
+)
+@pytest.mark.parametrize(
+    ("family", "size"), [(wan21, (21, 60, 104)), (wan22, (31, 44, 80)), (ltx, (16, 22, 38)), (hunyuan15, (13, 30, 53))]
+)
+def test_the_planner_takes_it_for_wide_layers_and_counts_its_memory(monkeypatch, name, card, family, size):
+    monkeypatch.setattr(attention, "card_of", lambda _: card)
+    description, route = family.describe(), KERNEL_ROUTES[name](card, GPU, BF16)
+    direct = Planner(description, size, route)
+    allowed = Planner(description, size, route, Winograd(route, GEMM_ROUTES[name](card, GPU, FP16)))
+    [whole] = allowed.unlimited.sections
+    assert min(description.stages[index].layer.out_channels for index in whole.winograd_stages) >= 128
+    assert allowed.unlimited.cost < direct.unlimited.cost
+    assert allowed.unlimited.peak_bytes > direct.unlimited.peak_bytes + whole.winograd_bytes / 2 > 0
+    assert not direct.unlimited.winograd_layers
+
+    budget = (direct.least_budget + direct.unlimited.peak_bytes) / 2
+    assert allowed.least_budget == direct.least_budget
+    assert allowed.plan(budget).peak_bytes <= budget
+    assert allowed.plan(budget).cost <= direct.plan(budget).cost
+
+
+@ON_GPU_IN_BF16
+@pytest.mark.parametrize(("seeded", "size"), [(seeded_wan21, (5, 30, 45)), (seeded_wan22, (3, 17, 23))])
+def test_no_further_from_fp32_than_stock(way, seeded, size):
+    weights = seeded()
+    trusted_winograd(opened(way, []))
+    with by_winograd(way.name):
+        assert_no_worse_than_stock(weights, latent_of(*size, channels=len(weights["conv2.bias"])), way, "winograd")
+
+
+@ON_GPU_IN_BF16
+def test_on_trained_weights_too(in_every_layer, way):
+    trusted_winograd(opened(way, []))
+    with by_winograd(way.name):
+        assert_no_worse_than_stock(load_file(VAE_FILE), load_latent(LATENT_FILE), way, "winograd")
+
+
+@ON_GPU_IN_BF16
+@pytest.mark.parametrize("budget", [1.5, 3])
+def test_a_budget_is_never_exceeded(way, budget):
+    model = seeded_model(wan22.describe(128), GPU, way.dtype)
+    decode = Job(model, latent_for(model, 6, 44, 80), way.name, int(budget * GIB), algorithm="winograd")
+    empty_the_gpu()
+    before = torch.cuda.memory_reserved()
+    with by_winograd(way.name), allocator_capped_at(before + budget * GIB, GPU):
+        decode.collect(CPU)
+    assert decode.plan.winograd_layers
+    assert torch.cuda.max_memory_reserved() - before <= budget * GIB
