@@ -13,6 +13,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from ..errors import InputError
 from ..kernels.routes import ROUTE_NAMES
+from ..vae.algorithms import ALGORITHMS
 from ..vae.budget import parse_size
 from ..vae.checkpoint import load_model
 from ..vae.devices import DTYPES
@@ -57,6 +58,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the most device memory to use, weights included, such as 2GiB or 750MiB; default: what is free",
     )  # fmt: skip
     parser.add_argument("--route", choices=ROUTE_NAMES, default="auto", help="default: the fastest that works")
+    parser.add_argument(
+        "--algorithm", choices=ALGORITHMS, default="direct",
+        help="winograd is faster on wide VAEs, for more memory and a little more rounding error; default: direct",
+    )  # fmt: skip
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="for the noise that LTX adds; default: 0")
     parser.add_argument("--device", help="such as cuda:1 or cpu; default: the GPU if there is one")
     parser.add_argument("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on the CPU")
@@ -90,7 +95,7 @@ def _check_nothing_is_overwritten(destinations: Sequence[Destination], inputs: S
 def _job_for(model: Model, path: Path, args: argparse.Namespace) -> Job:
     latent = load_latent(path)
     try:
-        return Job(model, latent, args.route, args.vram_budget, seed=args.seed)
+        return Job(model, latent, args.route, args.vram_budget, seed=args.seed, algorithm=args.algorithm)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
 

@@ -125,19 +125,28 @@ def engine_calls(monkeypatch):
     return calls
 
 
-@pytest.fixture
-def job_seeds(monkeypatch):
-    """Grows with the seed of each Job that is made."""
+def _given_to_jobs(monkeypatch, keyword):
+    """Grows with that argument of each Job that is made."""
     from comfyui_tacit.vae.job import Job
 
-    seeds, construct = [], Job.__init__
+    values, construct = [], Job.__init__
 
     def recorded(*args, **kwargs):
-        seeds.append(kwargs.get("seed"))
+        values.append(kwargs.get(keyword))
         construct(*args, **kwargs)
 
     monkeypatch.setattr(Job, "__init__", recorded)
-    return seeds
+    return values
+
+
+@pytest.fixture
+def job_seeds(monkeypatch):
+    return _given_to_jobs(monkeypatch, "seed")
+
+
+@pytest.fixture
+def job_algorithms(monkeypatch):
+    return _given_to_jobs(monkeypatch, "algorithm")
 
 
 @pytest.fixture(scope="session")

@@ -46,6 +46,12 @@ def test_the_seed_reaches_the_decode(decode, job_seeds):
     assert set(job_seeds) == {7}
 
 
+@pytest.mark.parametrize(("args", "algorithm"), [([], "direct"), (["--algorithm", "winograd"], "winograd")])
+def test_the_algorithm_reaches_the_decode(decode, job_algorithms, args, algorithm):
+    assert decode("a.latent", "-o", "out.safetensors", *args) == 0
+    assert set(job_algorithms) == {algorithm}
+
+
 def test_a_budget_needs_its_unit(decode, capsys):
     with pytest.raises(SystemExit, match="2"):
         decode("a.latent", "-o", "out.mp4", "--vram-budget", "2")

@@ -284,6 +284,6 @@ def test_unusable_devices_and_dtypes(vae_file, options, message):
 
 
 @pytest.mark.parametrize("method", ["decode", "stream"])
-def test_the_decoder_hands_on_its_seed(vae_file, job_seeds, method):
-    getattr(load_vae(vae_file, "cpu"), method)(latent_of(1, 1, 1), seed=7)
-    assert job_seeds == [7]
+def test_the_decoder_hands_on_its_seed_and_algorithm(vae_file, job_seeds, job_algorithms, method):
+    getattr(load_vae(vae_file, "cpu"), method)(latent_of(1, 1, 1), seed=7, algorithm="winograd")
+    assert (job_seeds, job_algorithms) == ([7], ["winograd"])

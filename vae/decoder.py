@@ -32,14 +32,19 @@ class Decoder:
         output_device: torch.device | str = "cpu",
         route: str = "auto",
         seed: int = 0,
+        algorithm: str = "direct",
     ) -> torch.Tensor:
         """(B, C, T, h, w) as ComfyUI's sampler leaves it -> (B, F, H, W, channels) float32 in 0..1.
 
         A 4-D latent is a batch of still images, each decoded as one frame. `vram_budget` is in bytes and includes the
         weights, but not the result; the default is whatever is free. It changes the speed, and never the picture.
         `seed` fixes the noise that some LTX VAEs add.
+
+        `algorithm="winograd"` is faster on wide decoders, for more memory and a little more rounding error. Its last
+        bits do depend on the budget and on free memory. Where it cannot run, it warns once and decodes directly.
         """
-        return Job(self._model, latent, route, vram_budget, seed=seed).collect(choose_device(output_device))
+        job = Job(self._model, latent, route, vram_budget, seed=seed, algorithm=algorithm)
+        return job.collect(choose_device(output_device))
 
     def stream(
         self,
@@ -49,9 +54,10 @@ class Decoder:
         output_device: torch.device | str = "cpu",
         route: str = "auto",
         seed: int = 0,
+        algorithm: str = "direct",
     ) -> Iterator[torch.Tensor]:
         """The frames of `decode`, as (1, f, H, W, channels) chunks: all of one batch item, then all of the next."""
-        job = Job(self._model, latent, route, vram_budget, seed=seed)
+        job = Job(self._model, latent, route, vram_budget, seed=seed, algorithm=algorithm)
         return _with_batch_axis(job.stream(choose_device(output_device)))
 
 
