@@ -27,7 +27,12 @@ class TacitAccelerateVAE:
         }
 
     def accelerate(
-        self, vae: host.VAE, route: str = "auto", vram_budget: float = 0.0, decoder_seed: int = 0
+        self,
+        vae: host.VAE,
+        route: str = "auto",
+        vram_budget: float = 0.0,
+        decoder_seed: int = 0,
+        algorithm: str = "direct",
     ) -> tuple[host.VAE]:
-        options = DecodeOptions.from_inputs(route, vram_budget, decoder_seed)
+        options = DecodeOptions.from_inputs(route, vram_budget, decoder_seed, algorithm)
         return (accelerated(vae, options),)

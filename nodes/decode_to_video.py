@@ -90,13 +90,14 @@ class TacitDecodeToVideo:
         route: str = "auto",
         vram_budget: float = 0.0,
         decoder_seed: int = 0,
+        algorithm: str = "direct",
     ) -> dict[str, Any]:
         rate = _frame_rate(fps)
         if fault := prefix_fault(filename_prefix):
             raise InputError(fault)
         if format not in _FORMATS:
             raise InputError(f"There is no format {format!r}. Choose one of: {', '.join(_FORMATS)}.")
-        options = DecodeOptions.from_inputs(route, vram_budget, decoder_seed)
+        options = DecodeOptions.from_inputs(route, vram_budget, decoder_seed, algorithm)
         with streamed(vae, video_member(samples["samples"]), options) as (chunks, shape):
             clips, frames, height, width, _ = shape
             sound = None if audio is None else _soundtrack(audio, clips, frames / rate)

@@ -59,6 +59,8 @@ def without_engine(modules: OwnModules, latent: Any, options: DecodeOptions) -> 
     check_finite(latent)
     if options.budget is not None:
         warn("vram_budget has no effect on a VAE that decodes with its own modules.")
+    if options.algorithm != "direct":
+        warn(f"Algorithm {options.algorithm} has no effect on a VAE that decodes with its own modules.")
     return modules.decoding()
 
 

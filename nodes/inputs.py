@@ -2,6 +2,7 @@
 
 from ..kernels.routes import ROUTE_NAMES
 from ..kernels.safe_gemm.router import GEMM_ROUTE_NAMES
+from ..vae.algorithms import ALGORITHMS
 
 CATEGORY = "Tacit"
 
@@ -41,6 +42,16 @@ DECODER_SEED_INPUT = (
         "max": 2**64 - 1,
         "tooltip": "Some LTX VAEs add noise as they decode. The same seed gives the same noise, and so the same "
         "picture. It has no effect on any other VAE.",
+    },
+)
+
+ALGORITHM_INPUT = (
+    list(ALGORITHMS),
+    {
+        "default": "direct",
+        "tooltip": "direct gives the same picture however much VRAM is free. winograd is faster on wide VAEs such as "
+        "Wan 2.2. It takes more VRAM, has a little more rounding error, and its last bits depend on the budget and on "
+        "free VRAM. It needs tensor cores and fp16 or bf16; without them the decode is direct.",
     },
 )
 

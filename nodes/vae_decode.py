@@ -39,7 +39,8 @@ class TacitVAEDecode:
         route: str = "auto",
         vram_budget: float = 0.0,
         decoder_seed: int = 0,
+        algorithm: str = "direct",
     ) -> tuple[torch.Tensor]:
-        options = DecodeOptions.from_inputs(route, vram_budget, decoder_seed)
+        options = DecodeOptions.from_inputs(route, vram_budget, decoder_seed, algorithm)
         images = decode(vae, video_member(samples["samples"]), options)
         return (images.flatten(0, 1) if images.ndim == 5 else images,)

@@ -39,13 +39,14 @@ def network_itself(vae):
     return vae.first_stage_model.decode(LATENT)
 
 
-def tacit_node(vae):
-    return NODE_CLASS_MAPPINGS["TacitVAEDecode"]().decode({"samples": LATENT}, vae)[0]
+def tacit_node(vae, **options):
+    return NODE_CLASS_MAPPINGS["TacitVAEDecode"]().decode({"samples": LATENT}, vae, **options)[0]
 
 
 def test_saved_workflows_rely_on_these_names_and_their_order():
     inputs = Node.INPUT_TYPES()
-    assert (list(inputs["required"]), list(inputs["optional"])) == (["vae"], ["route", "vram_budget", "decoder_seed"])
+    assert list(inputs["required"]) == ["vae"]
+    assert list(inputs["optional"]) == ["route", "vram_budget", "decoder_seed", "algorithm"]
     assert Node.RETURN_TYPES == ("VAE",)
 
 
@@ -76,15 +77,15 @@ def test_its_budget_holds_in_every_decode_node(host_vae, caplog, decode):
 
 @pytest.mark.parametrize("decode", [stock_node, stock_tiled_node, tacit_node, network_itself])
 @torch.inference_mode()
-def test_its_seed_holds_in_every_decode_node(host_vae, job_seeds, decode):
-    decode(run(host_vae, decoder_seed=7))
-    assert job_seeds == [7]
+def test_its_seed_and_algorithm_hold_in_every_decode_node(host_vae, job_seeds, job_algorithms, decode):
+    decode(run(host_vae, decoder_seed=7, algorithm="winograd"))
+    assert (job_seeds, job_algorithms) == ([7], ["winograd"])
 
 
 @torch.inference_mode()
-def test_a_decode_nodes_own_seed_comes_first(host_vae, job_seeds):
-    NODE_CLASS_MAPPINGS["TacitVAEDecode"]().decode({"samples": LATENT}, run(host_vae, decoder_seed=7), decoder_seed=8)
-    assert job_seeds == [8]
+def test_a_decode_nodes_own_seed_and_algorithm_come_first(host_vae, job_seeds, job_algorithms):
+    tacit_node(run(host_vae, decoder_seed=7), decoder_seed=8, algorithm="winograd")
+    assert (job_seeds, job_algorithms) == ([8], ["winograd"])
 
 
 @torch.inference_mode()
@@ -166,6 +167,12 @@ def test_an_unknown_vae_passes_through_with_one_line(unknown_vae, caplog):
     assert run(unknown_vae) is unknown_vae
     [warning] = tacit_warnings(caplog)
     assert "stock way" in warning
+
+
+@pytest.mark.parametrize("node", [run, tacit_node])
+def test_an_unknown_algorithm_is_refused_even_where_it_would_have_no_effect(unknown_vae, node):
+    with pytest.raises(InputError, match=r"no algorithm 'fft'\. Choose one of: direct, winograd"):
+        node(unknown_vae, algorithm="fft")
 
 
 def test_a_forced_route_fails_here_and_not_after_sampling(host_vae):

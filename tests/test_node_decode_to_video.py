@@ -72,6 +72,7 @@ def test_the_widgets_keep_their_order():
         "route",
         "vram_budget",
         "decoder_seed",
+        "algorithm",
     ]
 
 
@@ -89,6 +90,11 @@ def test_the_file_shows_the_stock_decoders_frames(save, host_vae, tmp_path, cont
 def test_the_seed_reaches_the_decode(save, job_seeds):
     save(decoder_seed=2**64 - 1)
     assert job_seeds == [2**64 - 1]
+
+
+def test_the_algorithm_reaches_the_decode(save, job_algorithms):
+    save(algorithm="winograd")
+    assert job_algorithms == ["winograd"]
 
 
 def test_an_unknown_vae_decodes_the_stock_way(save, unknown_vae):

@@ -35,7 +35,7 @@ def stock(vae, latent=LATENT):
 def test_saved_workflows_rely_on_these_names_and_their_order():
     inputs = Node.INPUT_TYPES()
     assert list(inputs["required"]) == ["samples", "vae"]
-    assert list(inputs["optional"]) == ["route", "vram_budget", "decoder_seed"]
+    assert list(inputs["optional"]) == ["route", "vram_budget", "decoder_seed", "algorithm"]
     assert Node.RETURN_TYPES == ("IMAGE",)
 
 
@@ -46,6 +46,12 @@ def test_same_images_as_stock(host_vae, engine_calls, caplog, latent):
     assert_same_pixels(run(host_vae, latent), stock(host_vae, latent))
     assert engine_calls
     assert not tacit_warnings(caplog)
+
+
+def test_the_algorithm_is_direct_unless_another_is_chosen(host_vae, job_algorithms):
+    run(host_vae)
+    run(host_vae, algorithm="winograd")
+    assert job_algorithms == ["direct", "winograd"]
 
 
 def test_a_4d_latent_is_one_frame(host_vae):

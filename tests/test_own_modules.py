@@ -66,8 +66,8 @@ def tacit_node(vae, latent=LATENT, **options):
     return NODE_CLASS_MAPPINGS["TacitVAEDecode"]().decode({"samples": latent}, vae, **options)[0]
 
 
-def accelerated(vae, route="simt"):
-    return NODE_CLASS_MAPPINGS["TacitAccelerateVAE"]().accelerate(vae, route)[0]
+def accelerated(vae, route="simt", **options):
+    return NODE_CLASS_MAPPINGS["TacitAccelerateVAE"]().accelerate(vae, route, **options)[0]
 
 
 def whole(vae):
@@ -96,6 +96,16 @@ def test_on_the_cpu_the_bits_are_stocks(vae, caplog, route, words):
     assert torch.equal(tacit_node(vae, route=route), whole(vae))
     [line] = tacit_warnings(caplog)
     assert words in line
+
+
+@pytest.mark.parametrize(
+    "decode",
+    [tacit_node, lambda vae, **options: whole(accelerated(vae, "auto", **options))],
+    ids=["ours", "stock node"],
+)
+def test_winograd_has_no_effect_and_one_line_says_so(vae, caplog, decode):
+    assert torch.equal(decode(vae, algorithm="winograd"), whole(vae))
+    assert sum("winograd has no effect" in line for line in tacit_warnings(caplog)) == 1
 
 
 def test_one_of_the_hosts_own_families_decodes_on_the_kernels():
