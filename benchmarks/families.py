@@ -1,16 +1,13 @@
 """`tacit bench families`: ComfyUI's other conv3d VAEs, seeded at their published width, in the dtype that it picks."""
 
-import contextlib
 import gc
-import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
-from ..errors import TacitError, UnknownVAEError, first_line
+from ..errors import UnknownVAEError
 from ..kernels.launch import launch_counts
 from ..nodes import TacitVAEDecode
 from ..nodes.host import VAE
@@ -21,7 +18,7 @@ from ..vae.job import Job
 from . import rivals
 from .budget import allocator_capped_at
 from .host_families import FAMILIES
-from .measure import empty_the_gpu, error_against, measured_row, median_seconds, peaks
+from .measure import empty_the_gpu, error_against, failure_columns, measured_row, median_seconds, noting_failure, peaks
 from .report import Report, Row, size_label
 from .seeded_host import published_vae, zero_noise
 from .work import FlopCount, sustained_cublas_flops
@@ -61,20 +58,6 @@ def _tacit_decode(vae: VAE, latent: torch.Tensor, budget: int = 0) -> tuple[torc
     launched = sorted((launch_counts - before).items())
     kernels = ", ".join(f"{count} {name}" for name, count in launched if name.startswith("conv_"))
     return frames, {"conv launches": kernels or "none"}
-
-
-def _noting_failure(labels: Row, measure: Callable[..., Row], *args: object) -> dict[str, Any]:
-    try:
-        return {**labels, **measure(*args)}
-    except Exception as error:  # The other rows are still worth having.
-        return {**labels, **_failure(error)}
-
-
-def _failure(error: Exception) -> Row:
-    if isinstance(error, TacitError):
-        return {"note": first_line(error)}
-    traceback.print_exception(error)
-    return {"note": f"{type(error).__name__}: {first_line(error)}"}
 
 
 def _stock_speed(vae: VAE, latent: torch.Tensor) -> Row:
@@ -119,7 +102,7 @@ def _with_speed_up(row: Row, stock_seconds: float) -> Row:
 
 def _speed_rows(vae: VAE, size: tuple[int, int, int], on_engine: bool) -> list[Row]:
     def measured(decoder: str, measure: Callable[..., Row], *args: object) -> dict[str, Any]:
-        return _noting_failure({"decoder": decoder}, measured_row, {}, measure, vae, *args)
+        return noting_failure({"decoder": decoder}, measured_row, {}, measure, vae, *args)
 
     width, height, frame_count = size
     latent_frames, down, across = vae.downscale_ratio
@@ -154,8 +137,8 @@ def _error_rows(vae: VAE, shape: Sequence[int]) -> list[Row]:
         frames, launches = _tacit_decode(vae, latent)
         return {"frames": frames, **launches}
 
-    tacit = _noting_failure({"decoder": _TACIT}, by_tacit)
-    stock = _noting_failure({"decoder": _STOCK}, lambda: {"frames": vae.decode(latent)})
+    tacit = noting_failure({"decoder": _TACIT}, by_tacit)
+    stock = noting_failure({"decoder": _STOCK}, lambda: {"frames": vae.decode(latent)})
     reference = _decode_in_fp32(vae, latent)
     for row in (stock, tacit):
         if "frames" in row:
@@ -171,27 +154,15 @@ def _measure(report: Report, name: str) -> None:
     report.add(f"{name} in {dtype}, error against ComfyUI in fp32, latent {size_label(shape)}", _error_rows(vae, shape))
 
 
-@contextlib.contextmanager
-def _stopping_at_lossy_tiles() -> Iterator[None]:
-    """Out of memory, ComfyUI quietly decodes in blended tiles, which would pass for a decode with a small peak."""
-    import comfy.sd
-
-    def stop(*_: object, **__: object) -> None:
-        raise TacitError("out of memory: ComfyUI fell back to tiles")
-
-    with mock.patch.multiple(comfy.sd.VAE, create=True, decode_tiled_3d=stop, _decode_tiled_owned=stop):
-        yield
-
-
 @torch.inference_mode()
 def run(report: Report, comfyui: Path, names: Sequence[str] | None) -> None:
     report.add("Host", [{"ComfyUI": rivals.import_comfyui(comfyui)}])
-    with _stopping_at_lossy_tiles():
+    with rivals.stopping_at_lossy_tiles():
         for name in dict.fromkeys(names or FAMILIES):
             try:
                 _measure(report, name)
             except Exception as error:  # The other families are still worth having.
-                report.add(f"{name} failed", [_failure(error)])
+                report.add(f"{name} failed", [failure_columns(error)])
             # Dropping a VAE is quicker than having the host copy it off the card.
             gc.collect()
     empty_the_gpu()

@@ -5,12 +5,13 @@ import gc
 import math
 import statistics
 import time
+import traceback
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import OutOfMemoryError
+from ..errors import OutOfMemoryError, TacitError, first_line
 from ..vae.budget import GIB
 from .report import Row
 from .rivals import unload_comfyui_models
@@ -81,6 +82,20 @@ def measured_row(labels: Row, measure: Callable[..., Row], *args: object) -> Row
         return {**labels, **measure(*args)}
     except (torch.cuda.OutOfMemoryError, OutOfMemoryError):
         return {**labels, "note": "out of memory"}
+
+
+def noting_failure(labels: Row, measure: Callable[..., Row], *args: object) -> dict[str, Any]:
+    try:
+        return {**labels, **measure(*args)}
+    except Exception as error:  # The other rows are still worth having.
+        return {**labels, **failure_columns(error)}
+
+
+def failure_columns(error: Exception) -> Row:
+    if isinstance(error, TacitError):
+        return {"note": first_line(error)}
+    traceback.print_exception(error)
+    return {"note": f"{type(error).__name__}: {first_line(error)}"}
 
 
 def interleaved_ms(runs: Mapping[str, Callable[[], object]]) -> dict[str, float]:

@@ -1,14 +1,16 @@
 """Other people's decoders, built on the same weights as ours."""
 
+import contextlib
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
-from ..errors import InputError
+from ..errors import InputError, TacitError
 from ..vae import wan22
 
 Weights = Mapping[str, torch.Tensor]
@@ -43,6 +45,18 @@ def comfyui_vae(weights: Weights, device: torch.device, dtype: torch.dtype) -> A
 def unload_comfyui_models() -> None:
     if model_management := sys.modules.get("comfy.model_management"):
         model_management.unload_all_models()
+
+
+@contextlib.contextmanager
+def stopping_at_lossy_tiles() -> Iterator[None]:
+    """Out of memory, ComfyUI quietly decodes in blended tiles, which would pass for a decode with a small peak."""
+    import comfy.sd
+
+    def stop(*_: object, **__: object) -> None:
+        raise TacitError("out of memory: ComfyUI fell back to tiles")
+
+    with mock.patch.multiple(comfy.sd.VAE, create=True, decode_tiled_3d=stop, _decode_tiled_owned=stop):
+        yield
 
 
 def diffusers_vae(weights: Weights) -> Any:
