@@ -1,5 +1,6 @@
-"""The decoders that `tacit bench decode` compares, each as a way to build its decode function."""
+"""The decoders that the benchmarks compare, each as a way to build its decode function."""
 
+import functools
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,14 +9,17 @@ import torch
 
 from ..kernels.routes import open_route
 from ..nodes import TacitVAEDecode
+from ..nodes.host import VAE
+from ..vae.algorithms import ALGORITHMS
 from ..vae.decoder import Decoder
 from ..vae.families import recognise
+from ..vae.memory import CPU
 from ..vae.model import Model
 from . import rivals
+from .measure import Decode
+from .report import Row
 
 DTYPE = torch.bfloat16
-
-Decode = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,13 @@ class Contender:
     frames_on: str
     """"host": from a latent on the host to frames there. "GPU": the latent starts and the frames stay on the GPU."""
     build: Callable[[], Decode]
+
+    @property
+    def labels(self) -> Row:
+        return {"decoder": self.name, "frames on": self.frames_on}
+
+    def placed(self, latent: torch.Tensor, device: torch.device) -> torch.Tensor:
+        return latent.to(device) if self.frames_on == "GPU" else latent
 
 
 def tacit_model(weights: rivals.Weights, device: torch.device, dtype: torch.dtype = DTYPE) -> Model:
@@ -35,34 +46,59 @@ def tacit_decoder(weights: rivals.Weights, device: torch.device) -> Decoder:
     return Decoder(tacit_model(weights, device))
 
 
-def available_contenders(weights: rivals.Weights, device: torch.device, with_comfyui: bool) -> list[Contender]:
-    def tacit(output_device: torch.device | str, route: str = "auto") -> Decode:
-        decoder = tacit_decoder(weights, device)
-        return lambda latent: decoder.decode(latent, output_device=output_device, route=route)
+def tacit_contender(
+    decoder: Callable[[], Decoder], output_device: torch.device, route: str = "auto", algorithm: str = "direct"
+) -> Contender:
+    name = (
+        "Tacit" + (f", {algorithm}" if algorithm != "direct" else "") + (f", route {route}" if route != "auto" else "")
+    )
+    return Contender(
+        name,
+        "host" if output_device == CPU else "GPU",
+        lambda: functools.partial(decoder().decode, output_device=output_device, route=route, algorithm=algorithm),
+    )
 
-    def tacit_node() -> Decode:
-        vae = rivals.comfyui_vae(weights, device, DTYPE)
-        return lambda latent: TacitVAEDecode().decode({"samples": latent}, vae)[0]
+
+def node_contender(host_vae: Callable[[], VAE], algorithm: str = "direct") -> Contender:
+    def build() -> Decode:
+        vae = host_vae()
+        return lambda latent: TacitVAEDecode().decode({"samples": latent}, vae, algorithm=algorithm)[0]
+
+    return Contender("Tacit node in ComfyUI" + (f", {algorithm}" if algorithm != "direct" else ""), "host", build)
+
+
+def stock_contender(host_vae: Callable[[], VAE]) -> Contender:
+    return Contender("ComfyUI VAE.decode", "host", lambda: host_vae().decode)
+
+
+def fastvae_if_installed(weights: rivals.Weights, device: torch.device) -> list[Contender]:
+    if importlib.util.find_spec("fastvae") and importlib.util.find_spec("diffusers"):
+        return [Contender("fastvae", "GPU", lambda: rivals.fastvae_decoder(weights, device, DTYPE).decode)]
+    return []
+
+
+def runs_sm90(device: torch.device) -> bool:
+    """Such a card is also timed on sm80, which is what most other cards run."""
+    return open_route("auto", device, DTYPE, []).name == "sm90"
+
+
+def available_contenders(weights: rivals.Weights, device: torch.device, with_comfyui: bool) -> list[Contender]:
+    decoder = functools.partial(tacit_decoder, weights, device)
+    host_vae = functools.partial(rivals.comfyui_vae, weights, device, DTYPE)
 
     def comfyui_model() -> Decode:
-        model = rivals.comfyui_vae(weights, device, DTYPE).first_stage_model
+        model = host_vae().first_stage_model
         model.decoder.to(device), model.conv2.to(device)
         return lambda latent: model.decode(latent.to(DTYPE))
 
-    contenders = [
-        Contender("Tacit", "host", lambda: tacit("cpu")),
-        Contender("Tacit", "GPU", lambda: tacit(device)),
-        Contender("Tacit, route torch", "host", lambda: tacit("cpu", "torch")),
-    ]
-    if open_route("auto", device, DTYPE, []).name == "sm90":
-        # What most other cards run.
-        contenders.append(Contender("Tacit, route sm80", "host", lambda: tacit("cpu", "sm80")))
+    contenders = [tacit_contender(decoder, place, algorithm=name) for name in ALGORITHMS for place in (CPU, device)]
+    contenders.append(tacit_contender(decoder, CPU, "torch"))
+    if runs_sm90(device):
+        contenders.append(tacit_contender(decoder, CPU, "sm80"))
     if with_comfyui:
         contenders += [
-            Contender("Tacit node in ComfyUI", "host", tacit_node),
-            Contender("ComfyUI VAE.decode", "host", lambda: rivals.comfyui_vae(weights, device, DTYPE).decode),
+            *(node_contender(host_vae, name) for name in ALGORITHMS),
+            stock_contender(host_vae),
             Contender("ComfyUI model alone", "GPU", comfyui_model),
         ]
-    if importlib.util.find_spec("fastvae") and importlib.util.find_spec("diffusers"):
-        contenders.append(Contender("fastvae", "GPU", lambda: rivals.fastvae_decoder(weights, device, DTYPE).decode))
-    return contenders
+    return contenders + fastvae_if_installed(weights, device)

@@ -13,7 +13,7 @@ from ..vae import wan21
 from . import rivals
 from .contenders import DTYPE, Contender, available_contenders, tacit_decoder
 from .first_decode import first_decode_rows
-from .measure import empty_the_gpu, error_against, measured_row, median_seconds, peaks, seconds_of
+from .measure import empty_the_gpu, error_columns, measured_row, peaks, seconds_of, speed_columns, with_winograd_column
 from .report import Report, Row, size_label
 from .seeded import seeded_latent, seeded_wan21
 
@@ -26,10 +26,9 @@ _CLIP_RUNS, _STILL_RUNS = 3, 9
 
 
 def _speed(contender: Contender, size: Size, device: torch.device) -> Row:
-    decode, latent = contender.build(), seeded_latent(*size)
-    latent = latent.to(device) if contender.frames_on == "GPU" else latent
+    decode, latent = contender.build(), contender.placed(seeded_latent(*size), device)
     decode(latent)
-    return {"seconds": median_seconds(lambda: decode(latent), _CLIP_RUNS if size[2] > 1 else _STILL_RUNS), **peaks()}
+    return speed_columns(lambda: with_winograd_column(decode, latent), _CLIP_RUNS if size[2] > 1 else _STILL_RUNS)
 
 
 def _streamed(weights: rivals.Weights, size: Size, device: torch.device) -> Row:
@@ -39,7 +38,7 @@ def _streamed(weights: rivals.Weights, size: Size, device: torch.device) -> Row:
 
 
 def _error(contender: Contender, latent: torch.Tensor, reference: torch.Tensor) -> Row:
-    return error_against(reference, contender.build()(latent)).columns()
+    return error_columns(reference, contender.build(), latent)
 
 
 def _error_rows(
@@ -77,9 +76,7 @@ def run(report: Report, sizes: Sequence[Size] | None, comfyui: Path | None) -> N
     report.add("Decoders", [_setup_row(device, comfyui)])
     contenders = available_contenders(weights, device, with_comfyui=comfyui is not None)
     for size in sizes:
-        rows = [
-            measured_row({"decoder": c.name, "frames on": c.frames_on}, _speed, c, size, device) for c in contenders
-        ]
+        rows = [measured_row(c.labels, _speed, c, size, device) for c in contenders]
         report.add(f"Decode {size_label(size)}", rows)
 
     # Three more frames round ten times 4n+1 up to a length that a latent can have.

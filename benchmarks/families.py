@@ -1,5 +1,6 @@
 """`tacit bench families`: ComfyUI's other conv3d VAEs, seeded at their published width, in the dtype that it picks."""
 
+import functools
 import gc
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,7 +19,17 @@ from ..vae.job import Job
 from . import rivals
 from .budget import allocator_capped_at
 from .host_families import FAMILIES
-from .measure import empty_the_gpu, error_against, failure_columns, measured_row, median_seconds, noting_failure, peaks
+from .measure import (
+    empty_the_gpu,
+    error_against,
+    failure_columns,
+    measured_row,
+    median_seconds,
+    noting_failure,
+    peaks,
+    speed_columns,
+    winograd_column,
+)
 from .report import Report, Row, size_label
 from .seeded_host import published_vae, zero_noise
 from .work import FlopCount, sustained_cublas_flops
@@ -35,8 +46,8 @@ _SIZES = {
 }
 # A latent's frames, height and width. On the host's modules, route auto leaves small convolutions to cuDNN.
 _ERROR_LATENT_ON_ENGINE, _ERROR_LATENT_ON_HOST_MODULES = (3, 8, 12), (3, 32, 48)
-_RUNS, _ENOUGH_SECONDS = 3, 2
-_STOCK, _TACIT = "ComfyUI VAE.decode", "Tacit node"
+_RUNS, _WINOGRAD_RUNS, _ENOUGH_SECONDS = 3, 2, 2
+_STOCK, _TACIT, _WINOGRAD = "ComfyUI VAE.decode", "Tacit node", "Tacit node, winograd"
 
 
 def _latent(vae: VAE, shape: Sequence[int]) -> torch.Tensor:
@@ -51,13 +62,18 @@ def _runs_on_engine(vae: VAE) -> bool:
     return True
 
 
-def _tacit_decode(vae: VAE, latent: torch.Tensor, budget: int = 0) -> tuple[torch.Tensor, Row]:
+def _tacit_decode(
+    vae: VAE, latent: torch.Tensor, budget: int = 0, algorithm: str = "direct"
+) -> tuple[torch.Tensor, Row]:
     """The frames, and how they were made."""
     before = launch_counts.copy()
-    [frames] = TacitVAEDecode().decode({"samples": latent}, vae, vram_budget=budget / GIB)
-    launched = sorted((launch_counts - before).items())
-    kernels = ", ".join(f"{count} {name}" for name, count in launched if name.startswith("conv_"))
-    return frames, {"conv launches": kernels or "none"}
+    [frames] = TacitVAEDecode().decode({"samples": latent}, vae, vram_budget=budget / GIB, algorithm=algorithm)
+    launched = launch_counts - before
+    kernels = ", ".join(f"{count} {name}" for name, count in sorted(launched.items()) if name.startswith("conv_"))
+    return frames, {
+        "conv launches": kernels or "none",
+        **(winograd_column(launched) if algorithm == "winograd" else {}),
+    }
 
 
 def _stock_speed(vae: VAE, latent: torch.Tensor) -> Row:
@@ -69,15 +85,14 @@ def _stock_speed(vae: VAE, latent: torch.Tensor) -> Row:
 
 def _tacit_speed(vae: VAE, latent: torch.Tensor, budget: int, kept_frames: list[torch.Tensor]) -> Row:
     kept_frames.append(_tacit_decode(vae, latent, budget)[0])
-    # Not the warm-up's, which include a route's self-test.
-    launches: dict[str, object] = {}
+    # The launches are not the warm-up's, which include a route's self-test.
+    return speed_columns(lambda: _tacit_decode(vae, latent, budget), _RUNS, _ENOUGH_SECONDS)
 
-    def decode() -> torch.Tensor:
-        frames, columns = _tacit_decode(vae, latent, budget)
-        launches.update(columns)
-        return frames
 
-    return {"seconds": median_seconds(decode, _RUNS, _ENOUGH_SECONDS), **peaks(), **launches}
+def _winograd_speed(vae: VAE, latent: torch.Tensor) -> Row:
+    decode = functools.partial(_tacit_decode, vae, latent, algorithm="winograd")
+    decode()
+    return speed_columns(decode, _WINOGRAD_RUNS, _ENOUGH_SECONDS)
 
 
 def _speed_within(vae: VAE, latent: torch.Tensor, budget: int, frames: list[torch.Tensor]) -> Row:
@@ -111,6 +126,8 @@ def _speed_rows(vae: VAE, size: tuple[int, int, int], on_engine: bool) -> list[R
     stock = measured(_STOCK, _stock_speed, latent)
     tacit = measured(f"{_TACIT}, {'engine' if on_engine else 'host modules'}", _tacit_speed, latent, 0, frames)
     rows: list[Row] = [stock, tacit]
+    if on_engine:
+        rows.append(measured(_WINOGRAD, _winograd_speed, latent))
     if "seconds" not in stock:
         return rows
     if on_engine and "seconds" in tacit:
@@ -128,22 +145,24 @@ def _decode_in_fp32(vae: VAE, latent: torch.Tensor) -> torch.Tensor:
         return vae.decode(latent)
 
 
-def _error_rows(vae: VAE, shape: Sequence[int]) -> list[Row]:
+def _error_rows(vae: VAE, shape: Sequence[int], on_engine: bool) -> list[Row]:
     """This is the last use of `vae`."""
     # Exact in either 16-bit type, as the weights are.
     latent = _latent(zero_noise(vae), shape).bfloat16().half().float()
 
-    def by_tacit() -> Row:
-        frames, launches = _tacit_decode(vae, latent)
+    def by_tacit(algorithm: str) -> Row:
+        frames, launches = _tacit_decode(vae, latent, algorithm=algorithm)
         return {"frames": frames, **launches}
 
-    tacit = noting_failure({"decoder": _TACIT}, by_tacit)
+    tacit = [noting_failure({"decoder": _TACIT}, by_tacit, "direct")]
+    if on_engine:
+        tacit.append(noting_failure({"decoder": _WINOGRAD}, by_tacit, "winograd"))
     stock = noting_failure({"decoder": _STOCK}, lambda: {"frames": vae.decode(latent)})
     reference = _decode_in_fp32(vae, latent)
-    for row in (stock, tacit):
+    for row in (stock, *tacit):
         if "frames" in row:
             row.update(error_against(reference, row.pop("frames")).columns())
-    return [stock, tacit]
+    return [stock, *tacit]
 
 
 def _measure(report: Report, name: str) -> None:
@@ -151,7 +170,8 @@ def _measure(report: Report, name: str) -> None:
     on_engine, dtype = _runs_on_engine(vae), dtype_name(vae.vae_dtype)
     report.add(f"{name} {size_label(_SIZES[name])} in {dtype}", _speed_rows(vae, _SIZES[name], on_engine))
     shape = _ERROR_LATENT_ON_ENGINE if on_engine else _ERROR_LATENT_ON_HOST_MODULES
-    report.add(f"{name} in {dtype}, error against ComfyUI in fp32, latent {size_label(shape)}", _error_rows(vae, shape))
+    title = f"{name} in {dtype}, error against ComfyUI in fp32, latent {size_label(shape)}"
+    report.add(title, _error_rows(vae, shape, on_engine))
 
 
 @torch.inference_mode()

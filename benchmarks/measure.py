@@ -12,9 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import OutOfMemoryError, TacitError, first_line
+from ..kernels.launch import launch_counts
 from ..vae.budget import GIB
 from .report import Row
 from .rivals import unload_comfyui_models
+
+Decode = Callable[[torch.Tensor], torch.Tensor]
 
 _TURNS, _TURN_SECONDS = 5, 0.02
 
@@ -74,6 +77,33 @@ def peaks() -> dict[str, float]:
         "peak GiB": torch.cuda.max_memory_allocated() / GIB,
         "reserved GiB": torch.cuda.max_memory_reserved() / GIB,
     }
+
+
+def winograd_column(launched: collections.Counter[str]) -> Row:
+    """A decode that fell back to direct convolution shows 0."""
+    return {"winograd_output launches": launched["winograd_output"]}
+
+
+def with_winograd_column(decode: Decode, latent: torch.Tensor) -> tuple[torch.Tensor, Row]:
+    before = launch_counts.copy()
+    return decode(latent), winograd_column(launch_counts - before)
+
+
+def speed_columns(decode: Callable[[], tuple[torch.Tensor, Row]], runs: int, enough_seconds: float = math.inf) -> Row:
+    """`decode` gives the frames, and columns that say how they were made. The last run's are kept."""
+    how: dict[str, object] = {}
+
+    def run() -> torch.Tensor:
+        frames, columns = decode()
+        how.update(columns)
+        return frames
+
+    return {"seconds": median_seconds(run, runs, enough_seconds), **peaks(), **how}
+
+
+def error_columns(reference: torch.Tensor, decode: Decode, latent: torch.Tensor) -> Row:
+    frames, launches = with_winograd_column(decode, latent)
+    return {**error_against(reference, frames).columns(), **launches}
 
 
 def measured_row(labels: Row, measure: Callable[..., Row], *args: object) -> Row:
