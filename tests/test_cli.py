@@ -117,6 +117,7 @@ def test_bench_says_that_it_needs_a_gpu(monkeypatch, capsys):
     ("args", "words"),
     [
         (["families"], "--comfyui DIR"),
+        (["winograd"], "--comfyui DIR"),
         (["--family", "Mochi"], "--comfyui DIR"),
         (["decode", "--family", "Mochi"], "--family is for the families suite"),
         (["families", "--size", "64x64x5"], "--size is for the decode suite"),

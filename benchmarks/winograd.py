@@ -1,0 +1,122 @@
+"""`tacit bench winograd`: Wan 2.2 with seeded weights in bf16, by both algorithms and beside its rivals."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from ..nodes.host import VAE
+from ..vae import wan22
+from ..vae.algorithms import ALGORITHMS
+from ..vae.budget import GIB
+from ..vae.decoder import Decoder
+from ..vae.memory import CPU
+from . import flat_colour, rivals
+from .budget import allocator_capped_at
+from .contenders import (
+    DTYPE,
+    Contender,
+    fastvae_if_installed,
+    node_contender,
+    runs_sm90,
+    stock_contender,
+    tacit_contender,
+    tacit_decoder,
+)
+from .measure import (
+    Decode,
+    empty_the_gpu,
+    error_columns,
+    measured_row,
+    noting_failure,
+    speed_columns,
+    with_winograd_column,
+)
+from .report import Report, Row, size_label
+from .seeded import seeded_latent, seeded_wan22
+
+# Width, height and frames.
+_SIZE, _ERROR_SIZE = (1280, 704, 121), (512, 512, 17)
+_BUDGETS_GIB = (6, 3)
+_WARM_UP_LATENT_FRAMES = 4
+_RUNS, _ENOUGH_SECONDS = 2, 3
+
+
+def _row(labels: Row, measure: Callable[..., Row], *args: object) -> Row:
+    return noting_failure(labels, measured_row, {}, measure, *args)
+
+
+def _speed(contender: Contender, latent: torch.Tensor, device: torch.device, runs: int) -> Row:
+    decode, latent = contender.build(), contender.placed(latent, device)
+    decode(latent[:, :, :_WARM_UP_LATENT_FRAMES])
+    return speed_columns(lambda: with_winograd_column(decode, latent), runs, _ENOUGH_SECONDS)
+
+
+def _speed_rows(
+    weights: rivals.Weights,
+    host_vae: Callable[[], VAE],
+    decoder: Callable[[], Decoder],
+    latent: torch.Tensor,
+    device: torch.device,
+) -> list[Row]:
+    def rows(contenders: Sequence[Contender], runs: int) -> list[Row]:
+        return [_row(contender.labels, _speed, contender, latent, device, runs) for contender in contenders]
+
+    others = [stock_contender(host_vae), *fastvae_if_installed(weights, device), node_contender(host_vae, "winograd")]
+    on_sm80 = [tacit_contender(decoder, CPU, "sm80", name) for name in ALGORITHMS if runs_sm90(device)]
+    on_auto = [tacit_contender(decoder, place, algorithm=name) for name in ALGORITHMS for place in (CPU, device)]
+    # From its first decode the shared decoder keeps its weights on the GPU, where they would add to the others' peaks.
+    return [*rows(others, _RUNS), *rows(on_sm80, 1), *rows(on_auto, _RUNS)]
+
+
+def _speed_within(decoder: Decoder, latent: torch.Tensor, device: torch.device, budget: int) -> Row:
+    """One run, which includes the search for its plan. Earlier rows have packed the weights."""
+    decode = functools.partial(decoder.decode, vram_budget=budget, algorithm="winograd")
+    with allocator_capped_at(budget, device):
+        return speed_columns(lambda: with_winograd_column(decode, latent), runs=1)
+
+
+def _error_rows(
+    contenders: Sequence[Contender],
+    weights: rivals.Weights,
+    latent: torch.Tensor,
+    device: torch.device,
+    columns: Callable[[torch.Tensor, Decode, torch.Tensor], Row],
+) -> list[Row]:
+    empty_the_gpu()
+    reference = rivals.reference_frames(weights, latent.to(device)).cpu()
+    return [noting_failure({"decoder": c.name}, columns, reference, c.build(), latent) for c in contenders]
+
+
+def _measure(report: Report, weights: rivals.Weights) -> None:
+    device, latent = report.device, seeded_latent(*_SIZE, wan22.describe())
+    # The rows share these, so that the weights are loaded and packed no more often than they must be.
+    host_vae = functools.cache(lambda: rivals.comfyui_vae(weights, device, DTYPE))
+    decoder = functools.cache(lambda: tacit_decoder(weights, device))
+
+    clip = f"{wan22.FAMILY} {size_label(_SIZE)}"
+    report.add(f"{clip} by algorithm", _speed_rows(weights, host_vae, decoder, latent, device))
+    rows = [_row({"budget GiB": gib}, _speed_within, decoder(), latent, device, gib * GIB) for gib in _BUDGETS_GIB]
+    report.add(f"{clip}, winograd on a budget", rows)
+
+    if not importlib.util.find_spec("diffusers"):
+        return
+    contenders = [stock_contender(host_vae), *(tacit_contender(decoder, CPU, algorithm=name) for name in ALGORITHMS)]
+    report.add(
+        f"{wan22.FAMILY} {size_label(_ERROR_SIZE)} by algorithm, error against diffusers in fp32",
+        _error_rows(contenders, weights, seeded_latent(*_ERROR_SIZE, wan22.describe()), device, error_columns),
+    )
+    report.add(
+        f"{wan22.FAMILY} on a flat {size_label(flat_colour.LATENT_SIZE)} latent, error by position in 8-bit levels",
+        _error_rows(contenders, weights, flat_colour.flat_latent(), device, flat_colour.grid_columns),
+    )
+
+
+@torch.inference_mode()
+def run(report: Report, comfyui: Path) -> None:
+    report.add("Host", [{"ComfyUI": rivals.import_comfyui(comfyui)}])
+    with rivals.stopping_at_lossy_tiles():
+        _measure(report, seeded_wan22())
+    empty_the_gpu()
