@@ -14,6 +14,7 @@ import torch
 from ..errors import OutOfMemoryError, UnknownVAEError
 from ..kernels.routes import first_ready, open_route
 from ..log import warn, warn_once
+from ..vae.algorithms import winograd_for
 from ..vae.budget import check_budget
 from ..vae.model import Model
 from ..vae.plan import planner_for
@@ -63,7 +64,9 @@ def _memory_used_decode(vae: host.VAE, options: DecodeOptions, shape: Sequence[i
         return vae.memory_used_decode(shape, dtype)
     route = open_route(options.route, model.device, model.dtype, model.description.layers)
     frames = shape[2] if len(shape) == 5 else 1
-    planner = planner_for(model.description, (frames, shape[-2], shape[-1]), route)
+    planner = planner_for(
+        model.description, (frames, shape[-2], shape[-1]), route, winograd_for(route, options.algorithm)
+    )
     return planner.plan(options.budget or math.inf).peak_bytes
 
 
