@@ -136,6 +136,9 @@ class Route(Hashable, Protocol):
         that output itself. Outputs may be a part of the whole, starting at the input's (row, column) `corner`.
         """
 
+    def enlarge(self, small: torch.Tensor, large: torch.Tensor) -> None:
+        """See enlarge.py."""
+
     def grain(self, layer: ConvLayer) -> Grain: ...
 
     def scratch_bytes(self, layer: ConvLayer, height: int, width: int) -> int:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from ..errors import first_line
 from ..log import warn_once
 from .conv import ConvLayer, ConvOutput, ConvWeights, Grain
+from .enlarge import enlarge_in_torch
 from .frames import bytes_of
 from .launch import launch_counts
 from .safe_gemm.failures import Kind, first_served
@@ -125,6 +126,9 @@ class TorchRoute:
                     raw.div_(length).mul_(packed.affine[0]).add_(packed.affine[1])
                     output.normed[target].copy_(F.silu(raw, inplace=True) if layer.silu else raw)
             del sums, raw
+
+    def enlarge(self, small: torch.Tensor, large: torch.Tensor) -> None:
+        enlarge_in_torch(small, large)
 
     def grain(self, layer: ConvLayer) -> Grain:
         return Grain()

@@ -14,6 +14,7 @@ from .channels_last import channels_last, channels_last_variant
 from .compiler import Variant
 from .conv import ConvLayer, ConvOutput, ConvWeights, Grain
 from .conv_params import MAX_FRAME_SPLIT, MAX_TIME_TAPS, Geometry, ProblemParams, geometry_of
+from .enlarge import enlarge, enlarge_variant
 from .frames import RUN, addresses, bytes_of, round_up
 from .hardware import Hardware
 from .launch import load_all
@@ -69,7 +70,7 @@ class KernelRoute(Hardware):
         self_test.check_known_answer(self)
 
     def variants_for(self, layers: Iterable[ConvLayer]) -> frozenset[Variant]:
-        variants = {norm_variant(self.target), pack_variant(self.target)}
+        variants = {variant(self.target) for variant in (norm_variant, pack_variant, enlarge_variant)}
         for layer in set(layers):
             _check_layer(layer)
             variants.add(self.variant(self.choose_tile(problem_of(layer))))
@@ -112,6 +113,9 @@ class KernelRoute(Hardware):
         launch(addresses(history + frames), params)
         if norm_apart:
             channel_norm(self.target, layer, sums, output.normed, packed.affine)
+
+    def enlarge(self, small: torch.Tensor, large: torch.Tensor) -> None:
+        enlarge(self.target, small, large)
 
     def grain(self, layer: ConvLayer) -> Grain:
         problem = problem_of(layer)

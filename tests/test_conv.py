@@ -4,14 +4,16 @@ import dataclasses
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from comfyui_tacit.kernels.conv import MAX_FRAMES, ConvLayer, new_output
+from comfyui_tacit.kernels.frames import new_frame, with_padding
 from comfyui_tacit.vae import wan21
 
 from support.checks import assert_within_rounding, on_route, poisoned_allocations
-from support.fused_conv import check, expected_frames, layers, random_problem
+from support.fused_conv import check, expected_frames, in_kernel_layout, layers, random_problem
 from support.routes import GPU, GPU_WAYS, ONE_GPU_WAY_EACH, WAYS, opened
 
 WAN_LAYERS = sorted(set(wan21.describe().layers), key=repr)
@@ -62,6 +64,17 @@ def test_more_tiles_than_the_card_runs_at_once(way, channels, padding_mode):
     layer = ConvLayer(channels, channels, 3, 3, norm=True, padding_mode=padding_mode)
     history = 0 if padding_mode == "zeros" else 2
     check(opened(way, [layer]), layer, (131, 203), history, frames=4, with_residual=True, in_place=True)
+
+
+@pytest.mark.parametrize(("channels", "repeats"), [(12, 4), (12, 2), (3, 2), (520, 2)])
+@pytest.mark.parametrize("way", WAYS, indirect=True)
+def test_the_shortcut_around_an_upsampling(way, channels, repeats):
+    small = in_kernel_layout(torch.randn(4, 7, 4 * channels // repeats).to(way.device, way.dtype))
+    with poisoned_allocations():
+        large = new_frame((4, 8, channels), small)
+    opened(way, []).enlarge(small[1:, 2:], large)
+    expected = F.pixel_shuffle(small[1:3, 2:6].permute(2, 0, 1).repeat_interleave(repeats, dim=0), 2)
+    assert torch.equal(with_padding(large), F.pad(expected.permute(1, 2, 0), (0, -channels % 8)))
 
 
 @pytest.mark.large

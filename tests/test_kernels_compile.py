@@ -14,6 +14,7 @@ from comfyui_tacit.kernels import compiler
 from comfyui_tacit.kernels.card import Card
 from comfyui_tacit.kernels.channel_norm import norm_variant
 from comfyui_tacit.kernels.channels_last import channels_last_variant
+from comfyui_tacit.kernels.enlarge import enlarge_variant
 from comfyui_tacit.kernels.gemm_routes import GEMM_ROUTES
 from comfyui_tacit.kernels.pack_weights import pack_variant
 from comfyui_tacit.kernels.problem import Axis, Problem, Storage
@@ -60,7 +61,7 @@ def routes_of(name, card):
 def variants_of(routes):
     variants = []
     for route in routes:
-        variants += [variant(route.target) for variant in (norm_variant, pack_variant, channels_last_variant)]
+        variants += [v(route.target) for v in (norm_variant, pack_variant, channels_last_variant, enlarge_variant)]
         variants += map(route.variant, every_tile(route))
         gemm = GEMM_ROUTES[route.name](route.card, GPU, route.dtype)
         variants += gemm.variants()

@@ -16,7 +16,9 @@ from comfyui_tacit.kernels.routes import KERNEL_ROUTES
 @pytest.mark.parametrize("route", [pytest.param(name, marks=pytest.mark.gpu(name)) for name in KERNEL_ROUTES])
 def test_odd_shapes_are_clean(route, tool):
     kernels = [f"conv_{route}", f"gemm_{route}", "channel_norm", "channels_last", "pack_weights", "resize"]
-    kernels = sorted(kernels + ["winograd_input", "winograd_output", "winograd_weights"] * (route != "simt"))
+    kernels = sorted(
+        [*kernels, "enlarge"] + ["winograd_input", "winograd_output", "winograd_weights"] * (route != "simt")
+    )
     script = f"import conftest, support.odd_shapes; support.odd_shapes.run({route!r}, {tool!r})"
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
     command += ["--kernel-name", f"regex=^({'|'.join(kernels)})", sys.executable, "-c", script]

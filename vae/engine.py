@@ -158,7 +158,7 @@ class Engine:
         if stage.layer is None:
             return running_in_torch(place)
         noise = self._noise(stage.noise, self._extents[index + 1][1:], outgoing) if stage.noise else None
-        return RunningConv(place, convolve, self._packed[index], noise)
+        return RunningConv(place, self._route, convolve, self._packed[index], noise)
 
     def _noise(self, key: str, size: tuple[int, int], held: Region) -> Pair:
         _, rows, columns = held

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..kernels.conv import ConvLayer, Convolve, ConvOutput, ConvWeights
+from ..kernels.conv import ConvLayer, Convolve, ConvOutput, ConvWeights, Route
 from ..kernels.frames import zero_padding
 from .pool import Frame
 from .recipes import Filters, Pair
@@ -16,22 +16,15 @@ def _tensors(frames: list[Frame]) -> list[torch.Tensor]:
     return [frame.tensor for frame in frames]
 
 
-def _enlarge(small: torch.Tensor, large: torch.Tensor) -> None:
-    """Channels are repeated until there are four for each of `large`'s, which then spread over a 2x2 square."""
-    height, width, channels = large.shape
-    step = small.shape[2] // channels
-    strides = (small.stride(0), step // 2, small.stride(1), step // 4, step)
-    squares = large.view(height // 2, 2, width // 2, 2, channels)
-    squares.copy_(small.as_strided(squares.shape, strides))
-
-
 class RunningConv(RunningStage):
-    def __init__(self, place: Place, convolve: Convolve, packed: Sequence[ConvWeights], noise: Pair | None) -> None:
+    def __init__(
+        self, place: Place, route: Route, convolve: Convolve, packed: Sequence[ConvWeights], noise: Pair | None
+    ) -> None:
         """`noise` is an (H, W, 1) plane over the outgoing region, and each channel's strength."""
         super().__init__(place)
         stage, incoming, outgoing, _ = place
         assert isinstance(stage.step, Conv)
-        self._step, self._run_layer, self._noise = stage.step, convolve, noise
+        self._step, self._route, self._run_layer, self._noise = stage.step, route, convolve, noise
         self._layers = list(zip(stage.layers.values(), packed, strict=True))
         self._history_length = self._layers[0][0].time_taps - 1
         self._corner = (
@@ -70,13 +63,14 @@ class RunningConv(RunningStage):
         step = self._step
         given = values[step.residual] if step.residual else None
         made = given if given and self._stage.overwrites_residual else self._new_frame()
-        zero_padding(made.tensor)
-        if self._noise and given:
-            torch.addcmul(given.tensor, *self._noise, out=made.tensor)
-        elif self._noise:
-            torch.mul(*self._noise, out=made.tensor)
+        if self._noise:
+            zero_padding(made.tensor)
+            if given:
+                torch.addcmul(given.tensor, *self._noise, out=made.tensor)
+            else:
+                torch.mul(*self._noise, out=made.tensor)
         elif given:
-            _enlarge(given.tensor[self._corner[0] :, self._corner[1] :], made.tensor)
+            self._route.enlarge(given.tensor[self._corner[0] :, self._corner[1] :], made.tensor)
         return made
 
     def _convolve(

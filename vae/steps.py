@@ -53,7 +53,7 @@ class Conv:
     residual: str | None = None
     edges: Edges = Edges()
     upsample: bool = False
-    """Enlarge 2x first. The residual is still small then, and is enlarged by repeating its channels."""
+    """Enlarge 2x first. The residual is still small then, with as many channels or twice as many."""
     frame_split: int = 1
     pixel_split: int = 1
     """The filters are ordered by (frame, row, column, channel) of what one pixel is split into."""

@@ -87,6 +87,7 @@ def run(route, tool):
     if tool == "memcheck":
         decode_every_family(route, dtype)
     run_each_kind_of_layer(route, dtype, noise)
+    open_route(route, GPU, dtype, []).enlarge(noise(4, 7, 24)[1:, 2:], noise(6, 10, 16)[..., :12])
     stage("layers")
     # The output's layout changes nothing in shared memory.
     layouts = [torch.contiguous_format, *[torch.channels_last_3d] * (tool == "memcheck")]
