@@ -23,6 +23,7 @@ from ..vae.hub import local_path
 from ..vae.job import Job
 from ..vae.latent_file import load_latent
 from ..vae.model import Model
+from ..vae.noise import check_seed
 
 
 def _frame_rate(text: str) -> Fraction:
@@ -52,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", required=True, metavar="OUT",
         help=f"a file ({', '.join(FILE_SUFFIXES)}) or a folder for PNGs; several latents give OUT-<latent name> each",
     )  # fmt: skip
-    parser.add_argument("--fps", type=_frame_rate, default=Fraction(16), metavar="N", help="default: 16")
+    parser.add_argument("--fps", type=_frame_rate, metavar="N", help="default: 16 with the Wan 2.1 VAE, else 24")
     parser.add_argument(
         "--vram-budget", type=budget_argument, metavar="SIZE",
         help="the most device memory to use, weights included, such as 2GiB or 750MiB; default: what is free",
@@ -112,6 +113,7 @@ def _write(job: Job, destination: Destination, fps: Fraction) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    check_seed(args.seed)
     destinations = _destinations(args.output, args.latents)
     vae = local_path(args.vae)
     _check_nothing_is_overwritten(destinations, [vae, *(path.expanduser() for path in args.latents)])
@@ -120,5 +122,5 @@ def run(args: argparse.Namespace) -> int:
     for path, destination in zip(args.latents, destinations, strict=True):
         destination.check(_job_for(model, path, args).shape)
     for path, destination in zip(args.latents, destinations, strict=True):
-        _write(_job_for(model, path, args), destination, args.fps)
+        _write(_job_for(model, path, args), destination, args.fps or Fraction(model.description.frame_rate))
     return 0

@@ -1,11 +1,13 @@
 """Single-head self-attention among pixels."""
 
 import contextlib
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import torch
 import torch.nn.functional as F
 
+from ..errors import OutOfMemoryError
 from .card import card_of
 from .frames import RUN, bytes_of
 from .safe_gemm.primitives import opened_on_fault
@@ -37,11 +39,20 @@ def attention_scratch_bytes(pixels: int, channels: int, device: torch.device, dt
     return 3 * (pixels * channels + min(pixels, _UNFUSED_QUERIES) * (pixels + channels)) * wide
 
 
-def attend(qkv: torch.Tensor, output: torch.Tensor, wanted: range | None = None) -> None:
-    """(N, 3 * C) queries, keys and values -> (N, C), which may be the queries. Rows not `wanted` may be left out."""
-    query, key, value = qkv[None, None].chunk(3, dim=-1)
-    block = _FUSED_QUERIES if _is_fused(output.shape[1], qkv.device) else _UNFUSED_QUERIES
-    wanted = wanted or range(len(qkv))
+def check_key_count(pixels: int, channels: int) -> None:
+    # torch's fused kernel works out a key's address in 32 bits.
+    if pixels * channels >= 2**31:
+        raise OutOfMemoryError(
+            f"The clip is too long for attention over all of it, which takes {(2**31 - 1) // channels:,} latent pixels "
+            f"and not {pixels:,}. Decode it in shorter parts."
+        )
+
+
+def attend(qkv: Sequence[torch.Tensor], output: torch.Tensor, wanted: range | None = None) -> None:
+    """Queries, keys and values of (N, C) -> (N, C), which may be the queries. Rows not `wanted` may be left out."""
+    query, key, value = (operand[None, None] for operand in qkv)
+    block = _FUSED_QUERIES if _is_fused(output.shape[1], output.device) else _UNFUSED_QUERIES
+    wanted = wanted or range(len(output))
     with _without_cudnn():
         for start in range(wanted.start // block * block, wanted.stop, block):
             operands = query[:, :, start : start + block], key, value

@@ -20,7 +20,7 @@ from ..vae.model import Model
 from ..vae.plan import planner_for
 from . import host
 from .decode_options import DecodeOptions
-from .decoding import as_stock, decode_on_engine, decoder_for, without_engine
+from .decoding import as_stock, decode_with, decoder_for
 from .host_model import model_of
 from .own_modules import OwnModules, own_modules, untouched
 from .safe_clones import class_keeping_guard
@@ -45,13 +45,18 @@ def _decode_as_network(
     vae: host.VAE, options: DecodeOptions, latent: torch.Tensor, *args: Any, **kwargs: Any
 ) -> torch.Tensor:
     """Stands in for `first_stage_model.decode`, which other packs' nodes call: (B, C, F, H, W) in about -1..1."""
-    decoder = _decoder_for_call(vae, options.route, latent, bool(args or kwargs))
+    decoder = _decoder_for_call(vae, options.route, latent, bool(args or kwargs.keys() - {"output_buffer"}))
     if isinstance(decoder, OwnModules):
         with decoder.decoding(warn_once):  # Such nodes call it for each tile.
             return vae.first_stage_model.decode(latent, *args, **kwargs)
     job = options.job(decoder, latent, unit_range=False)
+    buffer = kwargs.get("output_buffer")
+    # A network that writes its frames as it goes, as LTX's does, keeps them off the card.
+    device = host.intermediate_device() if getattr(vae.first_stage_model, "comfy_has_chunked_io", False) else None
+    device, dtype = (device or latent.device, latent.dtype) if buffer is None else (buffer.device, buffer.dtype)
     try:
-        return job.collect(latent.device, latent.dtype, lambda *_: host.raise_if_cancelled()).movedim(-1, 1)
+        frames = job.collect(device, dtype, lambda *_: host.raise_if_cancelled()).movedim(-1, 1)
+        return frames if buffer is None else buffer.copy_(frames)
     except OutOfMemoryError as error:
         # Callers at this level recover from torch's own error only.
         raise torch.cuda.OutOfMemoryError(str(error)) from None
@@ -83,6 +88,8 @@ def _network_class(stock_class: type[torch.nn.Module]) -> type:
         stock_class.__setattr__(network, name, value)
         if name != "decode":
             setattr(network.tacit_original, name, value)
+        else:
+            warn_once("Another node has replaced an accelerated VAE's decode, in vain. Put it before Accelerate VAE.")
 
     return type(stock_class.__name__, (stock_class,), {"__setattr__": set_on_both})
 
@@ -117,10 +124,7 @@ class _Accelerated:
     def _decode(self, method: str, has_options: bool, latent: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         stock, options = self._unwrapped(), self.tacit_options
         decoder = _decoder_for_call(stock, options.route, latent, has_options)
-        if isinstance(decoder, Model):
-            return decode_on_engine(decoder, stock, latent, options)
-        with without_engine(decoder, latent, options):
-            return getattr(stock, method)(latent, *args, **kwargs)
+        return decode_with(decoder, stock, latent, options, lambda: getattr(stock, method)(latent, *args, **kwargs))
 
     def _network(self) -> torch.nn.Module:
         stock = self.without_tacit()

@@ -54,7 +54,7 @@ class TacitDecodeToVideo:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        fps = "Frames per second. Wan 2.1 and the 14B models of Wan 2.2 make 16; its 5B model makes 24."
+        fps = "Frames per second. Wan 2.1 and Wan 2.2 14B make 16; Wan 2.2 5B and HunyuanVideo 24; LTX 24 or 25."
         prefix = "The file's name in the output folder. A number is added, so no earlier file is replaced."
         container = "mp4 (H.264) plays everywhere. webm (VP9) is slower to write, and keeps transparency."
         return {

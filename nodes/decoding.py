@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from ..vae.frame_files import Chunks
 from ..vae.job import Job
 from ..vae.latent import check_finite, checked_latent
 from ..vae.latent_file import save_latent
+from ..vae.memory import ResultTooLargeError
 from ..vae.model import Model
 from . import host
 from .decode_options import DecodeOptions
@@ -41,20 +42,37 @@ def decoder_for(vae: host.VAE, route: str) -> Model | OwnModules:
 def decode(vae: host.VAE, latent: Any, options: DecodeOptions) -> torch.Tensor:
     """What `vae.decode(latent)` returns, through the engine where it can."""
     decoder = decoder_for(vae, options.route)
+    return decode_with(decoder, vae, latent, options, lambda: as_stock(vae).decode(latent))
+
+
+def decode_with(
+    decoder: Model | OwnModules, vae: host.VAE, latent: Any, options: DecodeOptions, by_host: Callable[[], torch.Tensor]
+) -> torch.Tensor:
     if isinstance(decoder, Model):
-        return decode_on_engine(decoder, vae, latent, options)
-    with without_engine(decoder, latent, options):
-        return as_stock(vae).decode(latent)
+        options = options.inheriting(vae)
+        with _rescued_job(decoder, latent, options) as job:
+            # Only the host's blended tiles can make a long clip's attention smaller.
+            host_may_fit = job.grows_with_the_clip and options.budget is None
+            try:
+                return _collect(job, vae, must_fit=host_may_fit)
+            except OutOfMemoryError as error:
+                if isinstance(error, ResultTooLargeError) or not host_may_fit:
+                    raise
+                warn(f"{error} ComfyUI decodes it instead, in blended tiles if it has to.")
+        decoder = own_modules(as_stock(vae), "an exact decode does not fit", options.route)
+    with _without_engine(decoder, latent, options):
+        return by_host()
 
 
-def decode_on_engine(model: Model, vae: host.VAE, latent: Any, options: DecodeOptions) -> torch.Tensor:
-    with _rescued_job(model, latent, options.inheriting(vae)) as job:
-        output_device, dtype = torch.device(vae.output_device), host.output_dtype(vae)
-        _make_room(job, math.prod(job.shape) * bytes_of(dtype) if output_device.type != "cpu" else 0)
-        return job.collect(output_device, dtype, host.progress_bar(job.frame_count))
+def _collect(job: Job, vae: host.VAE, must_fit: bool) -> torch.Tensor:
+    output_device, dtype = torch.device(vae.output_device), host.output_dtype(vae)
+    _make_room(job, math.prod(job.shape) * bytes_of(dtype) if output_device.type != "cpu" else 0, must_fit)
+    return job.collect(output_device, dtype, host.progress_bar(job.frame_count))
 
 
-def without_engine(modules: OwnModules, latent: Any, options: DecodeOptions) -> contextlib.AbstractContextManager[None]:
+def _without_engine(
+    modules: OwnModules, latent: Any, options: DecodeOptions
+) -> contextlib.AbstractContextManager[None]:
     """Around a decode by the VAE's own modules."""
     check_finite(latent)
     if options.budget is not None:
@@ -69,7 +87,7 @@ def streamed(vae: host.VAE, latent: Any, options: DecodeOptions) -> Iterator[tup
     """The frames of `decode` a few at a time, and the (B, F, H, W, C) shape of them all."""
     decoder = decoder_for(vae, options.route)
     if isinstance(decoder, OwnModules):
-        with without_engine(decoder, latent, options):
+        with _without_engine(decoder, latent, options):
             images = as_stock(vae).decode(latent)
         clips = images if images.ndim == 5 else images[None]
         yield (frame[None].float().cpu().clamp(0, 1) for clip in clips for frame in clip), tuple(clips.shape)
@@ -99,7 +117,7 @@ def _rescue(latent: torch.Tensor) -> str:
     return f"The latent is saved as {path}, for `tacit decode` or Load Latent."
 
 
-def _make_room(job: Job, result_bytes: int = 0) -> None:
+def _make_room(job: Job, result_bytes: int = 0, must_fit: bool = False) -> None:
     """Ask first: Windows does not report a full card, but slows to a crawl in system RAM."""
     device = job.route.device
     if device.type == "cpu":
@@ -107,7 +125,7 @@ def _make_room(job: Job, result_bytes: int = 0) -> None:
     free = host.request_memory(device, job.wanted_bytes + result_bytes)
     job.granted_bytes = free - result_bytes
     if job.granted_bytes < job.wanted_bytes and free < (least := job.least_bytes + result_bytes):
-        warn(
-            f"This decode needs {size_text(least)} on {device} and only {size_text(free)} are free, so it may be "
-            "very slow. Close other programs that use the card."
-        )
+        shortage = f"This decode needs {size_text(least)} on {device} and only {size_text(free)} are free"
+        if must_fit:
+            raise OutOfMemoryError(f"{shortage}.")
+        warn(f"{shortage}, so it may be very slow. Close other programs that use the card.")

@@ -31,6 +31,7 @@ def _config_of(network: torch.nn.Module) -> dict[str, Any] | None:
             "spatial_padding_mode": decoder.conv_in.conv.padding_mode,
             "timestep_conditioning": decoder.timestep_conditioning,
             **{name: getattr(network, name) for name in _LTX_SETTINGS if hasattr(network, name)},
+            **({} if network.timestep_conditioning else {"decode_noise_scale": 0}),
         }
     except AttributeError:
         return None

@@ -146,7 +146,7 @@ def test_attention_that_stores_its_scores_goes_in_blocks_that_the_plan_counts(we
     monkeypatch.setattr(attention, "_UNFUSED_QUERIES", 40)
     assert_same_pixels(Job(model, latent).collect(CPU), expected, tolerance=1e-5)
 
-    qkv, output = torch.randn(900, 24), torch.empty(900, 8)
+    qkv, output = torch.randn(900, 24).chunk(3, dim=1), torch.empty(900, 8)
     monkeypatch.setattr(attention, "_without_cudnn", lambda: sdpa_kernel(SDPBackend.MATH))
     with working_memory() as allocations:
         attention.attend(qkv, output)

@@ -2,6 +2,7 @@
 
 import json
 
+import av
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -9,15 +10,19 @@ from safetensors.torch import save_file
 from comfyui_tacit import Decoder, load_vae
 from comfyui_tacit.benchmarks.measure import error_against
 from comfyui_tacit.benchmarks.seeded_host import zero_noise
-from comfyui_tacit.errors import InputError, UnknownVAEError
+from comfyui_tacit.cli import main
+from comfyui_tacit.errors import InputError, OutOfMemoryError, UnknownVAEError
+from comfyui_tacit.kernels.attention import check_key_count
+from comfyui_tacit.nodes import TacitAccelerateVAE, TacitVAEDecode, host
 from comfyui_tacit.nodes.host_model import model_of
+from comfyui_tacit.vae import running_torch
 from comfyui_tacit.vae.families import recognise
 from comfyui_tacit.vae.job import Job
 from comfyui_tacit.vae.noise import seeded_noise
 
-from support.checks import assert_same_pixels, on_route, poisoned_allocations
+from support.checks import assert_same_pixels, on_route, poisoned_allocations, tacit_warnings
 from support.host_families import FAMILIES, narrow_vae
-from support.models import CPU, EVERY_LTX_BLOCK, latent_for, latent_of, seeded_model
+from support.models import CPU, EVERY_LTX_BLOCK, latent_for, latent_of, save_latent, seeded_model
 from support.routes import GPU, GPU_WAYS, opened
 
 pytestmark = pytest.mark.usefixtures("comfyui")
@@ -63,11 +68,11 @@ def test_the_files_metadata_decides_what_the_weights_do_not_show(tmp_path, chang
     from comfy.sd import VAE
 
     name, metadata = "LTX 2.0", with_config("LTX 2.0", **changes)
-    host = VAE(quiet_vae(name).first_stage_model.state_dict(), CPU, dtype=torch.float32, metadata=metadata)
+    loaded = VAE(quiet_vae(name).first_stage_model.state_dict(), CPU, dtype=torch.float32, metadata=metadata)
     latent = latent_in(name, 2, 2, 2)
-    expected = host.decode(latent)
+    expected = loaded.decode(latent)
     assert (expected - quiet_vae(name).decode(latent)).abs().max() > 0.1
-    assert_same_pixels(Decoder(model_of(host)).decode(latent), expected)
+    assert_same_pixels(Decoder(model_of(loaded)).decode(latent), expected)
     checkpoint = saved(tmp_path / "whole.safetensors", name, metadata, prefix="vae.")
     assert_same_pixels(load_vae(checkpoint, "cpu").decode(latent), expected)
 
@@ -110,6 +115,7 @@ def test_diffusers_copy_of_ltx_is_named():
         ({"decoder_blocks": [["res_x", {"num_layers": 10**9}]]}, "num_layers"),
         ({"decoder_blocks": "res_x"}, "decoder_blocks"),
         ({"decoder_blocks": [["res_x", 2]]}, "resembles the LTX VAE, but"),
+        ({"timestep_conditioning": True, "decode_timestep": 10**400}, "decode_timestep"),
         ({"timestep_conditioning": True}, "timestep_scale_multiplier is missing"),
     ],
     ids=str,
@@ -120,11 +126,48 @@ def test_a_configuration_that_does_not_fit_is_refused_by_name(tmp_path, changes,
         load_vae(path, "cpu")
 
 
+def test_damaged_metadata_is_not_replaced_by_a_guess(tmp_path):
+    path = saved(tmp_path / "vae.safetensors", "LTX 0.9.5", {"config": with_config("LTX 2.0")["config"][:-9]})
+    with pytest.raises(InputError, match=r"metadata of .* is damaged"):
+        load_vae(path, "cpu")
+
+
+def test_the_command_writes_the_familys_frame_rate(tmp_path):
+    vae = saved(tmp_path / "vae.safetensors", "LTX 2.3", FAMILIES["LTX 2.3"].metadata)
+    latent, video = save_latent(latent_in("LTX 2.3", 2, 1, 1), tmp_path / "a.latent"), tmp_path / "a.mp4"
+    assert main(["decode", str(latent), "--vae", str(vae), "-o", str(video), "--device", "cpu"]) == 0
+    with av.open(video) as file:
+        assert (file.streams.video[0].average_rate, file.streams.video[0].frames) == (24, 9)
+
+
+def test_the_accelerated_network_fills_the_hosts_buffer_from_the_engine(engine_calls):
+    vae, latent = quiet_vae("LTX 2.3"), latent_in("LTX 2.3", 2, 2, 2)
+    network = TacitAccelerateVAE().accelerate(vae)[0].first_stage_model
+    buffer = torch.full(network.decode_output_shape(latent.shape), torch.nan)
+    assert network.decode(latent, output_buffer=buffer) is buffer
+    assert engine_calls
+    assert_same_pixels(buffer, vae.first_stage_model.decode(latent))
+
+
+def test_a_clip_too_long_for_exact_attention_goes_to_the_host_unless_there_is_a_budget(monkeypatch, caplog, tmp_path):
+    vae, latent = quiet_vae("HunyuanVideo 1.5"), latent_in("HunyuanVideo 1.5", 2, 2, 2)
+    monkeypatch.setattr(running_torch, "check_key_count", lambda pixels, width: check_key_count(pixels << 22, width))
+    monkeypatch.setattr(host, "new_output_path", lambda *_: tmp_path / "saved.latent")
+    assert_same_pixels(TacitVAEDecode().decode({"samples": latent}, vae)[0], vae.decode(latent)[0])
+    assert "too long for attention" in tacit_warnings(caplog)[0]
+    assert "ComfyUI decodes it instead" in tacit_warnings(caplog)[0]
+    with pytest.raises(OutOfMemoryError, match=r"shorter parts.*saved\.latent"):
+        TacitVAEDecode().decode({"samples": latent}, vae, vram_budget=1.0)
+
+
 def test_another_nodes_timestep_is_followed_and_its_padding_noticed():
     vae, latent = quiet_vae("LTX 0.9.5"), latent_in("LTX 0.9.5", 1, 2, 2)
     before = Decoder(model_of(vae)).decode(latent)
     vae.first_stage_model.decode_timestep = 0.3
     assert (vae.decode(latent) - before).abs().max() > 0.01
+    assert_same_pixels(Decoder(model_of(vae)).decode(latent), vae.decode(latent))
+
+    vae.first_stage_model.decode_noise_scale, vae.first_stage_model.timestep_conditioning = 0.5, False
     assert_same_pixels(Decoder(model_of(vae)).decode(latent), vae.decode(latent))
 
     vae.first_stage_model.decoder.conv_out.conv.padding_mode = "zeros"

@@ -160,9 +160,9 @@ def test_the_real_self_test_passes_a_right_kernel_and_leaves_the_seed_alone(name
 
 
 def miscompiled(variant, right, wrong):
-    header = variant.headers["conv_problem.cuh"]
+    header = variant.headers["axis.cuh"]
     assert right in header
-    return dataclasses.replace(variant, generated_headers=(("conv_problem.cuh", header.replace(right, wrong)),))
+    return dataclasses.replace(variant, generated_headers=(("axis.cuh", header.replace(right, wrong)),))
 
 
 ZERO_TEST = "u32(position) >= u32(input)"

@@ -14,7 +14,7 @@ from comfyui_tacit.vae.plan import planner_for
 from comfyui_tacit.vae.steps import LATENT
 
 from support.checks import assert_same_pixels, on_route, poisoned_allocations
-from support.models import CPU, EVERY_LTX_BLOCK, NARROW_HUNYUAN_15, latent_for, model_of, seeded_model
+from support.models import CPU, EVERY_LTX_BLOCK, LTX_BLOCKS, NARROW_HUNYUAN_15, latent_for, model_of, seeded_model
 from support.plans import Layout, cuts_of, layouts, planned_as
 from support.routes import CPU_WAYS, GPU, GPU_WAYS
 
@@ -72,7 +72,11 @@ def test_any_budget_gives_the_untiled_pixels(family):
     assert max(tile_counts) > 1
 
 
-@FAMILIES
+@pytest.mark.parametrize(
+    "family",
+    [*_NARROW.values(), ltx.describe(ltx_config.Config(LTX_BLOCKS, causal=True, patch=1), 4)],
+    ids=[*_NARROW, "causal LTX"],
+)
 def test_windows_that_start_beyond_the_reach_of_the_first_frame(family):
     model = seeded_model(family)
     latent = latent_for(model, 46, 1, 2, batch=2)

@@ -29,9 +29,16 @@ def _what_instead(file: TensorFile) -> str | None:
 
 def _config_of(file: TensorFile) -> dict[str, Any] | None:
     """Other tools use the same metadata key for their own ends."""
+    text = file.metadata.get("config", "")
     try:
-        config = json.loads(file.metadata["config"])["vae"]
-    except (LookupError, TypeError, ValueError, RecursionError):
+        config = json.loads(text)["vae"]
+    except (ValueError, RecursionError):
+        if '"vae"' in text:
+            raise InputError(
+                f"The configuration in the metadata of {file.path} is damaged. Download it again."
+            ) from None
+        return None
+    except (LookupError, TypeError):
         return None
     return config if isinstance(config, dict) else None
 

@@ -23,6 +23,8 @@ class Description:
     pixel_patch: int = 1
     """Each pixel of PIXELS holds a square of this side, as (channel, column, row)."""
     latent_scaling: LatentScaling | None = None
+    frame_rate: int = 24
+    """Of the models that use it, or most of them."""
 
     @functools.cached_property
     def stages(self) -> tuple[Stage, ...]:
@@ -50,6 +52,11 @@ class Description:
     def scale(self) -> int:
         """Pixels of the picture to one of the latent, along a side."""
         return math.prod(stage.scale for stage in self.stages) * self.pixel_patch
+
+    @functools.cached_property
+    def look_ahead(self) -> int:
+        """The most of any stage."""
+        return max(stage.look_ahead for stage in self.stages)
 
     def extents(self, latent_size: Extent) -> list[Extent]:
         """The whole clip before each stage, and after the last."""

@@ -8,7 +8,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .description import Description
-from .recipes import Filters, Shape, for_a_repeated_frame, picked, plus_input, side_by_side, stored_filters, stored_gain
+from .recipes import (
+    Filters,
+    Shape,
+    for_a_repeated_frame,
+    picked,
+    plus_input,
+    side_by_side,
+    stored_cube,
+    stored_filters,
+    stored_gain,
+)
 from .steps import LATENT, PIXELS, Attention, Conv, Edges, Norm, Step
 
 FAMILY = "HunyuanVideo 1.5"
@@ -22,19 +32,15 @@ _EDGES = Edges(space="replicate", time="replicate")
 _STREAM, _BRANCH = "stream", "branch"
 
 
-def _cube(name: str, filters: int, channels_in: int) -> Filters:
-    return stored_filters(f"{name}.conv", (filters, channels_in, 3, 3, 3))
-
-
 def _norm(name: str, channels: int, source: str, silu: bool = True) -> Norm:
     return Norm(stored_gain(f"{name}.gamma", (channels, 1, 1, 1)), source, _BRANCH, silu)
 
 
 def _residual_block(name: str, channels: int) -> Iterator[Step]:
     yield _norm(f"{name}.norm1", channels, _STREAM)
-    yield Conv(_cube(f"{name}.conv1", channels, channels), _BRANCH, _BRANCH, edges=_EDGES)
+    yield Conv(stored_cube(f"{name}.conv1", channels, channels), _BRANCH, _BRANCH, edges=_EDGES)
     yield _norm(f"{name}.norm2", channels, _BRANCH)
-    yield Conv(_cube(f"{name}.conv2", channels, channels), _BRANCH, _STREAM, residual=_STREAM, edges=_EDGES)
+    yield Conv(stored_cube(f"{name}.conv2", channels, channels), _BRANCH, _STREAM, residual=_STREAM, edges=_EDGES)
 
 
 def _attention_block(name: str, channels: int) -> Iterator[Step]:
@@ -54,7 +60,7 @@ def _plus_repeated_input(filters: Filters) -> Filters:
 
 
 def _upsampler(name: str, channels_in: int, channels: int, frame_split: int) -> Conv:
-    filters, first = _cube(f"{name}.conv", 4 * frame_split * channels, channels_in), None
+    filters, first = stored_cube(f"{name}.conv", 4 * frame_split * channels, channels_in), None
     if frame_split > 1:
         # The first frame takes every other block of filters, and has a shortcut of its own.
         blocks = picked(filters, 4 * channels, lambda index: index + index // channels * channels)
@@ -65,7 +71,7 @@ def _upsampler(name: str, channels_in: int, channels: int, frame_split: int) -> 
 
 def _steps(widths: Sequence[int]) -> Iterator[Step]:
     yield Conv(
-        _plus_repeated_input(_cube("decoder.conv_in", widths[0], LATENT_CHANNELS)), LATENT, _STREAM, edges=_EDGES
+        _plus_repeated_input(stored_cube("decoder.conv_in", widths[0], LATENT_CHANNELS)), LATENT, _STREAM, edges=_EDGES
     )
     yield from _residual_block("decoder.mid.block_1", widths[0])
     yield from _attention_block("decoder.mid.attn_1", widths[0])
@@ -77,7 +83,7 @@ def _steps(widths: Sequence[int]) -> Iterator[Step]:
             frame_split = 2 if level < _LEVELS_THAT_DOUBLE_FRAMES else 1
             yield _upsampler(f"decoder.up.{level}.upsample", channels, widths[level + 1], frame_split)
     yield _norm("decoder.norm_out", widths[-1], _STREAM)
-    yield Conv(_cube("decoder.conv_out", _IMAGE_CHANNELS, widths[-1]), _BRANCH, PIXELS, edges=_EDGES)
+    yield Conv(stored_cube("decoder.conv_out", _IMAGE_CHANNELS, widths[-1]), _BRANCH, PIXELS, edges=_EDGES)
 
 
 def describe(widths: Sequence[int] = _WIDTHS) -> Description:

@@ -24,6 +24,7 @@ from .model import Model
 from .noise import check_seed
 from .plan import HOST_BYTES, planner_for
 from .reach import within
+from .stage import WHOLE_CLIP
 
 Progress = Callable[[int, int], None]
 """Called with (frames done, frames in all) after each chunk. It may raise to cancel."""
@@ -31,6 +32,7 @@ Progress = Callable[[int, int], None]
 # However little is free, tiling for less than this is not worth its time.
 _ALWAYS_FREE = 256 * 2**20
 _SHRINKING = 0.6
+_LOOK_AHEAD_WINDOWS = 4
 
 
 class _NotFiniteError(Exception):
@@ -91,6 +93,10 @@ class Job:
     @property
     def least_bytes(self) -> int:
         return self._planner.least_budget
+
+    @property
+    def grows_with_the_clip(self) -> bool:
+        return self._model.description.look_ahead == WHOLE_CLIP
 
     def __str__(self) -> str:
         _, _, height, width, _ = self.shape
@@ -182,7 +188,9 @@ class Job:
         """Returns how much of the budget is left over."""
         free = free_bytes(self.route.device) - (unwritten if self.route.device.type == "cpu" else 0)
         limit = min(self._budget, max(min(free + self._model.resident_bytes(), self.granted_bytes), _ALWAYS_FREE))
-        self.plan = self._planner.plan(limit, streaming, min(HOST_BYTES, (free_bytes(CPU) - unwritten) / 2))
+        # A halo on both sides of a window is only worth its time around a longer one.
+        host_bytes = HOST_BYTES * (_LOOK_AHEAD_WINDOWS if self._model.description.look_ahead else 1)
+        self.plan = self._planner.plan(limit, streaming, min(host_bytes, (free_bytes(CPU) - unwritten) / 2))
         decode_logger.info("[Tacit] Decoding %s.", self)
         return limit - self.plan.peak_bytes
 
@@ -207,7 +215,8 @@ class Job:
         if self.plan.peak_bytes <= self.least_bytes:
             raise OutOfMemoryError(
                 f"Out of memory on {self.route.device}: this decode needs {size_text(self.least_bytes)} there. "
-                "Close other programs that use that memory, or decode at a lower resolution."
+                "Close other programs that use that memory, or decode "
+                + ("a smaller or shorter clip." if self.grows_with_the_clip else "at a lower resolution.")
             )
         self._budget = max(self.least_bytes, _SHRINKING * self.plan.peak_bytes)
         warn(

@@ -12,7 +12,18 @@ import torch.nn.functional as F
 from ..errors import UnknownVAEError
 from .description import Description
 from .ltx_config import SPLITS, VERSION_0_9_5, Block, Config, config_suggested_by, parse_config
-from .recipes import Affine, Filters, Pair, Shape, Weights, after_affine, picked, plus_input, stored_filters, unit_gain
+from .recipes import (
+    Affine,
+    Pair,
+    Shape,
+    Weights,
+    after_affine,
+    picked,
+    plus_input,
+    stored_cube,
+    stored_filters,
+    unit_gain,
+)
 from .steps import LATENT, PIXELS, Conv, Edges, FirstFrame, LatentScaling, Norm, Standardise, Step
 
 FAMILY = "LTX"
@@ -50,10 +61,6 @@ def _conditioned(timestep: float, embedder: str, table: str, rows: int, channels
     return Affine(stored, read)
 
 
-def _cube(name: str, filters: int, channels_in: int) -> Filters:
-    return stored_filters(f"{name}.conv", (filters, channels_in, 3, 3, 3))
-
-
 @dataclass(frozen=True)
 class _Steps:
     config: Config
@@ -78,15 +85,15 @@ class _Steps:
             shortcut = stored_filters(f"{name}.conv_shortcut", (channels, channels_in, 1, 1, 1))
             yield Standardise(_STREAM, _STREAM, _LAYER_NORM_EPSILON)
             yield Conv(after_affine(f"{name}.norm3.norm", shortcut), _STREAM, _STREAM)
-        yield Conv(_cube(f"{name}.conv1", channels, channels_in), _BRANCH, _BRANCH, edges=self.edges, noise=first)
+        yield Conv(stored_cube(f"{name}.conv1", channels, channels_in), _BRANCH, _BRANCH, edges=self.edges, noise=first)
         yield self.norm(_BRANCH, channels, embedder, table, rows=4, shift_row=2)
-        filters = _cube(f"{name}.conv2", channels, channels)
+        filters = stored_cube(f"{name}.conv2", channels, channels)
         yield Conv(filters, _BRANCH, _STREAM, residual=_STREAM, edges=self.edges, noise=second)
 
     def upsampler(self, name: str, channels_in: int, channels: int, block: Block) -> Conv:
         frames, side = SPLITS[block.kind]
         phases = frames * side**2
-        filters = _cube(f"{name}.conv", phases * channels, channels_in)
+        filters = stored_cube(f"{name}.conv", phases * channels, channels_in)
         if block.residual:
             filters = plus_input(filters, lambda index: index % channels_in, time_tap=-1 - self.edges.look_ahead)
         return Conv(
@@ -102,7 +109,7 @@ class _Steps:
 
     def at_width(self, width: int) -> Iterator[Step]:
         channels = width * math.prod(block.narrowing for block in self.config.blocks)
-        yield Conv(_cube("decoder.conv_in", channels, LATENT_CHANNELS), LATENT, _STREAM, edges=self.edges)
+        yield Conv(stored_cube("decoder.conv_in", channels, LATENT_CHANNELS), LATENT, _STREAM, edges=self.edges)
         for index, block in enumerate(self.config.blocks):
             name, channels_in, channels = f"decoder.up_blocks.{index}", channels, channels // block.narrowing
             if block.kind in SPLITS:
@@ -114,7 +121,7 @@ class _Steps:
                     member, embedder = f"{name}.res_blocks.{layer}", f"{name}.time_embedder"
                     yield from self.residual_block(member, channels, channels, block.noise, embedder)
         yield self.norm(_STREAM, width, "decoder.last_time_embedder", "decoder.last_scale_shift_table", rows=2)
-        head = _cube("decoder.conv_out", _IMAGE_CHANNELS * self.config.patch**2, width)
+        head = stored_cube("decoder.conv_out", _IMAGE_CHANNELS * self.config.patch**2, width)
         yield Conv(head, _BRANCH, PIXELS, edges=self.edges)
 
 

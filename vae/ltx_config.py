@@ -1,6 +1,5 @@
 """What an LTX decoder's weights do not show. Files hold it in their metadata, but for three early versions."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -13,7 +12,7 @@ T = TypeVar("T")
 
 SPLITS = {"compress_all": (2, 2), "compress_space": (1, 2), "compress_time": (2, 1)}
 """For each kind of upsampler, the frames and the side of the square that it makes of a pixel."""
-_LARGEST_COUNT = 1000
+_LARGEST = 1000
 
 
 class Block(NamedTuple):
@@ -68,13 +67,13 @@ def _flag(settings: Mapping[str, Any], name: str) -> bool:
 
 
 def _count(settings: Mapping[str, Any], name: str, default: int | None) -> int:
-    if not isinstance(value := settings.get(name, default), int) or not 0 < value <= _LARGEST_COUNT:
+    if not isinstance(value := settings.get(name, default), int) or not 0 < value <= _LARGEST:
         raise _refusal(name, value)
     return value
 
 
 def _number(settings: Mapping[str, Any], name: str, default: float) -> float:
-    if not isinstance(value := settings.get(name, default), int | float) or not math.isfinite(value):
+    if not isinstance(value := settings.get(name, default), int | float) or not abs(value) <= _LARGEST:
         raise _refusal(name, value)
     return value
 

@@ -42,6 +42,11 @@ def stored_filters(name: str, shape: Shape) -> Filters:
     return Filters(full, stored, lambda weights, _: (weights[f"{name}.weight"].reshape(full), weights[f"{name}.bias"]))
 
 
+def stored_cube(name: str, filters: int, channels_in: int) -> Filters:
+    """A 3x3x3 convolution within a module that pads for it."""
+    return stored_filters(f"{name}.conv", (filters, channels_in, 3, 3, 3))
+
+
 def _changed(filters: Filters, change: Callable[[torch.Tensor, torch.Tensor, torch.dtype], Pair]) -> Filters:
     return replace(filters, read=lambda weights, dtype: change(*filters.read(weights, dtype), dtype))
 

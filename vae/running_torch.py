@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from ..kernels.attention import attend
+from ..kernels.attention import attend, check_key_count
 from ..kernels.frames import zero_padding
 from .memory import plain_empty
 from .pool import Frame
@@ -21,7 +21,7 @@ class _FrameByFrame(RunningStage):
             if isinstance(step, Standardise):
                 output.tensor.copy_(F.layer_norm(source.tensor, source.tensor.shape[2:], eps=step.epsilon))
             else:
-                attend(source.tensor.flatten(0, 1), output.tensor.flatten(0, 1))
+                attend(source.tensor.flatten(0, 1).chunk(3, dim=1), output.tensor.flatten(0, 1))
             results.append(self._carried(values) | {step.target: output})
         return results
 
@@ -30,6 +30,7 @@ class _ClipAttention(RunningStage):
     """Collects the whole clip in one tensor, where each result then takes the place of its query."""
 
     _clip: torch.Tensor
+    """(3, frames, H, W, C)."""
 
     def _frames_late(self) -> int:
         return self._end - 1 - self._origins.start
@@ -38,21 +39,21 @@ class _ClipAttention(RunningStage):
         return self._carried(values)
 
     def _compute(self, arriving: range, sources: list[Frame], due: range, origins: list[Values]) -> list[Values]:
-        channels, like = self._stage.out_channels, sources[0].tensor
+        like, channels = sources[0].tensor, self._stage.out_channels
+        height, width, _ = like.shape
         if arriving.start == 0:
-            self._clip = plain_empty((self._end, *like.shape), like.dtype, like.device)
-        for place, source in zip(self._clip[arriving.start :], sources, strict=False):
-            place.copy_(source.tensor)
+            check_key_count(self._end * height * width, channels)
+            self._clip = plain_empty((3, self._end, height, width, channels), like.dtype, like.device)
+        for frame, source in zip(range(arriving.start, self._end), sources, strict=False):
+            self._clip[:, frame] = source.tensor.unflatten(2, (3, channels)).movedim(2, 0)
         if self._end - 1 in arriving:
-            pixels, to_a_frame = self._clip.flatten(0, 2), like.shape[0] * like.shape[1]
-            attend(
-                pixels, pixels[:, :channels], range(self._origins.start * to_a_frame, self._origins.stop * to_a_frame)
-            )
+            qkv = self._clip.flatten(1, 3).unbind()
+            attend(qkv, qkv[0], range(self._origins.start * height * width, self._origins.stop * height * width))
 
         results = []
         for frame, values in zip(due, origins, strict=True):
             output = self._new_frame()
-            zero_padding(output.tensor.copy_(self._clip[frame, ..., :channels]))
+            zero_padding(output.tensor.copy_(self._clip[0, frame]))
             results.append(values | {self._stage.step.target: output})
         if self._is_done:
             del self._clip

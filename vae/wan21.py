@@ -41,7 +41,7 @@ def _level_member(level: int, index: int) -> str:
 
 
 def describe(width: int = 96, image_channels: int = 3) -> Description:
-    return Description(FAMILY, LATENT_CHANNELS, tuple(_steps(width, image_channels)))
+    return Description(FAMILY, LATENT_CHANNELS, tuple(_steps(width, image_channels)), frame_rate=16)
 
 
 def describe_like(shapes: Mapping[str, Shape], config: Mapping[str, Any] | None) -> Description | None:

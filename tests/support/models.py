@@ -13,7 +13,7 @@ from comfyui_tacit.vae.model import Model
 
 CPU = torch.device("cpu")
 
-_LTX_BLOCKS = (
+LTX_BLOCKS = (
     Block("res_x", noise=True),
     Block("compress_all", narrowing=2, residual=True),
     Block("res_x_y", narrowing=2),
@@ -21,7 +21,7 @@ _LTX_BLOCKS = (
     Block("compress_space"),
     Block("res_x", noise=True),
 )
-EVERY_LTX_BLOCK = ltx.describe(Config(_LTX_BLOCKS, timestep=0.05, noise_share=0.025, patch=2), width=6)
+EVERY_LTX_BLOCK = ltx.describe(Config(LTX_BLOCKS, timestep=0.05, noise_share=0.025, patch=2), width=6)
 NARROW_HUNYUAN_15 = hunyuan15.describe((32, 16, 8, 4, 4))
 
 
