@@ -20,7 +20,7 @@ from comfyui_tacit.kernels.conv import MAX_FRAMES, ConvLayer, new_output
 from comfyui_tacit.kernels.gemm_routes import GEMM_ROUTES
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES, trusted_route
 from comfyui_tacit.kernels.winograd import Winograd, trusted_winograd
-from comfyui_tacit.vae import hunyuan15, ltx, section, wan21, wan22
+from comfyui_tacit.vae import cost, hunyuan15, ltx, wan21, wan22
 from comfyui_tacit.vae.budget import GIB
 from comfyui_tacit.vae.job import Job
 from comfyui_tacit.vae.latent_file import load_latent
@@ -48,7 +48,7 @@ ON_GPU_IN_BF16 = pytest.mark.parametrize("way", [way for way in IN_BF16 if way i
 @pytest.fixture
 def in_every_layer(monkeypatch):
     """It would not pay in narrow layers."""
-    monkeypatch.setattr(section, "_WINOGRAD_SHARE", 1e9)
+    monkeypatch.setattr(cost, "_WINOGRAD_SHARE", 1e9)
     planner_for.cache_clear()
     yield
     planner_for.cache_clear()

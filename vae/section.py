@@ -2,33 +2,29 @@
 
 import collections
 import functools
-import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from ..kernels.attention import attention_scratch_bytes
-from ..kernels.conv import MAX_FRAMES, ConvLayer, Route
+from ..kernels.conv import MAX_FRAMES, Route
 from ..kernels.frames import bytes_of, ceil_div
 from ..kernels.winograd import Winograd
+from .cost import Price, Size, StageCost
 from .description import Description, Extent
 from .pool import slot_size
 from .reach import even_parts, held_pixels
 from .stage import WHOLE_CLIP, Stage
-from .steps import PIXELS, Attention, Conv, FirstFrame
+from .steps import PIXELS, Attention, FirstFrame
 
 PARCELS = 4
 """Chunks of pixels on their way to the host: enough to hide the host's copy, and few enough for a prompt Cancel."""
 
-# Time is counted in multiply-adds. A launch idles each block of a card for about this many.
-_LAUNCH = 8e7
 # torch's allocator keeps what it has freed, and scratch memory comes in many sizes.
 _SCRATCH_SLACK = 1.25
-# For a smaller gain, Winograd is not worth its error.
-_WINOGRAD_SHARE, _WINOGRAD_LAUNCHES = 0.8, 3
 
 
 class Pace(NamedTuple):
@@ -82,32 +78,22 @@ def output_dtype(stage: Stage, route: Route) -> torch.dtype:
     return torch.float32 if stage.step.target == PIXELS else route.dtype
 
 
-def _layer_in_clip(stage: Stage, length: int) -> ConvLayer | None:
-    """Taps that read zeros before the clip's start are skipped, so a still image needs less."""
-    if stage.layer and isinstance(stage.step, Conv) and stage.step.edges.time == "zeros":
-        return replace(stage.layer, time_taps=min(length, stage.layer.time_taps))
-    return stage.layer
-
-
 class Sections:
     """Works out the sections of one decode."""
 
     def __init__(self, description: Description, latent_size: Extent, route: Route, winograd: Winograd | None) -> None:
-        self._stages, self._route, self._winograd = description.stages, route, winograd
-        self._grains = [route.grain(stage.layer) if stage.layer else None for stage in self._stages]
+        self._stages, self._route = description.stages, route
         extents = description.extents(latent_size)
         self.lengths, self.sizes = [extent[0] for extent in extents], [extent[1:] for extent in extents]
         """The whole clip before each stage and after the last."""
-        self._layers = list(map(_layer_in_clip, self._stages, self.lengths))
+        self._costs = [StageCost(*pair, route, winograd) for pair in zip(self._stages, self.lengths, strict=False)]
         self._longest_sides: dict[tuple[range, int, int], list[int]] = {}
 
     def section(self, stages: range, grid: tuple[int, int], pace: Pace) -> Section:
         (height, width), (rows, columns) = self.sizes[stages.stop], grid
         sizes = list(zip(self._longest(stages, height, rows), self._longest(stages, width, columns), strict=True))
         chunks = self._chunk_lengths(stages, sizes, pace)
-        calls = list(zip(stages, sizes[1:], chunks, strict=True))
-        winograd = {call[0]: price for call in calls if pace.winograd_frames and (price := self._by_winograd(*call))}
-        costs = (winograd[call[0]][0] if call[0] in winograd else self._frame_cost(*call) for call in calls)
+        prices = self._prices(stages, sizes, chunks, pace)
         first, last = self._stages[stages[0]], self._stages[stages[-1]]
         inputs = {name: slot_size((*sizes[0], channels), self._route.dtype) for name, channels in first.inputs}
         outputs = [
@@ -125,9 +111,9 @@ class Sections:
             tuple(self._slot_counts(stages, chunks, inputs, outputs).items()),
             parcel if stages.stop == len(self._stages) else 0,
             int(_SCRATCH_SLACK * scratch),
-            tuple(math.prod(grid) * cost for cost in costs),
-            frozenset(winograd),
-            max((size for _, size in winograd.values()), default=0),
+            tuple(math.prod(grid) * price.frame_cost for price in prices.values()),
+            frozenset(index for index, price in prices.items() if price.winograd_bytes),
+            max(price.winograd_bytes for price in prices.values()),
         )
 
     def _longest(self, stages: range, side: int, count: int) -> list[int]:
@@ -137,10 +123,14 @@ class Sections:
             self._longest_sides[key] = [max(map(len, spans)) for spans in zip(*tiles, strict=True)]
         return self._longest_sides[key]
 
-    def _chunk_lengths(self, stages: range, sizes: Sequence[tuple[int, int]], pace: Pace) -> list[int]:
+    def _prices(self, stages: range, sizes: Sequence[Size], chunks: Sequence[int], pace: Pace) -> dict[int, Price]:
+        calls = zip(stages, sizes[1:], chunks, strict=True)
+        return {index: self._costs[index].price(size, chunk, pace.winograd_frames > 0) for index, size, chunk in calls}
+
+    def _chunk_lengths(self, stages: range, sizes: Sequence[Size], pace: Pace) -> list[int]:
         # A stage gets no more frames at once than those before it give.
-        calls = zip(stages, sizes[1:], itertools.repeat(pace.winograd_frames), strict=False)
-        last_winograd = max((call[0] for call in calls if call[2] and self._by_winograd(*call)), default=-1)
+        prices = self._prices(stages, sizes, [pace.winograd_frames] * len(stages), pace) if pace.winograd_frames else {}
+        last_winograd = max((index for index, price in prices.items() if price.winograd_bytes), default=-1)
         lengths, arriving = [], MAX_FRAMES
         for index, (height, width) in zip(stages, sizes[1:], strict=True):
             stage = self._stages[index]
@@ -183,45 +173,18 @@ class Sections:
         repeated = int(stage.look_ahead > 0)
         return min(stage.layer.time_taps - 1, length - 1 + repeated) if stage.layer else repeated
 
-    def _held_bytes(self, index: int, size: tuple[int, int]) -> int:
+    def _held_bytes(self, index: int, size: Size) -> int:
         """What a stage keeps outside the pool while others run."""
         stage, pixel_bytes = self._stages[index], math.prod(size) * bytes_of(self._route.dtype)
         if stage.look_ahead == WHOLE_CLIP:
             return self.lengths[index] * 3 * stage.out_channels * pixel_bytes
         return pixel_bytes if stage.noise else 0
 
-    def _attended_pixels(self, index: int, size: tuple[int, int]) -> int:
-        return math.prod(size) * (self.lengths[index] if self._stages[index].look_ahead else 1)
-
-    def _scratch_bytes(self, index: int, size: tuple[int, int]) -> int:
+    def _scratch_bytes(self, index: int, size: Size) -> int:
         stage, route = self._stages[index], self._route
         if isinstance(stage.step, Attention):
-            pixels = self._attended_pixels(index, size)
+            pixels = self._costs[index].attended_pixels(size)
             return attention_scratch_bytes(pixels, stage.out_channels, route.device, route.dtype)
-        if (layer := self._layers[index]) is None:
+        if (layer := self._costs[index].layer) is None:
             return 2 * math.prod(size) * (stage.out_channels + 1) * bytes_of(torch.float32)
         return route.scratch_bytes(layer, *size)
-
-    def _frame_cost(self, index: int, output_size: tuple[int, int], chunk: int) -> float:
-        stage, layer, grain = self._stages[index], self._layers[index], self._grains[index]
-        height, width = output_size[0] // stage.scale, output_size[1] // stage.scale
-        if isinstance(stage.step, Attention):
-            return 2 * height * width * self._attended_pixels(index, output_size) * stage.out_channels
-        if layer is None or grain is None:
-            return _LAUNCH
-        pieces = chunk * ceil_div(height, grain.height) * ceil_div(width, grain.width) * grain.pieces_to_a_place
-        # A folded upsampling has four phases, each of 4/9 of the taps.
-        multiply_adds = layer.weight_count * (2 if layer.upsample else 1)
-        piece = grain.height * grain.width * multiply_adds / grain.pieces_to_a_place
-        return (ceil_div(pieces, grain.at_once) * piece + _LAUNCH) * grain.at_once / chunk
-
-    def _by_winograd(self, index: int, output_size: tuple[int, int], chunk: int) -> tuple[float, int] | None:
-        """A frame's cost and the scratch memory, if that is the better way."""
-        winograd, layer, grain = self._winograd, self._layers[index], self._grains[index]
-        if not (winograd and layer and grain and winograd.serves(layer)):
-            return None
-        chunk = min(chunk, self.lengths[index])
-        call = layer, output_size[0] // layer.scale, output_size[1] // layer.scale, chunk
-        cost = (winograd.cost(*call) + _WINOGRAD_LAUNCHES * _LAUNCH * grain.at_once) / chunk
-        pays = cost < _WINOGRAD_SHARE * self._frame_cost(index, output_size, chunk)
-        return (cost, winograd.scratch_bytes(*call)) if pays else None
