@@ -41,7 +41,7 @@ from .seeded import seeded_latent, seeded_wan22
 _SIZE, _ERROR_SIZE = (1280, 704, 121), (512, 512, 17)
 _BUDGETS_GIB = (6, 3)
 _WARM_UP_LATENT_FRAMES = 4
-_RUNS, _ENOUGH_SECONDS = 2, 3
+_RUNS = 2
 
 
 def _row(labels: Row, measure: Callable[..., Row], *args: object) -> Row:
@@ -51,7 +51,7 @@ def _row(labels: Row, measure: Callable[..., Row], *args: object) -> Row:
 def _speed(contender: Contender, latent: torch.Tensor, device: torch.device, runs: int) -> Row:
     decode, latent = contender.build(), contender.placed(latent, device)
     decode(latent[:, :, :_WARM_UP_LATENT_FRAMES])
-    return speed_columns(lambda: with_winograd_column(decode, latent), runs, _ENOUGH_SECONDS)
+    return speed_columns(lambda: with_winograd_column(decode, latent), runs)
 
 
 def _speed_rows(

@@ -16,6 +16,7 @@ from ..kernels.routes import first_ready, open_route
 from ..log import warn, warn_once
 from ..vae.algorithms import winograd_for
 from ..vae.budget import check_budget
+from ..vae.memory import new_result
 from ..vae.model import Model
 from ..vae.plan import planner_for
 from . import host
@@ -50,13 +51,14 @@ def _decode_as_network(
         with decoder.decoding(warn_once):  # Such nodes call it for each tile.
             return vae.first_stage_model.decode(latent, *args, **kwargs)
     job = options.job(decoder, latent, unit_range=False)
-    buffer = kwargs.get("output_buffer")
-    # A network that writes its frames as it goes, as LTX's does, keeps them off the card.
-    device = host.intermediate_device() if getattr(vae.first_stage_model, "comfy_has_chunked_io", False) else None
-    device, dtype = (device or latent.device, latent.dtype) if buffer is None else (buffer.device, buffer.dtype)
     try:
-        frames = job.collect(device, dtype, lambda *_: host.raise_if_cancelled()).movedim(-1, 1)
-        return frames if buffer is None else buffer.copy_(frames)
+        if (buffer := kwargs.get("output_buffer")) is None:
+            # A network that writes its frames as it goes, as LTX's does, keeps them off the card.
+            is_chunked = getattr(vae.first_stage_model, "comfy_has_chunked_io", False)
+            device = host.intermediate_device() if is_chunked else latent.device
+            buffer = new_result(job.shape, latent.dtype, device).movedim(-1, 1)
+        job.fill(buffer.movedim(1, -1), lambda *_: host.raise_if_cancelled())
+        return buffer
     except OutOfMemoryError as error:
         # Callers at this level recover from torch's own error only.
         raise torch.cuda.OutOfMemoryError(str(error)) from None

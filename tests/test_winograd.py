@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from comfyui_tacit.benchmarks.budget import allocator_capped_at
 from comfyui_tacit.benchmarks.measure import empty_the_gpu, error_against
-from comfyui_tacit.benchmarks.seeded import seeded_wan21, seeded_wan22
+from comfyui_tacit.benchmarks.seeded import seeded_wan21, seeded_wan22, seeded_weights
 from comfyui_tacit.demo.files import LATENT_FILE, VAE_FILE
 from comfyui_tacit.errors import InputError, RouteError
 from comfyui_tacit.kernels import attention, winograd
@@ -120,23 +120,32 @@ def test_tiles_and_windows_agree_with_the_direct_algorithm(in_every_layer, famil
     assert error.worst_pixel < 0.15
 
 
-@pytest.mark.parametrize("way", IN_BF16, indirect=True)
-def test_an_overflow_of_fp16_goes_on_by_the_direct_algorithm(in_every_layer, way, caplog):
+def by_both_algorithms(way, loudness):
+    """One residual block, whose input is scaled by `loudness`. Winograd goes in tiles and windows."""
     family = ltx.describe(ltx.Config((ltx.Block("res_x"),), patch=1), width=8)
-    model = seeded_model(family, way.device, way.dtype)
-    latent, decode = latent_for(model, 2, 2, 3), functools.partial(Job, route=way.name)
-    with by_winograd(way.name):
-        frames = decode(model, latent, algorithm="winograd").collect(CPU)
-    assert 0 < error_against(decode(model, latent).collect(CPU), frames).worst_pixel < 0.02
+    weights = seeded_weights(family.weight_shapes)
+    weights |= {key: weight * loudness for key, weight in weights.items() if ".conv_in." in key}
+    model = Model(family, weights, way.device, way.dtype)
+    decode = functools.partial(Job, model, latent_for(model, 2, 2, 3), way.name)
+    with by_winograd(way.name), planned_as(Layout((), ((1, 2),), window=1, winograd_frames=2)):
+        frames = decode(algorithm="winograd").collect(CPU)
+    return decode().collect(CPU), frames
+
+
+@pytest.mark.parametrize("loudness", [1, 1e-5])
+@pytest.mark.parametrize("way", IN_BF16, indirect=True)
+def test_a_decode_agrees_with_the_direct_one_even_if_a_layer_is_too_faint_for_fp16(
+    in_every_layer, way, loudness, caplog
+):
+    assert 0 < error_against(*by_both_algorithms(way, loudness)).worst_pixel < 0.02
     assert not tacit_warnings(caplog)
 
-    key = "decoder.conv_in.conv.weight"
-    loud = Model(family, model.weights | {key: model.weights[key] * 1e7}, way.device, way.dtype)
-    with by_winograd(way.name):
-        frames = decode(loud, latent, algorithm="winograd").collect(CPU)
-    assert torch.equal(frames, decode(loud, latent).collect(CPU))
+
+@pytest.mark.parametrize("way", IN_BF16, indirect=True)
+def test_an_overflow_of_fp16_goes_on_by_the_direct_algorithm(in_every_layer, way, caplog):
+    assert torch.equal(*by_both_algorithms(way, loudness=1e7))
     [warning] = tacit_warnings(caplog)
-    assert "overflowed fp16, so the decode goes on by the direct" in warning
+    assert "overflowed under Winograd" in warning
 
 
 def test_without_tensor_cores_it_says_so_and_decodes(weights, caplog):
@@ -172,7 +181,7 @@ def test_the_planner_takes_it_for_wide_layers_and_counts_its_memory(monkeypatch,
 
 
 @ON_GPU_IN_BF16
-@pytest.mark.parametrize(("seeded", "size"), [(seeded_wan21, (5, 30, 45)), (seeded_wan22, (3, 17, 23))])
+@pytest.mark.parametrize(("seeded", "size"), [(seeded_wan21, (5, 30, 45)), (lambda: seeded_wan22(128), (3, 22, 35))])
 def test_no_further_from_fp32_than_stock(way, seeded, size):
     weights = seeded()
     trusted_winograd(opened(way, []))

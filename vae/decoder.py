@@ -40,7 +40,7 @@ class Decoder:
         weights, but not the result; the default is whatever is free. It changes the speed, and never the picture.
         `seed` fixes the noise that some LTX VAEs add.
 
-        `algorithm="winograd"` is faster on wide decoders, for more memory and a little more rounding error. Its last
+        `algorithm="winograd"` is faster on wide decoders, for more memory and more rounding error. Its last
         bits do depend on the budget and on free memory. Where it cannot run, it warns once and decodes directly.
         """
         job = Job(self._model, latent, route, vram_budget, seed=seed, algorithm=algorithm)

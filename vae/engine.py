@@ -62,7 +62,7 @@ class Engine:
         self, model: Model, route: Route, plan: Plan, spare: float, seed: int, winograd: Winograd | None
     ) -> None:
         """`spare` is the memory beyond the plan's peak that torch may keep in its cache."""
-        self._description, self._weights, self._packed = model.description, model.weights, model.packed_for(route)
+        self._model, self._description, self._packed = model, model.description, model.packed_for(route)
         self._route, self._plan, self._spare, self._seed, self._winograd = route, plan, spare, seed, winograd
         self._extents = self._description.extents(plan.latent_size)
         self._parcels: Iterator[torch.Tensor] | None = None
@@ -74,7 +74,7 @@ class Engine:
         """
         frames = latent.permute(1, 2, 3, 0)
         if scaling := self._description.latent_scaling:
-            frames = scaled_latent(frames, scaling, self._weights, self._seed)
+            frames = scaled_latent(frames, scaling, self._model.weights, self._seed)
         for start in wanted[:: self._plan.window]:
             yield from self._run_window(frames, range(start, min(start + self._plan.window, wanted.stop)))
             if len(self._plan.sections) > 1:
@@ -117,11 +117,12 @@ class Engine:
 
     def _ways_to_convolve(self, section: Section) -> list[Convolve]:
         """One for each stage."""
-        direct = by_winograd = self._route.convolve
-        if self._winograd and section.winograd_stages:
-            scratch = plain_empty((section.winograd_bytes,), torch.uint8, self._route.device)
-            by_winograd = functools.partial(self._winograd.convolve, scratch)
-        return [by_winograd if index in section.winograd_stages else direct for index in section.stages]
+        if not (self._winograd and section.winograd_stages):
+            return [self._route.convolve] * len(section.stages)
+        scratch = plain_empty((section.winograd_bytes,), torch.uint8, self._route.device)
+        by_winograd = functools.partial(self._winograd.convolve, scratch)
+        chosen = section.winograd_stages - self._model.faint_stages
+        return [by_winograd if index in chosen else self._route.convolve for index in section.stages]
 
     def _run_tile(
         self, section: Section, shelf: Shelf, regions: Sequence[Region], pool: Pool, ways: Sequence[Convolve]
@@ -164,7 +165,7 @@ class Engine:
         _, rows, columns = held
         plane = seeded_noise(self._seed, key, size)[rows.start : rows.stop, columns.start : columns.stop, None]
         device, dtype = self._route.device, self._route.dtype
-        return plane.to(device, dtype), self._weights[key].flatten().to(device, dtype)
+        return plane.to(device, dtype), self._model.weights[key].flatten().to(device, dtype)
 
     def _fetch(self, section: Section, shelf: Shelf, frame: int, held: Region, pool: Pool) -> Values:
         inputs = self._description.stages[section.stages.start].inputs

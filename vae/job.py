@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..errors import DecodeError, OutOfMemoryError
+from ..errors import DecodeError, InputError, OutOfMemoryError
 from ..kernels.frames import bytes_of
 from ..kernels.out_of_memory import is_out_of_memory
 from ..kernels.routes import open_route
@@ -132,14 +132,19 @@ class Job:
         self, output_device: torch.device, dtype: torch.dtype = torch.float32, progress: Progress | None = None
     ) -> torch.Tensor:
         """The whole result, (B, F, H, W, C)."""
-        result = new_result(self.shape, dtype, output_device)
+        return self.fill(new_result(self.shape, dtype, output_device), progress)
+
+    def fill(self, result: torch.Tensor, progress: Progress | None = None) -> torch.Tensor:
+        """`result` may have any strides."""
+        if result.shape != self.shape:
+            raise InputError(f"The output has shape {tuple(result.shape)}, but the frames have {self.shape}.")
 
         def place(item: int, piece: Piece) -> None:
             _part_of(result[item], 0, piece).copy_(piece.pixels)
 
         # The system counts host memory as free until it is written.
-        frame_bytes = math.prod(self.shape[2:]) * bytes_of(dtype) if output_device.type == "cpu" else 0
-        collections.deque(self._run(place, output_device, progress, ram_to_a_frame=frame_bytes), maxlen=0)
+        frame_bytes = math.prod(self.shape[2:]) * bytes_of(result.dtype) if result.device.type == "cpu" else 0
+        collections.deque(self._run(place, result.device, progress, ram_to_a_frame=frame_bytes), maxlen=0)
         return result
 
     def _run(
@@ -225,7 +230,7 @@ class Job:
         )
 
     def _leave_winograd(self) -> None:
-        warn("Winograd's transforms overflowed fp16, so the decode goes on by the direct algorithm.")
+        warn("The decoder overflowed under Winograd, which works in fp16, so it goes on by the direct algorithm.")
         self._use(self.route.dtype, "direct")
 
     def _widen(self) -> None:

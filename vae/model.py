@@ -1,6 +1,7 @@
 """A decoder's weights, and their packed form for the route in use."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
@@ -12,6 +13,8 @@ from .memory import plain_empty
 from .plan import weight_bytes
 from .pool import ALIGNMENT
 from .stage import Stage
+
+_FAINT, _SAMPLES = 1e-4, 4096
 
 Packed = list[list[ConvWeights]]
 """For each stage, its layers."""
@@ -30,6 +33,17 @@ class Model:
         self.description, self.weights, self.device, self.dtype = description, weights, device, dtype
         self._resident = resident or device.type == "cpu"
         self._packed: dict[tuple[str, torch.dtype], Packed] = {}
+
+    @functools.cached_property
+    def faint_stages(self) -> frozenset[int]:
+        """Those whose weights are so small that fp16 would lose digits of them."""
+
+        def is_faint(stage: Stage) -> bool:
+            stored = (self.weights[key] for filters in stage.layers for key in filters.stored)
+            samples = (weight.flatten()[:: weight.numel() // _SAMPLES | 1] for weight in stored if weight.ndim > 1)
+            return any(sample.float().abs().mean() < _FAINT for sample in samples)
+
+        return frozenset(index for index, stage in enumerate(self.description.stages) if is_faint(stage))
 
     def resident_bytes(self) -> int:
         """The weights that are on the device already, or that `packed_for` would free there."""

@@ -80,8 +80,8 @@ def check(route, layer, size, history, frames, with_residual, in_place=False, pa
         convolve(layer, packed, earlier, inputs, residuals, output, (rows.start, columns.start))
 
     assert (len(output.raw), len(output.normed)) == (len(raw) * layer.keeps_raw, len(raw) * layer.norm)
-    # Winograd's transforms amplify three roundings to fp16 about sevenfold, and tenfold in a tile's corners.
-    extra = 8 * torch.finfo(torch.float16).eps / torch.finfo(route.dtype).eps if winograd else 0
+    # Winograd amplifies three roundings to fp16 tenfold in a tile's corners, and the worst of millions is at 6 sigma.
+    extra = 12 * torch.finfo(torch.float16).eps / torch.finfo(route.dtype).eps if winograd else 0
     if layer.keeps_raw:
         rounding = (torch.float32, 2) if layer.float_output else (route.dtype, 1 + extra)
         assert_within_rounding(torch.stack(output.raw), raw, *rounding)
