@@ -51,8 +51,8 @@ ALGORITHM_INPUT = (
         "default": "direct",
         "tooltip": "direct gives the same picture however much VRAM is free. winograd is faster on wide VAEs such as "
         "Wan 2.2. It takes more VRAM, has more rounding error (in fp16, more than stock), and its last bits "
-        "depend on the budget and on "
-        "free VRAM. It needs tensor cores and fp16 or bf16; without them the decode is direct.",
+        "depend on the budget and on free VRAM. It needs tensor cores and fp16 or bf16; without them the decode is "
+        "direct.",
     },
 )
 
