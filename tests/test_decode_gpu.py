@@ -1,5 +1,6 @@
 """Whole decodes on the kernels, against diffusers in fp32."""
 
+import contextlib
 import gc
 import threading
 
@@ -158,8 +159,15 @@ def test_on_a_nearly_full_card_it_tiles_and_on_a_full_one_it_says_how_much_is_ne
     with on_route(BEST), allocator_capped_at(reserved + 2**30, GPU):
         assert torch.equal(decoder.decode(latent), expected)
     torch.cuda.empty_cache()
-    with allocator_capped_at(reserved + 2**24, GPU), pytest.raises(OutOfMemoryError, match=r"needs 0\.\d+ GiB"):
-        decoder.decode(latent)
+    with allocator_capped_at(reserved + 2**24, GPU):
+        # Earlier tests may have left room within blocks that are still in use.
+        filling = []
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            while True:
+                filling.append(torch.empty(2**24, dtype=torch.uint8, device=GPU))
+        with pytest.raises(OutOfMemoryError, match=r"needs 0\.\d+ GiB"):
+            decoder.decode(latent)
+        filling.clear()
     assert allocated() == before
     assert torch.equal(decoder.decode(latent), expected)
 
