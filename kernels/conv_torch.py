@@ -122,8 +122,9 @@ class TorchRoute:
                 if layer.keeps_raw:
                     output.raw[target].copy_(raw)
                 if layer.norm:
+                    gain, shift = packed.affine
                     length = torch.linalg.vector_norm(raw, dim=-1, keepdim=True).square_().add_(layer.epsilon).sqrt_()
-                    raw.div_(length).mul_(packed.affine[0]).add_(packed.affine[1])
+                    torch.addcmul(shift, raw.div_(length), gain, out=raw)
                     output.normed[target].copy_(F.silu(raw, inplace=True) if layer.silu else raw)
             del sums, raw
 

@@ -2,21 +2,28 @@
 
 import copy
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..errors import UnknownVAEError
 from ..vae.checkpoint import PLAIN_DTYPES
 from ..vae.devices import DTYPES, choose_device, choose_dtype
-from ..vae.families import recognise
+from ..vae.families import Recognised, recognise
 from ..vae.model import Model
 from . import host
 
 _LTX_SETTINGS = ("decode_timestep", "decode_noise_scale")
 
+
+class _Known(NamedTuple):
+    version: object
+    recognised: Recognised
+    model: Model
+
+
 # Packing outlasts a run, and goes when the host drops the VAE's network.
-_models: weakref.WeakKeyDictionary[torch.nn.Module, tuple[object, Model]] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[torch.nn.Module, _Known] = weakref.WeakKeyDictionary()
 
 
 def _config_of(network: torch.nn.Module) -> dict[str, Any] | None:
@@ -71,7 +78,12 @@ def model_of(vae: host.VAE) -> Model:
     if not isinstance(network, torch.nn.Module):
         raise UnknownVAEError("it has no weights")
     parameters, config = network.state_dict(keep_vars=True), _config_of(network)
-    description, stored_keys = recognise({key: tuple(weight.shape) for key, weight in parameters.items()}, config)
+    shapes = {key: tuple(weight.shape) for key, weight in parameters.items()}
+    version = (vae.patcher.patches_uuid, vae.device, vae.vae_dtype, config, shapes)
+    known = _known.get(network)
+    known = known if known and known.version == version else None
+    # Recognising takes milliseconds, which show in a still image's time.
+    description, stored_keys = recognised = known.recognised if known else recognise(shapes, config)
     _check_unaltered(vae, stored_keys, config["spatial_padding_mode"] if config else "zeros")
     for key in stored_keys.values():
         if type(parameters[key].data) is not torch.Tensor or parameters[key].dtype not in PLAIN_DTYPES:
@@ -79,13 +91,11 @@ def model_of(vae: host.VAE) -> Model:
     if vae.vae_dtype not in DTYPES.values():
         raise UnknownVAEError(f"it is set to compute in {vae.vae_dtype}")
 
-    version = (vae.patcher.patches_uuid, vae.device, vae.vae_dtype, config)
-    cached = _models.get(network)
-    if cached is None or cached[0] != version:
+    if known is None:
         stored = host.effective_weights(vae, stored_keys.values())
         weights = {name: stored[key] for name, key in stored_keys.items()}
         device = choose_device(vae.device)
         # The host cannot see or evict our packed weights, so they leave the GPU between runs.
         model = Model(description, weights, device, choose_dtype(vae.vae_dtype, device), resident=False)
-        cached = _models[network] = (version, model)
-    return cached[1]
+        known = _known[network] = _Known(version, recognised, model)
+    return known.model

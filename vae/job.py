@@ -194,8 +194,11 @@ class Job:
         free = free_bytes(self.route.device) - (unwritten if self.route.device.type == "cpu" else 0)
         limit = min(self._budget, max(min(free + self._model.resident_bytes(), self.granted_bytes), _ALWAYS_FREE))
         # A halo on both sides of a window is only worth its time around a longer one.
-        host_bytes = HOST_BYTES * (_LOOK_AHEAD_WINDOWS if self._model.description.look_ahead else 1)
-        self.plan = self._planner.plan(limit, streaming, min(host_bytes, (free_bytes(CPU) - unwritten) / 2))
+        host_bytes: float = HOST_BYTES * (_LOOK_AHEAD_WINDOWS if self._model.description.look_ahead else 1)
+        # Asking the system is slow, and only a plan in tiles needs to know.
+        if limit < self._planner.unlimited.peak_bytes:
+            host_bytes = min(host_bytes, (free_bytes(CPU) - unwritten) / 2)
+        self.plan = self._planner.plan(limit, streaming, host_bytes)
         decode_logger.info("[Tacit] Decoding %s.", self)
         return limit - self.plan.peak_bytes
 
