@@ -23,7 +23,7 @@ from .measure import (
     empty_the_gpu,
     error_against,
     failure_columns,
-    measured_row,
+    measured_or_noted,
     median_seconds,
     noting_failure,
     peaks,
@@ -117,7 +117,7 @@ def _with_speed_up(row: Row, stock_seconds: float) -> Row:
 
 def _speed_rows(vae: VAE, size: tuple[int, int, int], on_engine: bool) -> list[Row]:
     def measured(decoder: str, measure: Callable[..., Row], *args: object) -> dict[str, Any]:
-        return noting_failure({"decoder": decoder}, measured_row, {}, measure, vae, *args)
+        return measured_or_noted({"decoder": decoder}, measure, vae, *args)
 
     width, height, frame_count = size
     latent_frames, down, across = vae.downscale_ratio

@@ -121,6 +121,10 @@ def noting_failure(labels: Row, measure: Callable[..., Row], *args: object) -> d
         return {**labels, **failure_columns(error)}
 
 
+def measured_or_noted(labels: Row, measure: Callable[..., Row], *args: object) -> dict[str, Any]:
+    return noting_failure(labels, measured_row, {}, measure, *args)
+
+
 def failure_columns(error: Exception) -> Row:
     if isinstance(error, TacitError):
         return {"note": first_line(error)}

@@ -29,7 +29,7 @@ from .measure import (
     Decode,
     empty_the_gpu,
     error_columns,
-    measured_row,
+    measured_or_noted,
     noting_failure,
     speed_columns,
     with_winograd_column,
@@ -40,17 +40,12 @@ from .seeded import seeded_latent, seeded_wan22
 # Width, height and frames.
 _SIZE, _ERROR_SIZE = (1280, 704, 121), (512, 512, 17)
 _BUDGETS_GIB = (6, 3)
-_WARM_UP_LATENT_FRAMES = 4
 _RUNS = 2
-
-
-def _row(labels: Row, measure: Callable[..., Row], *args: object) -> Row:
-    return noting_failure(labels, measured_row, {}, measure, *args)
 
 
 def _speed(contender: Contender, latent: torch.Tensor, device: torch.device, runs: int) -> Row:
     decode, latent = contender.build(), contender.placed(latent, device)
-    decode(latent[:, :, :_WARM_UP_LATENT_FRAMES])
+    decode(latent)
     return speed_columns(lambda: with_winograd_column(decode, latent), runs)
 
 
@@ -62,7 +57,9 @@ def _speed_rows(
     device: torch.device,
 ) -> list[Row]:
     def rows(contenders: Sequence[Contender], runs: int) -> list[Row]:
-        return [_row(contender.labels, _speed, contender, latent, device, runs) for contender in contenders]
+        return [
+            measured_or_noted(contender.labels, _speed, contender, latent, device, runs) for contender in contenders
+        ]
 
     others = [stock_contender(host_vae), *fastvae_if_installed(weights, device), node_contender(host_vae, "winograd")]
     on_sm80 = [tacit_contender(decoder, CPU, "sm80", name) for name in ALGORITHMS if runs_sm90(device)]
@@ -98,7 +95,10 @@ def _measure(report: Report, weights: rivals.Weights) -> None:
 
     clip = f"{wan22.FAMILY} {size_label(_SIZE)}"
     report.add(f"{clip} by algorithm", _speed_rows(weights, host_vae, decoder, latent, device))
-    rows = [_row({"budget GiB": gib}, _speed_within, decoder(), latent, device, gib * GIB) for gib in _BUDGETS_GIB]
+    rows = [
+        measured_or_noted({"budget GiB": gib}, _speed_within, decoder(), latent, device, gib * GIB)
+        for gib in _BUDGETS_GIB
+    ]
     report.add(f"{clip}, winograd on a budget", rows)
 
     if not importlib.util.find_spec("diffusers"):

@@ -19,7 +19,7 @@ from .frames import RUN, addresses, bytes_of, round_up
 from .hardware import Hardware
 from .launch import load_all
 from .pack_weights import StepLayout, fold_upsampling, pack_variant, pack_weights, pad_to_tiles
-from .problem import Problem, Tile, problem_of
+from .problem import Problem, Tile, problem_of, streaming_problem
 
 Launcher = Callable[[tuple[int, ...], ProblemParams], None]
 
@@ -167,8 +167,7 @@ def _streaming_launch(
     frames: int,
 ) -> tuple[Launcher, Geometry, bool]:
     """The last says whether the layer's norm needs a pass of its own."""
-    rows, columns = ((input_shape[i], corner[i], output_shape[i] // layer.scale) for i in (0, 1))
-    problem = problem_of(layer, rows, columns, history, frames)
+    problem = streaming_problem(layer, input_shape, output_shape, corner, history, frames)
     tile = route.choose_tile(problem)
     pixel_stride = layer.out_channels if layer.float_output else round_up(layer.out_channels, RUN)
     geometry = geometry_of(problem, tile, (0, 0, 1, pixel_stride), listed=True, silu=layer.silu, epsilon=layer.epsilon)

@@ -101,6 +101,20 @@ def problem_of(
     )
 
 
+@functools.lru_cache(maxsize=4096)
+def streaming_problem(
+    layer: ConvLayer,
+    input_shape: tuple[int, ...],
+    output_shape: tuple[int, ...],
+    corner: tuple[int, int],
+    history: int,
+    frames: int,
+) -> Problem:
+    """Of one call of `Route.convolve`. The shapes are a frame's, (H, W, C)."""
+    rows, columns = ((input_shape[i], corner[i], output_shape[i] // layer.scale) for i in (0, 1))
+    return problem_of(layer, rows, columns, history, frames)
+
+
 @dataclass(frozen=True)
 class Tile:
     channels: int

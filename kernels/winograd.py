@@ -18,8 +18,8 @@ from .gemm_routes import trusted_gemm
 from .kernel_route import KernelRoute
 from .launch import load_all, load_kernel
 from .once import Once
-from .pack_weights import packed_layout
-from .problem import PADDING_MODES, problem_of
+from .pack_weights import PackedLayout, packed_layout
+from .problem import PADDING_MODES, problem_of, streaming_problem
 from .winograd_transforms import (
     MOST_OUTPUT_THREADS,
     PRODUCTS,
@@ -126,11 +126,10 @@ class Winograd:
     ) -> None:
         """As `Route.convolve`, with `scratch_bytes` of `scratch`. Rounding depends on where the output starts."""
         made = (output.raw or output.normed)[0].shape
-        rows, columns = ((frames[0].shape[i], corner[i], made[i] // layer.scale) for i in (0, 1))
-        problem = problem_of(layer, rows, columns)
+        problem = streaming_problem(layer, frames[0].shape, made, corner, len(history), len(frames))
         # Taps that would read only zeros are left out.
         time_taps = min(layer.time_taps, len(history) + len(frames))
-        sizes = _Sizes(layer, _tile_count(rows[2], columns[2]), len(frames), time_taps)
+        sizes = _Sizes(layer, _tile_count(problem.y.output, problem.x.output), len(frames), time_taps)
         inputs = (0,) * (time_taps - 1 - len(history)) + addresses(history + frames)
         outputs = addresses(residuals), addresses(output.raw), addresses(output.normed)
         _, transform_input, transform_output = (load_kernel(v, scratch.device) for v in self._variants)
@@ -159,15 +158,22 @@ class Winograd:
         return transform_variants(self.route.target)
 
     def _transformed_weights(self, scratch: torch.Tensor, packed: ConvWeights, sizes: _Sizes) -> torch.Tensor:
-        problem = problem_of(sizes.layer)
-        tile = self.route.choose_tile(problem)
+        layout, phases, filters = _packing(self.route, sizes.layer)
         params = WeightsParams(
-            packed.weight.data_ptr(), scratch.data_ptr(), packed_layout(problem, tile, self.route.step_layout(tile)),
-            problem.phases, sizes.channels, sizes.slab // 2, sizes.layer.time_taps - sizes.time_taps, sizes.time_taps,
+            packed.weight.data_ptr(), scratch.data_ptr(), layout,
+            phases, sizes.channels, sizes.slab // 2, sizes.layer.time_taps - sizes.time_taps, sizes.time_taps,
         )  # fmt: skip
-        kernel = load_kernel(self._variants.weights, scratch.device)
-        kernel.launch((tile.weight_tiles(problem) * tile.channels, 1), THREADS, params)
+        load_kernel(self._variants.weights, scratch.device).launch((filters, 1), THREADS, params)
         return _carved(scratch, 0, sizes.columns, sizes.time_taps * sizes.slab)
+
+
+@functools.cache
+def _packing(route: KernelRoute, layer: ConvLayer) -> tuple[PackedLayout, int, int]:
+    """How `route` lays out a layer's weights, their phases, and their filters with the padding."""
+    problem = problem_of(layer)
+    tile = route.choose_tile(problem)
+    layout = packed_layout(problem, tile, route.step_layout(tile))
+    return layout, problem.phases, tile.weight_tiles(problem) * tile.channels
 
 
 def _carved(scratch: torch.Tensor, start: int, rows: int, columns: int) -> torch.Tensor:

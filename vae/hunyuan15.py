@@ -14,6 +14,7 @@ from .recipes import (
     for_a_repeated_frame,
     picked,
     plus_input,
+    renamed,
     side_by_side,
     stored_cube,
     stored_filters,
@@ -106,6 +107,4 @@ _DIFFUSERS_NAMES = (
 
 
 def original_name(key: str) -> str:
-    for pattern, replacement in _DIFFUSERS_NAMES:
-        key = re.sub(pattern, replacement, key)
-    return key
+    return renamed(key, _DIFFUSERS_NAMES)

@@ -1,6 +1,7 @@
 """How a step's values are made from a checkpoint's weights. It happens on the host, once, as each layer is packed."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -25,6 +26,12 @@ class Filters:
     stored: Mapping[str, Shape]
     read: Callable[[Weights, torch.dtype], Pair]
     """Weight and bias. The dtype is the one that the weight will be rounded to."""
+
+
+def renamed(key: str, patterns_and_replacements: Iterable[tuple[str, str]]) -> str:
+    for pattern, replacement in patterns_and_replacements:
+        key = re.sub(pattern, replacement, key)
+    return key
 
 
 def stored_gain(key: str, shape: Shape) -> Affine:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
-from .recipes import stored_filters, stored_gain
+from .recipes import renamed, stored_filters, stored_gain
 from .steps import LATENT, PIXELS, Attention, Conv, FirstFrame, Norm, Step
 
 DECODER_KEYS = re.compile(r"(decoder|conv2)\.")
@@ -77,8 +77,7 @@ def original_name(key: str, level_member: Callable[[int, int], str]) -> str:
 
     `level_member(level, index)` names a level's blocks, and after them its upsampler.
     """
-    for pattern, replacement in _DIFFUSERS_NAMES:
-        key = re.sub(pattern, replacement, key)
+    key = renamed(key, _DIFFUSERS_NAMES)
     if match := re.match(r"decoder\.up_blocks\.(\d+)\.(?:resnets\.(\d+)|upsamplers\.0|upsampler)(?=\.)", key):
         key = level_member(int(match[1]), int(match[2] or BLOCKS_IN_LEVEL)) + key[match.end() :]
     return key
