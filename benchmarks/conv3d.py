@@ -124,13 +124,12 @@ def _llama_rows(route: str) -> list[Row]:
 
 
 def _wan_row(name: str, device: torch.device, dtype: torch.dtype, channels: int, width: int, height: int) -> Row:
-    layer = ConvLayer(channels, channels, 3, 3, keeps_raw=False, norm=True)
+    layer = ConvLayer(channels, channels, 3, 3, keeps_raw=False, norm=True, zero_shift=True)
     route = open_route(name, device, dtype, [layer])
     first = _operands((1, channels, _WAN_FRAMES + 2, height, width), (channels, channels, *_CUBE), dtype)
     x, weight = _channels_last(first)
-    packed = route.pack(
-        layer, ConvWeights(weight.float(), *(_noise(shape, torch.float32) for shape in [(channels,), (2, channels)]))
-    )
+    bias, gain = _noise((2, channels), torch.float32)
+    packed = route.pack(layer, ConvWeights(weight.float(), bias, torch.stack([gain, torch.zeros_like(gain)])))
     frames = list(x[0].movedim(0, -1))
     ms = interleaved_ms(
         {

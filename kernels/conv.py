@@ -42,6 +42,8 @@ class ConvLayer:
     padding_mode: str = "zeros"
     epsilon: float = TINY
     """Added to the square of a pixel's length."""
+    zero_shift: bool = False
+    """A promise that the norm's shift is all zeros, which lets a kernel skip it."""
 
     @property
     def scale(self) -> int:

@@ -4,6 +4,7 @@ import ctypes
 import functools
 
 from .conv import MAX_FRAMES
+from .divisor import Divisor, divisor_of
 from .frames import RUN, ceil_div
 from .launch import fields
 from .problem import PADDING_MODES, Axis, Problem, Tile
@@ -18,8 +19,9 @@ class Geometry(ctypes.Structure):
         *fields(ctypes.c_int64, "item_stride frame_stride channel_stride"),
         ("pixel_stride", ctypes.c_int),
         *fields(ctypes.c_int * len(Axis._fields), "time y x"),
-        *fields(ctypes.c_int, "groups frame_split scale in_runs k_blocks out_channels channel_tiles"),
-        *fields(ctypes.c_int, "listed padding_mode silu"),
+        ("groups", ctypes.c_int),
+        *fields(Divisor, "frame_split scale weight_tiles output_frames tiles_x tiles_y channel_tiles"),
+        *fields(ctypes.c_int, "in_runs k_blocks out_channels listed padding_mode silu"),
         ("epsilon", ctypes.c_float),
     )
 
@@ -40,6 +42,7 @@ def tile_defines(tile: Tile, params: type[ctypes.Structure]) -> dict[str, int]:
         "TILE_WIDTH": tile.width,
         "TILE_HEIGHT": tile.height,
         "BLOCK_K": tile.block_k,
+        "WITH_SHIFT": int(tile.with_shift),
         "MAX_INPUTS": MAX_INPUTS,
         "MAX_OUTPUTS": MAX_OUTPUTS,
         "PARAMS_BYTES": ctypes.sizeof(params),
@@ -62,12 +65,16 @@ def geometry_of(
         y=tuple(problem.y),
         x=tuple(problem.x),
         groups=problem.groups,
-        frame_split=problem.frame_split,
-        scale=problem.scale,
+        frame_split=divisor_of(problem.frame_split),
+        scale=divisor_of(problem.scale),
+        weight_tiles=divisor_of(tile.weight_tiles(problem)),
+        output_frames=divisor_of(problem.time.output),
+        tiles_x=divisor_of(ceil_div(problem.x.output, tile.width)),
+        tiles_y=divisor_of(ceil_div(problem.y.output, tile.height)),
+        channel_tiles=divisor_of(tile.channel_tiles(problem)),
         in_runs=ceil_div(problem.in_channels, RUN),
         k_blocks=tile.k_blocks(problem),
         out_channels=problem.out_channels,
-        channel_tiles=tile.channel_tiles(problem),
         listed=listed,
         padding_mode=PADDING_MODES.index(problem.padding_mode),
         silu=silu,

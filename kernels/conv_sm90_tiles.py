@@ -54,7 +54,11 @@ def choose_tile(problem: Problem) -> Tile:
 
     floats = problem.storage == Storage.FLOATS
     if problem.storage != Storage.RUNS and problem.out_channels <= _NARROW_CHANNELS * (1 + floats):
-        return Tile(_NARROW_CHANNELS, _NARROW_WIDTH, _TILE_HEIGHT, problem.patch_taps, _BLOCK_K, problem.storage)
-    # Only a decoder's last layer, which has few channels, stores floats.
-    channels = 64 if floats else cheapest_channels(problem.out_channels, tuple(_TILE_WIDTHS))
-    return Tile(channels, _TILE_WIDTHS[channels], _TILE_HEIGHT, problem.patch_taps, _BLOCK_K, problem.storage)
+        channels, width = _NARROW_CHANNELS, _NARROW_WIDTH
+    else:
+        # Only a decoder's last layer, which has few channels, stores floats.
+        channels = 64 if floats else cheapest_channels(problem.out_channels, tuple(_TILE_WIDTHS))
+        width = _TILE_WIDTHS[channels]
+    # The tensor cores wait for this kernel's epilogue, so it pays to compile one without the shift.
+    with_shift = problem.shifts and problem.out_channels <= channels
+    return Tile(channels, width, _TILE_HEIGHT, problem.patch_taps, _BLOCK_K, problem.storage, with_shift)

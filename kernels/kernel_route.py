@@ -77,7 +77,7 @@ class KernelRoute(Hardware):
         return frozenset(variants)
 
     def prepare(self, layers: Iterable[ConvLayer]) -> None:
-        load_all(self.variants_for(layers), self.device)
+        load_all(_variants_for(self, tuple(layers)), self.device)
 
     def pack(self, layer: ConvLayer, weights: ConvWeights) -> ConvWeights:
         weight, bias, affine = weights
@@ -153,6 +153,10 @@ class KernelRoute(Hardware):
         params = ProblemParams(geometry, raw=addresses([output]), weights=packed.data_ptr(), bias=bias.data_ptr())
         source = channels_last(self.target, clip, problem.groups)
         self.launcher(problem, tile, listed=False)(addresses([source]), params)
+
+
+# The GPU is idle while a decode prepares, which shows in a still image's time.
+_variants_for = functools.lru_cache(maxsize=64)(KernelRoute.variants_for)
 
 
 # A decode repeats the same few launches, and working one out takes longer than a small tile runs.

@@ -55,6 +55,8 @@ class Problem:
     frame_split: int = 1
     scale: int = 1
     """Each position gives a square of this side."""
+    shifts: bool = False
+    """Whether a norm follows whose shift may be other than zero."""
 
     @property
     def axes(self) -> tuple[Axis, Axis, Axis]:
@@ -98,6 +100,7 @@ def problem_of(
         upsample=layer.upsample,
         frame_split=layer.frame_split,
         scale=layer.scale,
+        shifts=layer.norm and not layer.zero_shift,
     )
 
 
@@ -124,6 +127,8 @@ class Tile:
     """`Problem.patch_taps`."""
     block_k: int
     storage: Storage
+    with_shift: bool = True
+    """Without, the kernel takes a norm's shift for zero."""
 
     @property
     def patch_pixels(self) -> int:

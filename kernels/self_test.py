@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .gemm_route import GemmRoute
 
 # Wan 2.1's main kernel, on frames that overhang its tiles in every direction.
-LAYER = ConvLayer(in_channels=40, out_channels=96, time_taps=3, space_taps=3, norm=True)
+LAYER = ConvLayer(in_channels=40, out_channels=96, time_taps=3, space_taps=3, norm=True, zero_shift=True)
 FRAMES, HEIGHT, WIDTH = 2, 19, 35
 _NORM_TOLERANCE = 0.02
 
@@ -48,10 +48,10 @@ def _check_convolution(route: Route, convolve: Convolve, raw_tolerance: float, n
     # The sums are integers below 256, which even bf16 holds exactly.
     channels = LAYER.out_channels
     clip, residuals = trits(LAYER.in_channels, FRAMES, HEIGHT, WIDTH), trits(FRAMES, HEIGHT, WIDTH, channels)
-    gain, shift = 8 + trits(channels), trits(channels)
-    weights = ConvWeights(trits(channels, LAYER.in_channels, 3, 3, 3), trits(channels), torch.stack([gain, shift]))
+    gain = 8 + trits(channels)
+    weights = ConvWeights(trits(channels, LAYER.in_channels, 3, 3, 3), trits(channels), torch.stack([gain, 0 * gain]))
     raw = F.conv3d(F.pad(clip, (1, 1, 1, 1, 2, 0)), weights.weight, weights.bias).permute(1, 2, 3, 0) + residuals
-    normed = F.silu(F.normalize(raw, dim=-1) * gain + shift)
+    normed = F.silu(F.normalize(raw, dim=-1) * gain)
 
     def frames(clip: torch.Tensor) -> list[torch.Tensor]:
         return list(clip.contiguous().to(route.dtype).to(route.device))

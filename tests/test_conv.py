@@ -9,11 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from comfyui_tacit.kernels.conv import MAX_FRAMES, ConvLayer, new_output
+from comfyui_tacit.kernels.divisor import divisor_of
 from comfyui_tacit.kernels.frames import new_frame, with_padding
 from comfyui_tacit.vae import wan21
 
 from support.checks import assert_within_rounding, on_route, poisoned_allocations
 from support.fused_conv import check, expected_frames, in_kernel_layout, layers, random_problem
+from support.models import EVERY_LTX_BLOCK, NARROW_HUNYUAN_15, seeded_model
 from support.routes import GPU, GPU_WAYS, ONE_GPU_WAY_EACH, WAYS, opened
 
 WAN_LAYERS = sorted(set(wan21.describe().layers), key=repr)
@@ -64,6 +66,21 @@ def test_more_tiles_than_the_card_runs_at_once(way, channels, padding_mode):
     layer = ConvLayer(channels, channels, 3, 3, norm=True, padding_mode=padding_mode)
     history = 0 if padding_mode == "zeros" else 2
     check(opened(way, [layer]), layer, (131, 203), history, frames=4, with_residual=True, in_place=True)
+
+
+@given(st.integers(1, 2**30), st.integers(0, 2**31 - 1))
+def test_a_divisor_is_exact_on_both_sides_of_a_multiple(value, number):
+    divisor, multiple = divisor_of(value), number - number % value
+    for dividend in (number, multiple, max(0, multiple - 1)):
+        assert ((dividend * divisor.multiplier >> 32) + dividend) % 2**32 >> divisor.shift == dividend // value
+
+
+@pytest.mark.parametrize("family", [wan21.describe(8), EVERY_LTX_BLOCK, NARROW_HUNYUAN_15], ids=lambda d: d.family)
+def test_a_layer_promises_a_zero_shift_exactly_where_it_has_one(family):
+    weights = seeded_model(family).weights
+    zeros = [(stage.layer, not stage.norm.affine.read(weights)[1].any()) for stage in family.stages if stage.norm]
+    assert any(is_zero for _, is_zero in zeros)
+    assert all(layer.zero_shift == is_zero for layer, is_zero in zeros)
 
 
 @pytest.mark.parametrize(("channels", "repeats"), [(12, 4), (12, 2), (3, 2), (520, 2)])

@@ -35,19 +35,21 @@ CARDS = {
     Card("B200", (10, 0), 148): 227,
     Card("RTX 5090", (12, 0), 170): 99,
 }
-# (taps to a side, upsampling, storage): all that the engine's layers and conv3d can ask for.
+# (taps to a side, upsampling, storage, a norm's shift): all that the engine's layers and conv3d can ask for.
 KINDS = [
-    *((taps, False, storage) for taps in (1, 3) for storage in (Storage.RUNS, Storage.ELEMENTS)),
-    (2, True, Storage.RUNS),
-    *((taps, taps == 2, Storage.FLOATS) for taps in (1, 2, 3)),
+    *((taps, False, storage, False) for taps in (1, 3) for storage in (Storage.RUNS, Storage.ELEMENTS)),
+    (3, False, Storage.RUNS, True),
+    (2, True, Storage.RUNS, False),
+    *((taps, taps == 2, Storage.FLOATS, False) for taps in (1, 2, 3)),
 ]
 
 
 def every_tile(route):
     tiles = set()
-    for (taps, upsample, storage), channels in itertools.product(KINDS, range(1, 800)):
+    for (taps, upsample, storage, shifts), channels in itertools.product(KINDS, range(1, 800)):
         axis = Axis(64, 64, taps)
-        tiles.add(route.choose_tile(Problem(axis, axis, axis, 32, channels, storage=storage, upsample=upsample)))
+        problem = Problem(axis, axis, axis, 32, channels, storage=storage, upsample=upsample, shifts=shifts)
+        tiles.add(route.choose_tile(problem))
     return sorted(tiles, key=repr)
 
 

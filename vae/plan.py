@@ -59,6 +59,7 @@ class Plan:
         return sum(len(section.winograd_stages) for section in self.sections)
 
 
+@functools.lru_cache(maxsize=8)
 def weight_bytes(description: Description, route: Route) -> int:
     return sum(round_up(part, ALIGNMENT) for layer in description.layers for part in route.packed_bytes(layer))
 

@@ -17,6 +17,7 @@ class Affine:
 
     stored: Mapping[str, Shape]
     read: Callable[[Weights], Pair]
+    zero_shift: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +36,15 @@ def renamed(key: str, patterns_and_replacements: Iterable[tuple[str, str]]) -> s
 
 
 def stored_gain(key: str, shape: Shape) -> Affine:
-    return Affine({key: shape}, lambda weights: (weights[key].flatten(), weights[key].new_zeros(shape[0])))
+    return Affine(
+        {key: shape}, lambda weights: (weights[key].flatten(), weights[key].new_zeros(shape[0])), zero_shift=True
+    )
 
 
 def unit_gain(channels: int) -> Affine:
-    return Affine({}, lambda _: (torch.ones(channels, device="cpu"), torch.zeros(channels, device="cpu")))
+    return Affine(
+        {}, lambda _: (torch.ones(channels, device="cpu"), torch.zeros(channels, device="cpu")), zero_shift=True
+    )
 
 
 def stored_filters(name: str, shape: Shape) -> Filters:

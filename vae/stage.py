@@ -49,6 +49,7 @@ class Stage:
             pixel_split=step.pixel_split,
             padding_mode=step.edges.space,
             epsilon=max(TINY, norm.epsilon * out_channels if norm else 0),
+            zero_shift=norm is not None and norm.affine.zero_shift,
         )
 
     @functools.cached_property

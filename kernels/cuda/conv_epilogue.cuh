@@ -38,7 +38,8 @@ struct Fragment {
       const int channel = tile.channel + first_channel();
       // Left to itself, the compiler multiplies all this out anew for every access.
       const i64 origin = opaque(tile.output_offset(g, x, y) + channel * g.channel_stride);
-      const i64 column = opaque(g.scale * g.pixel_stride), row = opaque(column * (g.scale * g.x.output));
+      const int scale = g.scale.value;
+      const i64 column = opaque(scale * g.pixel_stride), row = opaque(column * (scale * g.x.output));
 #pragma unroll
       for (int i = 0; i < Pixels::COUNT; i++)
         offsets[i] = opaque(origin + Pixels::dy(i) * row + Pixels::dx(i) * column);
@@ -144,11 +145,12 @@ struct Fragment {
 #pragma unroll
     for (int run = 0; run < RUNS; run++) {
       const float* affine = p.affine + first_channel() + run * RUN_STRIDE;
-      const Run gain = load_constants(affine), shift = load_constants(affine + TILE_CHANNELS);
+      const Run gain = load_constants(affine), shift = WITH_SHIFT ? load_constants(affine + TILE_CHANNELS) : Run{};
 #pragma unroll
       for (int pixel = 0; pixel < Pixels::COUNT; pixel++)
         store_at(frame, place, pixel, run, normalise(get(pixel, run), inverse[pixel], gain, shift, p.geometry.silu));
-      __syncwarp();  // or the compiler loads every run's constants at once, and spills sums to hold them
+      // Or the compiler loads every run's constants at once, and spills sums to hold them.
+      if (WITH_SHIFT) __syncwarp();
     }
   }
 };

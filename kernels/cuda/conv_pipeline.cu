@@ -75,15 +75,21 @@ DEVICE void start_patch(StageCopies& copies, int buffer, int share, const Params
   const StoredRun* source = p.input[g.listed ? frame : 0] + opaque(first_pixel * pixel_runs + first_run);
   const int stride_x = TAPS == 1 ? g.x.stride : 1, stride_y = TAPS == 1 ? g.y.stride : 1;
   const int left = step.left(g, tile), top = step.top(g, tile);
+  const auto start_each = [&](PaddingMode mode) {
 #pragma unroll
-  for (int i = 0; i < PATCH_COPIES; i++) {
-    const u32 pixel = ((share * PATCH_COPIES + i) * THREADS + thread) / BLOCK_RUNS;
-    const int x = left + pixel % PATCH_WIDTH * stride_x, y = top + pixel / PATCH_WIDTH * stride_y;
-    const u32 index = g.y.source(y, g.padding_mode) * g.x.input + g.x.source(x, g.padding_mode);
-    if (pixel < PATCH_PIXELS)
-      copies.start(i, buffer + run_in_block * PATCH_RUN_STRIDE + pixel, source + u64(index) * pixel_runs,
-                   all_zeros || g.x.is_zero(x, g.padding_mode) || g.y.is_zero(y, g.padding_mode));
-  }
+    for (int i = 0; i < PATCH_COPIES; i++) {
+      const u32 pixel = ((share * PATCH_COPIES + i) * THREADS + thread) / BLOCK_RUNS;
+      const int x = left + pixel % PATCH_WIDTH * stride_x, y = top + pixel / PATCH_WIDTH * stride_y;
+      const bool is_zero = all_zeros || g.x.is_zero(x, mode) || g.y.is_zero(y, mode);
+      const u32 index = mode != ZEROS ? g.y.source(y, mode) * g.x.input + g.x.source(x, mode)
+                        : is_zero     ? 0
+                                      : y * g.x.input + x;
+      if (pixel < PATCH_PIXELS)
+        copies.start(i, buffer + run_in_block * PATCH_RUN_STRIDE + pixel, source + u64(index) * pixel_runs, is_zero);
+    }
+  };
+  // Zeros are the usual padding, and take half the instructions in a loop of their own.
+  g.padding_mode == ZEROS ? start_each(ZEROS) : start_each(g.padding_mode);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_TOGETHER) ENTRY(const Params p) {
@@ -109,13 +115,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_TOGETHER) ENTRY(con
 #pragma unroll 1
     for (int tap_x = 0; tap_x < TAPS; tap_x++) {
       const int stage = step * TAPS + tap_x;
-      __syncthreads();
       StageCopies copies;
+      // Were this wait behind the products, the compiler would move it in front of the last fifth of them.
+      if (!StageCopies::IN_REGISTERS) copies.finish();
+      __syncthreads();
       if (stage + 1 < steps * TAPS) start_weights(copies, weight_buffer(stage + 1), weights += WEIGHT_SLOTS);
       if (step + 1 < steps) start_patch(copies, patch_buffer(step + 1), tap_x, p, tile, next);
       const int first_pixel = patch_buffer(step) + RowPixels::first_y() * PATCH_WIDTH + tap_x;
       multiply<Shape>(fragment.sums, first_pixel, weight_buffer(stage));
-      copies.finish();
+      if (StageCopies::IN_REGISTERS) copies.finish();
     }
   }
   // Working the tile out again is cheaper than holding it in registers all along.

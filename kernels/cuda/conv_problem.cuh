@@ -8,10 +8,12 @@
 //           2 for the four phases of a 3x3 kernel after 2x nearest upsampling
 //           1 for any other kernel, each of whose taps is a window with a patch of its own
 //   STORAGE one of Storage
+//   WITH_SHIFT, or 0 to take the norm's shift for zero
 //   TILE_WIDTH, TILE_HEIGHT, TILE_CHANNELS, BLOCK_K, MAX_INPUTS, MAX_OUTPUTS, PARAMS_BYTES
 #pragma once
 
 #include "axis.cuh"
+#include "divisor.cuh"
 
 constexpr bool UPSAMPLE = TAPS == 2;
 constexpr int PATCH_WIDTH = TILE_WIDTH + TAPS - 1, PATCH_HEIGHT = TILE_HEIGHT + TAPS - 1;
@@ -27,8 +29,10 @@ struct Geometry {
   int pixel_stride;
   Axis time, y, x;
   int groups;
-  int frame_split, scale;  // a position gives a square of side `scale` in each of `frame_split` frames: its phases
-  int in_runs, k_blocks, out_channels, channel_tiles;  // to a group
+  Divisor frame_split, scale;  // a position gives a square of side `scale` in each of `frame_split` frames: its phases
+  Divisor weight_tiles, output_frames, tiles_x, tiles_y;
+  Divisor channel_tiles;  // to a group, as the next three are
+  int in_runs, k_blocks, out_channels;
   int listed;         // 1 if each frame has its own address, 0 if all follow the first
   PaddingMode padding_mode;
   int silu;
@@ -61,22 +65,22 @@ struct Tile {
 
   // Tiles that read the same pixels get neighbouring indices, so they run together and share L2.
   DEVICE Tile(const Geometry& g, u32 index) {
-    const auto take = [&index](u32 count) {
-      const u32 rest = index / count, digit = index - rest * count;
+    const auto take = [&index](const Divisor& count) {
+      const u32 rest = count.quotient(index), digit = index - rest * count.value;
       index = rest;
       return digit;
     };
-    weight_tile = take(g.groups * g.frame_split * g.scale * g.scale * g.channel_tiles);
-    frame = take(g.time.output);
-    x = take(ceil_div(g.x.output, TILE_WIDTH)) * TILE_WIDTH;
-    y = take(ceil_div(g.y.output, TILE_HEIGHT)) * TILE_HEIGHT;
+    weight_tile = take(g.weight_tiles);
+    frame = take(g.output_frames);
+    x = take(g.tiles_x) * TILE_WIDTH;
+    y = take(g.tiles_y) * TILE_HEIGHT;
     item = index;
 
     index = weight_tile;
     channel = take(g.channel_tiles) * TILE_CHANNELS;
     phase_x = take(g.scale);
     phase_y = take(g.scale);
-    output_frame = frame * g.frame_split + take(g.frame_split);
+    output_frame = frame * g.frame_split.value + take(g.frame_split);
     group = index;
 
     first_time_tap = 0, time_taps = g.time.taps;
@@ -100,7 +104,8 @@ struct Tile {
 
   // Where a pixel's channels of this group start, from the address in `output_slot`.
   DEVICE i64 output_offset(const Geometry& g, int pixel_x, int pixel_y) const {
-    const i64 pixel = i64(pixel_y * g.scale + phase_y) * (g.x.output * g.scale) + pixel_x * g.scale + phase_x;
+    const int scale = g.scale.value;
+    const i64 pixel = i64(pixel_y * scale + phase_y) * (g.x.output * scale) + pixel_x * scale + phase_x;
     return item * g.item_stride + output_frame * g.frame_stride + pixel * g.pixel_stride +
            group * g.out_channels * g.channel_stride;
   }

@@ -46,7 +46,7 @@ using Sums = Fragment<SquarePixels>;
 DEVICE void prefetch_residual(const Problem& p, const Tile& tile) {
   const Geometry& g = p.geometry;
   const Element* residual = p.residual[tile.output_slot(g)];
-  if (residual == nullptr || tile.weight_tile != 0 || g.scale > 1) return;
+  if (residual == nullptr || tile.weight_tile != 0 || g.scale.value > 1) return;
   const u32 row_bytes = min(TILE_WIDTH, g.x.output - tile.x) * g.pixel_stride * sizeof(Element);
 #pragma unroll 1
   for (int y = tile.y; y < min(tile.y + TILE_HEIGHT, g.y.output); y++)

@@ -4,7 +4,8 @@
 // Each route provides:
 //   SLOT_BYTES
 //   Copies<COUNT>     a thread's copies in flight: start(i, slot, source, as_zeros), then finish<PENDING>(), which
-//                     may leave the copies of the last PENDING calls in flight
+//                     may leave the copies of the last PENDING calls in flight. Unless they are IN_REGISTERS, finish
+//                     also waits for those that other Copies started
 //   multiply<Shape>   adds to a warp's sums, which are in the tensor cores' layout on every route
 //
 // A Shape says what a warp multiplies: ROWS tiles of 16 rows by COLUMNS, RUNS deep. It does so SHIFTS times (a
@@ -22,6 +23,7 @@
 // Copies that wait in registers while a warp multiplies.
 template <int COUNT, void PUT(int slot, const StoredRun&)>
 struct HeldCopies {
+  static constexpr bool IN_REGISTERS = true;
   StoredRun held[COUNT];
   int slots[COUNT];
 

@@ -22,6 +22,7 @@ DEVICE void mma(float* sums, uint4 a, u32 b_first, u32 b_second) {
 
 template <int COUNT>
 struct Copies {
+  static constexpr bool IN_REGISTERS = false;
   DEVICE void start(int, int slot, const StoredRun* source, bool as_zeros) {
     copy_async(shared + slot, source, as_zeros);
   }

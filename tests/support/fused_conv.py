@@ -47,10 +47,11 @@ def random_problem(route, layer, size, history, frames, with_residual):
     filters, kernel = layer.filters, (layer.time_taps, layer.space_taps, layer.space_taps)
     fan_in = layer.in_channels * layer.time_taps * layer.space_taps**2
     gain = 1 + noise(layer.out_channels, scale=0.2).float()
+    shift = noise(layer.out_channels, scale=0 if layer.zero_shift else 0.2).float()
     weights = ConvWeights(
         noise(filters, layer.in_channels, *kernel, scale=fan_in**-0.5).float(),
         noise(filters).float(),
-        torch.stack([gain * layer.out_channels**0.5, noise(layer.out_channels, scale=0.2).float()]),
+        torch.stack([gain * layer.out_channels**0.5, shift]),
     )
     inputs = [in_kernel_layout(noise(*size, layer.in_channels)) for _ in range(history + frames)]
     count = frames * layer.frame_split if with_residual else 0
@@ -112,4 +113,5 @@ def layers(draw, most_in, most_out):
         pixel_split=pixel_split,
         padding_mode=padding_mode,
         epsilon=draw(st.sampled_from([TINY, 30.0])),
+        zero_shift=draw(st.booleans()),
     )

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from comfyui_tacit.kernels import conv_pipeline_tiles, routes
+from comfyui_tacit.kernels import conv_pipeline_tiles, kernel_route, routes, winograd
 from comfyui_tacit.kernels.card import Card
+from comfyui_tacit.vae import plan
 
 from .emulator import RTX_4090, emulating
 
@@ -48,6 +49,13 @@ ONE_GPU_WAY_EACH = [_param(Way(name, GPU, FP16)) for name in routes.KERNEL_ROUTE
 WAYS = CPU_WAYS + GPU_WAYS
 
 
+def _forget_tiles():
+    """These caches take it that a card never changes."""
+    kernels = conv_pipeline_tiles._fitting_tile, kernel_route._variants_for, kernel_route._streaming_launch
+    for cached in (*kernels, winograd._packing, plan.weight_bytes, plan.planner_for):
+        cached.cache_clear()
+
+
 @contextlib.contextmanager
 def taking(way):
     if way.is_emulated:
@@ -56,9 +64,9 @@ def taking(way):
     elif way.shared_kib:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Card, "shared_bytes", way.shared_kib * 1024)
-            conv_pipeline_tiles._fitting_tile.cache_clear()
+            _forget_tiles()
             yield way
-        conv_pipeline_tiles._fitting_tile.cache_clear()
+        _forget_tiles()
     else:
         yield way
 
