@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from ..errors import first_line
 from ..log import warn_once
-from .conv import ConvLayer, ConvOutput, ConvWeights, Grain
+from .conv import TINY, ConvLayer, ConvOutput, ConvWeights, Grain
 from .enlarge import enlarge_in_torch
 from .frames import bytes_of
 from .launch import launch_counts
@@ -78,6 +78,12 @@ def _padded(image: torch.Tensor, depth: int, mode: str) -> torch.Tensor:
     return image.permute(0, 2, 3, 1)[:, rows[:, None], columns].permute(0, 3, 1, 2)
 
 
+def _lengths(pixels: torch.Tensor, epsilon: float) -> torch.Tensor:
+    lengths = torch.linalg.vector_norm(pixels, dim=-1, keepdim=True)
+    # TINY only keeps zero from being divided by, and a clamp does that in one pass.
+    return lengths.clamp_min_(TINY**0.5) if epsilon == TINY else lengths.square_().add_(epsilon).sqrt_()
+
+
 @dataclass(frozen=True)
 class TorchRoute:
     device: torch.device
@@ -123,8 +129,7 @@ class TorchRoute:
                     output.raw[target].copy_(raw)
                 if layer.norm:
                     gain, shift = packed.affine
-                    length = torch.linalg.vector_norm(raw, dim=-1, keepdim=True).square_().add_(layer.epsilon).sqrt_()
-                    torch.addcmul(shift, raw.div_(length), gain, out=raw)
+                    torch.addcmul(shift, raw.div_(_lengths(raw, layer.epsilon)), gain, out=raw)
                     output.normed[target].copy_(F.silu(raw, inplace=True) if layer.silu else raw)
             del sums, raw
 
