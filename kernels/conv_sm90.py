@@ -1,8 +1,10 @@
 """The `sm90` route: the Hopper convolution, on TMA and wgmma."""
 
 import ctypes
+import dataclasses
 import functools
 
+from . import self_test
 from .compiler import Variant
 from .conv_params import MAX_INPUTS, ProblemParams, tile_defines
 from .conv_sm90_tiles import HOPPER_SHARED_BYTES, block_count, choose_tile, ring_stages
@@ -55,6 +57,9 @@ def _boxed_clip(problem: Problem, tile: Tile, listed: bool) -> BoxedTensor:
 
 
 class Sm90Route(Sm90, KernelRoute):
+    # With a shift it would test another kernel than Wan's.
+    self_test_layer = dataclasses.replace(self_test.LAYER, zero_shift=True)
+
     def choose_tile(self, problem: Problem) -> Tile:
         return choose_tile(problem)
 

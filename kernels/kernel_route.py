@@ -50,6 +50,7 @@ class KernelRoute(Hardware):
 
     blocks_together: ClassVar[int] = 1
     """On one multiprocessor."""
+    self_test_layer: ClassVar[ConvLayer] = self_test.LAYER
 
     @abc.abstractmethod
     def choose_tile(self, problem: Problem) -> Tile:
@@ -66,7 +67,7 @@ class KernelRoute(Hardware):
         """It takes the addresses of a list of frames, or of one whole clip, as `listed` says."""
 
     def test_itself(self) -> None:
-        self.prepare([self_test.LAYER])
+        self.prepare([self.self_test_layer])
         self_test.check_known_answer(self)
 
     def variants_for(self, layers: Iterable[ConvLayer]) -> frozenset[Variant]:

@@ -35,7 +35,7 @@ CARDS = {
     Card("B200", (10, 0), 148): 227,
     Card("RTX 5090", (12, 0), 170): 99,
 }
-# (taps to a side, upsampling, storage, a norm's shift): all that the engine's layers and conv3d can ask for.
+# (taps to a side, upsampling, storage, a norm's shift): all that the families' layers and conv3d can ask for.
 KINDS = [
     *((taps, False, storage, False) for taps in (1, 3) for storage in (Storage.RUNS, Storage.ELEMENTS)),
     (3, False, Storage.RUNS, True),

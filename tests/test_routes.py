@@ -166,11 +166,13 @@ def miscompiled(variant, right, wrong):
 
 
 ZERO_TEST = "u32(position) >= u32(input)"
+# A laxer test would read past the frame, which breaks the GPU for every later test.
+TOO_EAGER = "u32(position) >= u32(input - 1)"
 
 
 def test_the_real_self_test_catches_a_wrong_border(monkeypatch):
     def launch_wrong(kernel, *arguments):
-        kernel._variant = miscompiled(kernel._variant, ZERO_TEST, "position < 0")
+        kernel._variant = miscompiled(kernel._variant, ZERO_TEST, TOO_EAGER)
         real_launch(kernel, *arguments)
 
     real_launch = EmulatedKernel.launch
@@ -186,7 +188,7 @@ def test_stepping_down_on_a_real_card(monkeypatch, caplog, fault):
     spoil = {
         "does not compile": lambda variant: miscompiled(variant, ZERO_TEST, "nonsense"),
         "does not load": lambda variant: dataclasses.replace(variant, shared_bytes=2**20),
-        "is wrong": lambda variant: miscompiled(variant, ZERO_TEST, "position < 0"),
+        "is wrong": lambda variant: miscompiled(variant, ZERO_TEST, TOO_EAGER),
     }[fault]
     real_variant = route_class.variant
     monkeypatch.setattr(route_class, "variant", lambda route, tile: spoil(real_variant(route, tile)))
