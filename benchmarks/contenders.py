@@ -16,7 +16,7 @@ from ..vae.families import recognise
 from ..vae.memory import CPU
 from ..vae.model import Model
 from . import rivals
-from .measure import Decode
+from .measure import Decode, speed_columns, with_winograd_column
 from .report import Row
 
 DTYPE = torch.bfloat16
@@ -33,8 +33,11 @@ class Contender:
     def labels(self) -> Row:
         return {"decoder": self.name, "frames on": self.frames_on}
 
-    def placed(self, latent: torch.Tensor, device: torch.device) -> torch.Tensor:
-        return latent.to(device) if self.frames_on == "GPU" else latent
+    def speed(self, latent: torch.Tensor, device: torch.device, runs: int) -> Row:
+        """After a warm-up on the same latent."""
+        decode, latent = self.build(), latent.to(device) if self.frames_on == "GPU" else latent
+        decode(latent)
+        return speed_columns(lambda: with_winograd_column(decode, latent), runs)
 
 
 def tacit_model(weights: rivals.Weights, device: torch.device, dtype: torch.dtype = DTYPE) -> Model:

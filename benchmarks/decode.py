@@ -13,7 +13,7 @@ from ..vae import wan21
 from . import rivals
 from .contenders import DTYPE, Contender, available_contenders, tacit_decoder
 from .first_decode import first_decode_rows
-from .measure import empty_the_gpu, error_columns, measured_row, peaks, seconds_of, speed_columns, with_winograd_column
+from .measure import empty_the_gpu, error_columns, measured_row, peaks, seconds_of
 from .report import Report, Row, size_label
 from .seeded import seeded_latent, seeded_wan21
 
@@ -23,12 +23,6 @@ Size = tuple[int, int, int]
 _SIZES = ((832, 480, 81), (1280, 720, 81), (1328, 1328, 1))
 _ERROR_FRAMES = 17
 _CLIP_RUNS, _STILL_RUNS = 3, 9
-
-
-def _speed(contender: Contender, size: Size, device: torch.device) -> Row:
-    decode, latent = contender.build(), contender.placed(seeded_latent(*size), device)
-    decode(latent)
-    return speed_columns(lambda: with_winograd_column(decode, latent), _CLIP_RUNS if size[2] > 1 else _STILL_RUNS)
 
 
 def _streamed(weights: rivals.Weights, size: Size, device: torch.device) -> Row:
@@ -76,7 +70,8 @@ def run(report: Report, sizes: Sequence[Size] | None, comfyui: Path | None) -> N
     report.add("Decoders", [_setup_row(device, comfyui)])
     contenders = available_contenders(weights, device, with_comfyui=comfyui is not None)
     for size in sizes:
-        rows = [measured_row(c.labels, _speed, c, size, device) for c in contenders]
+        latent, runs = seeded_latent(*size), _CLIP_RUNS if size[2] > 1 else _STILL_RUNS
+        rows = [measured_row(c.labels, c.speed, latent, device, runs) for c in contenders]
         report.add(f"Decode {size_label(size)}", rows)
 
     # Three more frames round ten times 4n+1 up to a length that a latent can have.

@@ -43,12 +43,6 @@ _BUDGETS_GIB = (6, 3)
 _RUNS = 2
 
 
-def _speed(contender: Contender, latent: torch.Tensor, device: torch.device, runs: int) -> Row:
-    decode, latent = contender.build(), contender.placed(latent, device)
-    decode(latent)
-    return speed_columns(lambda: with_winograd_column(decode, latent), runs)
-
-
 def _speed_rows(
     weights: rivals.Weights,
     host_vae: Callable[[], VAE],
@@ -57,9 +51,7 @@ def _speed_rows(
     device: torch.device,
 ) -> list[Row]:
     def rows(contenders: Sequence[Contender], runs: int) -> list[Row]:
-        return [
-            measured_or_noted(contender.labels, _speed, contender, latent, device, runs) for contender in contenders
-        ]
+        return [measured_or_noted(contender.labels, contender.speed, latent, device, runs) for contender in contenders]
 
     others = [stock_contender(host_vae), *fastvae_if_installed(weights, device), node_contender(host_vae, "winograd")]
     on_sm80 = [tacit_contender(decoder, CPU, "sm80", name) for name in ALGORITHMS if runs_sm90(device)]
