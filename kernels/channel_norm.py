@@ -12,7 +12,7 @@ from .launch import fields, load_kernel
 from .target import Target
 
 _MAX_FRAMES = 16
-_THREADS, _LANES = 256, 16
+_THREADS, _LANES = 128, 16
 
 
 class _Params(ctypes.Structure):

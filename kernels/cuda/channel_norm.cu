@@ -14,9 +14,11 @@ struct Params {
 static_assert(sizeof(Params) == PARAMS_BYTES, "the host lays out Params differently");
 
 extern "C" __global__ void __launch_bounds__(THREADS) channel_norm(const Params p) {
-  const i64 pixel = i64(blockIdx.x) * (THREADS / PIXEL_LANES) + threadIdx.x / PIXEL_LANES;
-  const StoredRun* input = p.input[blockIdx.y] + pixel * p.runs;
-  StoredRun* output = p.output[blockIdx.y] + pixel * p.runs;
+  // From the bottom of all frames at once: the convolution wrote that last, so it is still in L2.
+  const u32 turn = blockIdx.y * gridDim.x + blockIdx.x, frame = turn % gridDim.y;
+  const i64 pixel = i64(gridDim.x - 1 - turn / gridDim.y) * (THREADS / PIXEL_LANES) + threadIdx.x / PIXEL_LANES;
+  const StoredRun* input = p.input[frame] + pixel * p.runs;
+  StoredRun* output = p.output[frame] + pixel * p.runs;
   // Lanes past the last pixel stay for the warp's shuffle, with nothing to read.
   const int runs = pixel < p.pixels ? p.runs : 0;
 

@@ -1,8 +1,8 @@
 // Implicit-GEMM convolution on the sm80, sm75 and simt routes. A block computes one tile.
 //
-// A step has one stage for each column of taps. While a stage multiplies, the next stage's weights and a share of the
-// next step's patch arrive in a second pair of buffers. Several small blocks share a multiprocessor, so that one
-// computes while another waits at its barrier or stores its results.
+// A step has one stage for each column of taps. While a stage multiplies, the next stage's weights arrive in a second
+// buffer. So does the next step's patch, whole in the first stage or a share in each. Several small blocks share a
+// multiprocessor, so that one computes while another waits at its barrier or stores its results.
 //
 // The host defines ENTRY, WARPS and BLOCKS_TOGETHER, and all that conv_problem.cuh and slots.cuh list.
 #include "conv_epilogue.cuh"
@@ -45,12 +45,15 @@ struct Shape {
   DEVICE static int column_slot(int column, int run) { return run * COLUMNS + column; }
 };
 
-constexpr int PATCH_COPIES = ceil_div(PATCH_PIXELS * BLOCK_RUNS, THREADS * TAPS);
+// Where copies are held in registers, tiles are small and leave room for a whole patch and for its addresses.
+constexpr bool HELD = Copies<1>::IN_REGISTERS;
+constexpr int PATCH_SHARES = HELD ? 1 : TAPS;
+constexpr int PATCH_COPIES = ceil_div(PATCH_PIXELS * BLOCK_RUNS, THREADS * PATCH_SHARES);
 constexpr int WEIGHT_COPIES = ceil_div(WEIGHT_SLOTS, THREADS);
 using StageCopies = Copies<PATCH_COPIES + WEIGHT_COPIES>;
 
-// What follows from this is worked out at each use, and takes no registers from the sums.
-DEVICE int thread_index() { return u32(opaque(threadIdx.x)) % THREADS; }
+// What follows from an opaque index is worked out at each use, and takes no registers from the sums.
+DEVICE int thread_index() { return (HELD ? threadIdx.x : u32(opaque(threadIdx.x))) % THREADS; }
 
 DEVICE int patch_buffer(int step) { return step % 2u * PATCH_SLOTS; }
 DEVICE int weight_buffer(int stage) { return 2 * PATCH_SLOTS + stage % 2u * WEIGHT_SLOTS; }
@@ -63,7 +66,7 @@ DEVICE void start_weights(StageCopies& copies, int buffer, const StoredRun* sour
       copies.start(PATCH_COPIES + i, buffer + thread_index() + i * THREADS, source + i * THREADS, false);
 }
 
-// One of a patch's TAPS shares. This is where padding happens.
+// One share of a patch. This is where padding happens.
 DEVICE void start_patch(StageCopies& copies, int buffer, int share, const Params& p, const Tile& tile,
                         const Step& step) {
   const Geometry& g = p.problem.geometry;
@@ -88,8 +91,8 @@ DEVICE void start_patch(StageCopies& copies, int buffer, int share, const Params
         copies.start(i, buffer + run_in_block * PATCH_RUN_STRIDE + pixel, source + u64(index) * pixel_runs, is_zero);
     }
   };
-  // Zeros are the usual padding, and take half the instructions in a loop of their own.
-  g.padding_mode == ZEROS ? start_each(ZEROS) : start_each(g.padding_mode);
+  // Where this is worked out at each stage, the usual padding takes half the instructions in a loop of its own.
+  !HELD && g.padding_mode == ZEROS ? start_each(ZEROS) : start_each(g.padding_mode);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_TOGETHER) ENTRY(const Params p) {
@@ -100,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_TOGETHER) ENTRY(con
   Step next(tile);
 
 #pragma unroll 1
-  for (int share = 0; share < TAPS; share++) {
+  for (int share = 0; share < PATCH_SHARES; share++) {
     StageCopies copies;
     start_patch(copies, patch_buffer(0), share, p, tile, next);
     if (share == 0) start_weights(copies, weight_buffer(0), weights);
@@ -117,13 +120,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_TOGETHER) ENTRY(con
       const int stage = step * TAPS + tap_x;
       StageCopies copies;
       // Were this wait behind the products, the compiler would move it in front of the last fifth of them.
-      if (!StageCopies::IN_REGISTERS) copies.finish();
+      if (!HELD) copies.finish();
       __syncthreads();
-      if (stage + 1 < steps * TAPS) start_weights(copies, weight_buffer(stage + 1), weights += WEIGHT_SLOTS);
-      if (step + 1 < steps) start_patch(copies, patch_buffer(step + 1), tap_x, p, tile, next);
+      const bool is_last = stage + 1 == steps * TAPS;
+      if (!is_last) weights += WEIGHT_SLOTS;
+      // Copying the last weights twice costs less than asking at every stage whether any are held.
+      if (HELD || !is_last) start_weights(copies, weight_buffer(stage + 1), weights);
+      if (step + 1 < steps && tap_x < PATCH_SHARES) start_patch(copies, patch_buffer(step + 1), tap_x, p, tile, next);
       const int first_pixel = patch_buffer(step) + RowPixels::first_y() * PATCH_WIDTH + tap_x;
       multiply<Shape>(fragment.sums, first_pixel, weight_buffer(stage));
-      if (StageCopies::IN_REGISTERS) copies.finish();
+      if (HELD) copies.finish();
     }
   }
   // Working the tile out again is cheaper than holding it in registers all along.

@@ -42,20 +42,19 @@ struct SquarePixels {
 };
 using Sums = Fragment<SquarePixels>;
 
-// The producer runs ahead of the consumers, so the residual is in L2 by the time they ask for it.
-DEVICE void prefetch_residual(const Problem& p, const Tile& tile) {
+// Brings one row of a tile's residual into L2. A block's first tile, and rows that get no turn, do without.
+DEVICE void prefetch_residual(const Problem& p, const Tile& tile, int row) {
   const Geometry& g = p.geometry;
-  const Element* residual = p.residual[tile.output_slot(g)];
-  if (residual == nullptr || tile.weight_tile != 0 || g.scale.value > 1) return;
+  if (tile.weight_tile != 0 || tile.y + row >= g.y.output) return;
   const u32 row_bytes = min(TILE_WIDTH, g.x.output - tile.x) * g.pixel_stride * sizeof(Element);
-#pragma unroll 1
-  for (int y = tile.y; y < min(tile.y + TILE_HEIGHT, g.y.output); y++)
-    prefetch_to_l2(residual + tile.output_offset(g, tile.x, y), row_bytes);
+  prefetch_to_l2(p.residual[tile.output_slot(g)] + tile.output_offset(g, tile.x, tile.y + row), row_bytes);
 }
 
-DEVICE void produce(const Params& p, const Tile& tile, PatchRing& patches, WeightRing& weights) {
+DEVICE void produce(const Params& p, u32 index, PatchRing& patches, WeightRing& weights) {
   const Geometry& g = p.problem.geometry;
-  prefetch_residual(p.problem, tile);
+  const Tile tile(g, index);
+  const u32 next = index + gridDim.x;
+  const bool prefetches = next < p.tiles && p.problem.residual[0] != nullptr && g.scale.value == 1;
   const char* source = reinterpret_cast<const char*>(tile.weights(p.problem));
   Step step(tile);
 #pragma unroll 1
@@ -66,11 +65,14 @@ DEVICE void produce(const Params& p, const Tile& tile, PatchRing& patches, Weigh
     copy_box(patches.buffer(), p.input[g.listed ? frame : 0], step.k_block * BLOCK_K, step.left(g, tile),
              step.top(g, tile), frame_in_map, tile.group, patches.filled());
     patches.advance();
-#pragma unroll
+#pragma unroll 1
     for (int tap_y = 0; tap_y < TAPS; tap_y++, source += TAP_ROW_BYTES) {
       weights.claim(TAP_ROW_BYTES);
       copy_bytes(weights.buffer(), source, TAP_ROW_BYTES, weights.filled());
       weights.advance();
+      // The last copies each ask for a row of the next tile's residual. All at once is slower than not at all.
+      const int row = left * TAPS - 1 - tap_y;
+      if (prefetches && row < TILE_HEIGHT) prefetch_residual(p.problem, Tile(g, next), row);
     }
   }
 }
@@ -191,10 +193,14 @@ conv_sm90(const __grid_constant__ Params p) {
 
   if (warpgroup_index() == CONSUMERS) {
     shrink_registers_to<40>();
-    if (threadIdx.x == CONSUMERS * WARPGROUP)
-      for (u32 index = blockIdx.x; index < p.tiles; index += gridDim.x) produce(p, Tile(g, index), landed, weights);
-    else if (threadIdx.x / 32 == CONSUMERS * WARPGROUP / 32 + 1 && needs_mending(g))
+    // Whole warps part first, or the producer would lose its uniform registers.
+    const int warp = warp_in_warpgroup();
+    if (warp == 0) {
+      if (threadIdx.x == CONSUMERS * WARPGROUP)
+        for (u32 index = blockIdx.x; index < p.tiles; index += gridDim.x) produce(p, index, landed, weights);
+    } else if (warp == 1 && needs_mending(g)) {
       for (u32 index = blockIdx.x; index < p.tiles; index += gridDim.x) mend(g, Tile(g, index), landed, patches);
+    }
   } else {
     grow_registers_to<232>();
     for (u32 index = blockIdx.x; index < p.tiles; index += gridDim.x)

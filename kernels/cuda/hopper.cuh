@@ -8,6 +8,7 @@ constexpr int WARPGROUP = 128;
 
 // The shuffle tells the compiler that a whole warp agrees, so what follows from it stays in uniform registers.
 DEVICE int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / WARPGROUP, 0); }
+DEVICE int warp_in_warpgroup() { return __shfl_sync(~0u, threadIdx.x % WARPGROUP / 32, 0); }
 
 // The swizzles repeat at this distance.
 constexpr int BUFFER_ALIGNMENT = 1024;
