@@ -67,12 +67,13 @@ class KernelRoute(Hardware):
         """It takes the addresses of a list of frames, or of one whole clip, as `listed` says."""
 
     def test_itself(self) -> None:
-        self.prepare([self.self_test_layer])
+        self.prepare([])
         self_test.check_known_answer(self)
 
     def variants_for(self, layers: Iterable[ConvLayer]) -> frozenset[Variant]:
+        """The self-test's are among them, so that a first decode waits for one round of compiling."""
         variants = {variant(self.target) for variant in (norm_variant, pack_variant, enlarge_variant)}
-        for layer in set(layers):
+        for layer in {*layers, self.self_test_layer}:
             _check_layer(layer)
             variants.add(self.variant(self.choose_tile(problem_of(layer))))
         return frozenset(variants)
@@ -131,8 +132,7 @@ class KernelRoute(Hardware):
         """Get ready for `convolve_clip`, or raise RouteError with the reason."""
         tile = self.choose_tile(problem)
         _check_counts(problem, tile)
-        variants = {self.variant(tile), pack_variant(self.target), channels_last_variant(self.target)}
-        load_all(frozenset(variants), self.device)
+        load_all(_variants_for(self, ()) | {self.variant(tile), channels_last_variant(self.target)}, self.device)
 
     def convolve_clip(
         self,

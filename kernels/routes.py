@@ -1,5 +1,6 @@
 """The loader: which routes a device can be trusted with, and how `auto` steps down through them."""
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
@@ -33,11 +34,16 @@ def check_route_name(name: str) -> None:
         raise InputError(f"There is no route {name!r}. Choose one of: {', '.join(ROUTE_NAMES)}.")
 
 
-def trusted(kind: type[Kernels], device: torch.device, dtype: torch.dtype) -> Kernels:
-    """The route, once it has passed its self-test on this device. The error says why not, as a clause."""
+def trusted(
+    kind: type[Kernels], device: torch.device, dtype: torch.dtype, ahead: Callable[[Kernels], object] | None = None
+) -> Kernels:
+    """The route, once it has passed its self-test on this device. The error says why not, as a clause.
+
+    If the test is still to run, `ahead` may first compile what the caller will need.
+    """
     if kind.name in os.environ.get(SKIP_VARIABLE, "").lower().replace(",", " ").split():
         raise UnsuitedRouteError(f"{SKIP_VARIABLE} lists it")
-    return cast(Kernels, _tested(kind, device, dtype))
+    return cast(Kernels, _tested(kind, device, dtype, ahead=ahead))
 
 
 def trusted_route(name: str, device: torch.device, dtype: torch.dtype) -> KernelRoute:
@@ -45,11 +51,17 @@ def trusted_route(name: str, device: torch.device, dtype: torch.dtype) -> Kernel
 
 
 @Once
-def _tested(kind: type[Hardware], device: torch.device, dtype: torch.dtype) -> Hardware:
+def _tested(
+    kind: type[Kernels], device: torch.device, dtype: torch.dtype, ahead: Callable[[Kernels], object] | None
+) -> Kernels:
     card = card_of(device)
     if card is None:
         raise UnsuitedRouteError(f"it needs an NVIDIA card, and {device} is none")
     route = kind(card, device, dtype)
+    if ahead:
+        # One caller's problem is no verdict on the route. The caller meets it again when it prepares.
+        with contextlib.suppress(Exception):
+            ahead(route)
     try:
         route.test_itself()
     except TacitError:
@@ -77,14 +89,17 @@ def _auto_candidates(device: torch.device, dtype: torch.dtype) -> list[str]:
 def first_ready(
     name: str, device: torch.device, dtype: torch.dtype, prepare: Callable[[KernelRoute], object]
 ) -> KernelRoute | None:
-    """The route on which `prepare` succeeds, or None for torch. Only `auto` steps down; a forced route raises."""
+    """The route on which `prepare` succeeds, or None for torch. Only `auto` steps down; a forced route raises.
+
+    `prepare` may run twice, first on a route that is still untested, so it must launch nothing.
+    """
     check_route_name(name)
     if name == "torch" or (name == "auto" and device.type != "cuda"):
         return None
     refusals: dict[str, RouteError] = {}
     for candidate in _auto_candidates(device, dtype) if name == "auto" else [name]:
         try:
-            route = trusted_route(candidate, device, dtype)
+            route = trusted(KERNEL_ROUTES[candidate], device, dtype, ahead=prepare)
             prepare(route)
         except RouteError as reason:
             if name != "auto":

@@ -14,6 +14,7 @@ from comfyui_tacit.kernels.card import Card
 from comfyui_tacit.kernels.conv import ConvLayer
 from comfyui_tacit.kernels.conv3d_arguments import checked_call
 from comfyui_tacit.kernels.conv3d_choice import why_torch_is_faster
+from comfyui_tacit.kernels.problem import problem_of
 from comfyui_tacit.kernels.routes import open_route, trusted_route
 from comfyui_tacit.vae import wan21
 
@@ -22,6 +23,7 @@ from support.emulator import RTX_4090, EmulatedKernel, emulating, forget_routes
 from support.routes import BF16, CPU, FP16, FP32, GPU
 
 LAYERS = wan21.describe().layers
+POINTWISE = ConvLayer(8, 32, 1, 1)
 H100 = Card("NVIDIA H100", (9, 0), 132)
 
 
@@ -118,6 +120,29 @@ def test_each_device_is_tested_once_however_many_threads_ask(machine):
         opened = list(pool.map(lambda device: (start.wait(), trusted_route("sm80", device, FP16))[1], devices))
     assert [route.device for route in opened] == devices
     assert sorted(device.index for _, device in machine.tested) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [lambda route: route.prepare([POINTWISE]), lambda route: route.prepare_clip(problem_of(POINTWISE))],
+    ids=["decode", "conv3d"],
+)
+def test_a_first_call_waits_for_one_round_of_compiling(machine, monkeypatch, prepare):
+    rounds = []
+    monkeypatch.setattr(launch, "compile_all", rounds.append)
+    route = routes.first_ready("auto", GPU, FP16, prepare)
+    assert rounds[0] == set().union(*rounds) >= route.variants_for([POINTWISE, route.self_test_layer])
+
+
+def test_a_kernel_that_only_one_caller_needs_is_no_verdict(machine, monkeypatch):
+    def compile_all(variants):
+        if any(("TAPS", 1) in variant.defines for variant in variants):
+            raise RouteError("it broke")
+
+    monkeypatch.setattr(launch, "compile_all", compile_all)
+    with pytest.raises(RouteError, match="it broke"):
+        open_route("sm80", GPU, FP16, [POINTWISE])
+    assert open_route("sm80", GPU, FP16, [ConvLayer(8, 32, 3, 3)]).name == "sm80"
 
 
 def test_a_skipped_route_is_never_touched(machine, monkeypatch):
