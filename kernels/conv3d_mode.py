@@ -14,8 +14,7 @@ from .card import card_of
 from .conv3d import on_kernels, why_only_torch_can
 from .conv3d_arguments import Call, Padding, Sizes, checked_call, with_layout
 from .conv3d_choice import route_that_beats_stock
-from .conv_torch import CUDNN_FAULTS
-from .cuda_errors import killed_the_context
+from .cuda_errors import is_cudnn_fault, killed_the_context
 from .kernel_route import KernelRoute
 from .out_of_memory import is_out_of_memory
 from .routes import KERNEL_ROUTES, check_route_name, first_ready, trusted_route
@@ -97,8 +96,7 @@ def _first_choice(names: Iterable[str], call: Call) -> _Choice | None:
 
 
 def _kernels_may_help(error: RuntimeError) -> bool:
-    is_cudnns = any(fault in str(error).lower() for fault in CUDNN_FAULTS)
-    return (is_cudnns or is_out_of_memory(error)) and not killed_the_context(error)
+    return (is_cudnn_fault(error) or is_out_of_memory(error)) and not killed_the_context(error)
 
 
 class Conv3dMode(TorchFunctionMode):

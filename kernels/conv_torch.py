@@ -10,12 +10,11 @@ import torch.nn.functional as F
 from ..errors import first_line
 from ..log import warn_once
 from .conv import TINY, ConvLayer, ConvOutput, ConvWeights, Grain
+from .cuda_errors import is_cudnn_fault
 from .enlarge import enlarge_in_torch
 from .frames import bytes_of
 from .launch import launch_counts
 from .safe_gemm.failures import Kind, first_served
-
-CUDNN_FAULTS = ("cudnn", "unable to find an engine")
 
 
 def has_cudnn() -> bool:
@@ -52,7 +51,7 @@ def torch_convolve(
         try:
             return convolve(cudnn.enabled)
         except RuntimeError as error:
-            if not cudnn.enabled or not any(fault in str(error).lower() for fault in CUDNN_FAULTS):
+            if not cudnn.enabled or not is_cudnn_fault(error):
                 raise
             warn_once(f"cuDNN failed ({first_line(error)}), so torch convolves without it.")
         return convolve(with_cudnn=False)

@@ -9,6 +9,7 @@ _DEAD_CONTEXT = (
     "illegal memory access", "illegal address", "illegal instruction", "misaligned address", "launch failure",
     "launch failed", "launch timed out", "launch timeout", "device-side assert",
 )  # fmt: skip
+_CUDNN_FAULTS = ("cudnn", "unable to find an engine")
 _BLAS_FAULT = re.compile(r"(cu|hip|roc)blas(lt)?_status_\w+|no kernel image|named symbol not found", re.IGNORECASE)
 
 
@@ -16,6 +17,10 @@ def killed_the_context(error: BaseException) -> bool:
     # The driver spells its errors with underscores, and torch with spaces. torch's later lines are general advice.
     words = first_line(error).lower().replace("_", " ")
     return any(symptom in words for symptom in _DEAD_CONTEXT)
+
+
+def is_cudnn_fault(error: BaseException) -> bool:
+    return any(fault in str(error).lower() for fault in _CUDNN_FAULTS)
 
 
 def blas_fault_in(error: BaseException) -> str | None:

@@ -28,7 +28,6 @@ from .winograd_transforms import (
     Band,
     InputParams,
     OutputParams,
-    Transforms,
     WeightsParams,
     transform_variants,
 )
@@ -132,7 +131,8 @@ class Winograd:
         sizes = _Sizes(layer, _tile_count(problem.y.output, problem.x.output), len(frames), time_taps)
         inputs = (0,) * (time_taps - 1 - len(history)) + addresses(history + frames)
         outputs = addresses(residuals), addresses(output.raw), addresses(output.normed)
-        _, transform_input, transform_output = (load_kernel(v, scratch.device) for v in self._variants)
+        variants = transform_variants(self.route.target)
+        transform_input, transform_output = (load_kernel(v, scratch.device) for v in (variants.input, variants.output))
 
         scratch = scratch.view(_DTYPE)
         weights = self._transformed_weights(scratch, packed, sizes)
@@ -153,17 +153,13 @@ class Winograd:
             )  # fmt: skip
             transform_output.launch((tiles * problem.phases, sizes.frames), round_up(writing.words, 32), writing)
 
-    @functools.cached_property
-    def _variants(self) -> Transforms:
-        return transform_variants(self.route.target)
-
     def _transformed_weights(self, scratch: torch.Tensor, packed: ConvWeights, sizes: _Sizes) -> torch.Tensor:
         layout, phases, filters = _packing(self.route, sizes.layer)
         params = WeightsParams(
             packed.weight.data_ptr(), scratch.data_ptr(), layout,
             phases, sizes.channels, sizes.slab // 2, sizes.layer.time_taps - sizes.time_taps, sizes.time_taps,
         )  # fmt: skip
-        load_kernel(self._variants.weights, scratch.device).launch((filters, 1), THREADS, params)
+        load_kernel(transform_variants(self.route.target).weights, scratch.device).launch((filters, 1), THREADS, params)
         return _carved(scratch, 0, sizes.columns, sizes.time_taps * sizes.slab)
 
 

@@ -196,7 +196,7 @@ class Job:
         # A halo on both sides of a window is only worth its time around a longer one.
         host_bytes: float = HOST_BYTES * (_LOOK_AHEAD_WINDOWS if self._model.description.look_ahead else 1)
         # Asking the system is slow, and only a plan in tiles needs to know.
-        if limit < self._planner.unlimited.peak_bytes:
+        if not self._planner.fits_unlimited(limit):
             host_bytes = min(host_bytes, (free_bytes(CPU) - unwritten) / 2)
         self.plan = self._planner.plan(limit, streaming, host_bytes)
         decode_logger.info("[Tacit] Decoding %s.", self)

@@ -100,16 +100,19 @@ class Planner:
     def least_budget(self) -> int:
         return min(self._peak_bytes([self._smallest(stages) for stages in parts]) for _, parts in self._partitions)
 
+    def fits_unlimited(self, budget: float) -> bool:
+        return self.unlimited.peak_bytes <= budget
+
     def allows(self, budget: float) -> bool:
         # The first test is far quicker.
-        return self.unlimited.peak_bytes <= budget or self.least_budget <= budget
+        return self.fits_unlimited(budget) or self.least_budget <= budget
 
     def plan(self, budget: float, streaming: bool = False, host_bytes: float = HOST_BYTES) -> Plan:
         """The fastest plan within `budget`, or within `least_budget` if that is more.
 
         When `streaming`, finished tiles wait on the host too, until their frames are whole.
         """
-        if self.unlimited.peak_bytes <= budget:
+        if self.fits_unlimited(budget):
             return self.unlimited
         return self._search(max(budget, self.least_budget) - self._fixed_bytes, streaming, host_bytes)
 
