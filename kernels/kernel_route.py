@@ -130,9 +130,7 @@ class KernelRoute(Hardware):
 
     def prepare_clip(self, problem: Problem) -> None:
         """Get ready for `convolve_clip`, or raise RouteError with the reason."""
-        tile = self.choose_tile(problem)
-        _check_counts(problem, tile)
-        load_all(_variants_for(self, ()) | {self.variant(tile), channels_last_variant(self.target)}, self.device)
+        load_all(_clip_variants(self, problem), self.device)
 
     def convolve_clip(
         self,
@@ -143,7 +141,7 @@ class KernelRoute(Hardware):
         output: torch.Tensor,
     ) -> None:
         """Tensors have torch's shapes. `output` is dense, channels-first or channels-last."""
-        tile = self.choose_tile(problem)
+        tile, launch = _clip_launch(self, problem)
         packed = pack_weights(self.target, problem, tile, self.step_layout(tile), weight)
         if bias is None:
             bias = weight.new_zeros(tile.weight_tiles(problem) * tile.channels, dtype=torch.float32)
@@ -153,11 +151,25 @@ class KernelRoute(Hardware):
         geometry = geometry_of(problem, tile, (item, frame, channel, pixel), listed=False)
         params = ProblemParams(geometry, raw=addresses([output]), weights=packed.data_ptr(), bias=bias.data_ptr())
         source = channels_last(self.target, clip, problem.groups)
-        self.launcher(problem, tile, listed=False)(addresses([source]), params)
+        launch(addresses([source]), params)
 
 
 # The GPU is idle while a decode prepares, which shows in a still image's time.
 _variants_for = functools.lru_cache(maxsize=64)(KernelRoute.variants_for)
+
+
+# A small conv3d is bound by the host, and a network repeats the same few.
+@functools.lru_cache(maxsize=1024)
+def _clip_variants(route: KernelRoute, problem: Problem) -> frozenset[Variant]:
+    tile = route.choose_tile(problem)
+    _check_counts(problem, tile)
+    return route.variants_for([]) | {route.variant(tile), channels_last_variant(route.target)}
+
+
+@functools.lru_cache(maxsize=1024)
+def _clip_launch(route: KernelRoute, problem: Problem) -> tuple[Tile, Launcher]:
+    tile = route.choose_tile(problem)
+    return tile, route.launcher(problem, tile, listed=False)
 
 
 # A decode repeats the same few launches, and working one out takes longer than a small tile runs.

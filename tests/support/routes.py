@@ -52,7 +52,8 @@ WAYS = CPU_WAYS + GPU_WAYS
 def _forget_tiles():
     """These caches take it that a card never changes."""
     kernels = conv_pipeline_tiles._fitting_tile, kernel_route._variants_for, kernel_route._streaming_launch
-    for cached in (*kernels, winograd._packing, plan.weight_bytes, plan.planner_for):
+    clips = kernel_route._clip_variants, kernel_route._clip_launch
+    for cached in (*kernels, *clips, winograd._packing, plan.weight_bytes, plan.planner_for):
         cached.cache_clear()
 
 
