@@ -83,6 +83,15 @@ def _lengths(pixels: torch.Tensor, epsilon: float) -> torch.Tensor:
     return lengths.clamp_min_(TINY**0.5) if epsilon == TINY else lengths.square_().add_(epsilon).sqrt_()
 
 
+def _normalise_in_place(pixels: torch.Tensor, layer: ConvLayer, affine: torch.Tensor) -> None:
+    gain, shift = affine
+    pixels.div_(_lengths(pixels, layer.epsilon))
+    if layer.zero_shift:
+        pixels.mul_(gain)
+    else:
+        torch.addcmul(shift, pixels, gain, out=pixels)
+
+
 @dataclass(frozen=True)
 class TorchRoute:
     device: torch.device
@@ -127,8 +136,7 @@ class TorchRoute:
                 if layer.keeps_raw:
                     output.raw[target].copy_(raw)
                 if layer.norm:
-                    gain, shift = packed.affine
-                    torch.addcmul(shift, raw.div_(_lengths(raw, layer.epsilon)), gain, out=raw)
+                    _normalise_in_place(raw, layer, packed.affine)
                     output.normed[target].copy_(F.silu(raw, inplace=True) if layer.silu else raw)
             del sums, raw
 
