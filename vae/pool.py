@@ -28,12 +28,12 @@ class _Slot:
         self._views: dict[tuple[FrameShape, torch.dtype, bool], torch.Tensor] = {}
 
     def view(self, shape: FrameShape, dtype: torch.dtype, dense: bool) -> torch.Tensor:
-        if (key := (shape, dtype, dense)) not in self._views:
+        if (view := self._views.get(key := (shape, dtype, dense))) is None:
             stored = _stored_shape(shape, dense)
             # In inference mode, a view as another dtype could not be written once the caller has left that mode.
             with torch.inference_mode(False):
-                self._views[key] = self._memory.view(dtype)[: math.prod(stored)].view(stored)[..., : shape[2]]
-        return self._views[key]
+                view = self._views[key] = self._memory.view(dtype)[: math.prod(stored)].view(stored)[..., : shape[2]]
+        return view
 
 
 class Frame:

@@ -55,7 +55,7 @@ class RunningConv(RunningStage):
         return results[step.frame_split - 1 :] if first_frame is FirstFrame.KEEPS_LAST_PART else results
 
     def _remember(self, sources: list[Frame]) -> None:
-        if self._history_length:
+        if sources and self._history_length:
             self._history = (self._history + sources)[-self._history_length :]
 
     def _made_residual(self, values: Values) -> Frame:
@@ -77,19 +77,22 @@ class RunningConv(RunningStage):
         self, layer: ConvLayer, packed: ConvWeights, history: list[Frame], sources: list[Frame], origins: list[Values]
     ) -> list[Values]:
         stage, step = self._stage, self._step
-        origins = [values for values in origins for _ in range(layer.frame_split)]
+        if layer.frame_split > 1:
+            origins = [values for values in origins for _ in range(layer.frame_split)]
         if self._noise or (step.residual and step.upsample):
             residuals = [self._made_residual(values) for values in origins]
             outputs = [residuals]
         else:
             residuals = [values[step.residual] for values in origins] if step.residual else []
             outputs = [residuals] * stage.overwrites_residual
-        outputs += ([self._new_frame() for _ in origins] for _ in stage.outputs[len(outputs) :])
+        while len(outputs) < len(stage.outputs):
+            outputs.append([self._new_frame() for _ in origins])
 
-        output = ConvOutput(_tensors(outputs[0]) * stage.keeps_target, _tensors(outputs[-1]) * layer.norm)
+        output = ConvOutput(_tensors(outputs[0]) if stage.keeps_target else [], _tensors(outputs[-1]) * layer.norm)
         inputs = _tensors(history), _tensors(sources), _tensors(residuals)
         self._run_layer(layer, packed, *inputs, output, self._corner)
-        return [
-            self._carried(values) | dict(zip(stage.outputs, written, strict=True))
-            for values, *written in zip(origins, *outputs, strict=True)
-        ]
+        results = list(map(self._carried, origins))
+        for name, frames in zip(stage.outputs, outputs, strict=True):
+            for index, frame in enumerate(frames):
+                results[index][name] = frame
+        return results

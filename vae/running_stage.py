@@ -1,7 +1,6 @@
 """One stage on its way through the frames of one tile: when each frame is due. Subclasses compute it."""
 
 import abc
-import collections
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -40,7 +39,7 @@ class RunningStage(abc.ABC):
         self._position, self._end = place.incoming.frames.start, place.incoming.frames.stop
         self._origins = self._stage.origins_of(self._wanted)
         self._delay = self._frames_late()
-        self._pending: collections.deque[Values] = collections.deque()
+        self._pending: list[Values] = []
 
     def _frames_late(self) -> int:
         return self._stage.look_ahead
@@ -57,19 +56,20 @@ class RunningStage(abc.ABC):
 
     def __call__(self, frames: list[Values]) -> list[Values]:
         """Takes the next frames, and returns the wanted ones that they complete."""
-        arriving = range(self._position, self._position + len(frames))
-        self._position = arriving.stop
-        self._pending += (self._kept(values) for at, values in enumerate(frames, arriving.start) if at in self._origins)
-        due = range(max(self._origins.start, arriving.start - self._delay), arriving.stop - self._delay)
-        sources = [values[self._stage.step.source] for values in frames]
-        results = self._compute(arriving, sources, due, [self._pending.popleft() for _ in due])
+        # A decode in small tiles is bound by this path, so it works on slices and not frame by frame.
+        start, origins, source = self._position, self._origins, self._stage.step.source
+        stop = self._position = start + len(frames)
+        self._pending += self._kept(frames[max(0, origins.start - start) : max(0, origins.stop - start)])
+        due = range(max(origins.start, start - self._delay), stop - self._delay)
+        kept, self._pending = self._pending[: len(due)], self._pending[len(due) :]
+        results = self._compute(range(start, stop), [values[source] for values in frames], due, kept)
         # A frame that splits may give more than is wanted, at either end.
         first = self._stage.frames_after(due.start)
         return results[max(0, self._wanted.start - first) : self._wanted.stop - first]
 
-    def _kept(self, values: Values) -> Values:
-        """What is needed of a frame once it is due."""
-        return values
+    def _kept(self, frames: list[Values]) -> list[Values]:
+        """What is needed of frames once they are due."""
+        return frames
 
     def _carried(self, values: Values) -> Values:
         return {name: values[name] for name in self._stage.carried}

@@ -35,8 +35,8 @@ class _ClipAttention(RunningStage):
     def _frames_late(self) -> int:
         return self._end - 1 - self._origins.start
 
-    def _kept(self, values: Values) -> Values:
-        return self._carried(values)
+    def _kept(self, frames: list[Values]) -> list[Values]:
+        return [self._carried(values) for values in frames]
 
     def _compute(self, arriving: range, sources: list[Frame], due: range, origins: list[Values]) -> list[Values]:
         like, channels = sources[0].tensor, self._stage.out_channels
