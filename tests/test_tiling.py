@@ -8,9 +8,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from comfyui_tacit.errors import DecodeError
 from comfyui_tacit.vae import engine, hunyuan15, ltx, ltx_config, reach, wan21, wan22
 from comfyui_tacit.vae.job import Job
 from comfyui_tacit.vae.plan import planner_for
+from comfyui_tacit.vae.running_stage import RunningStage
 from comfyui_tacit.vae.steps import LATENT
 
 from support.checks import assert_same_pixels, on_route, poisoned_allocations
@@ -218,6 +220,32 @@ def test_the_kernels_give_the_same_bits_in_any_layout(family, side, way):
         assert torch.equal(tiled, decoded(model, latent, route=way.name))
 
     run()
+
+
+def test_a_repeat_too_many_is_an_error_and_not_shifted_pixels(monkeypatch):
+    lengthened = RunningStage.lengthened
+
+    def with_a_surplus(stage, frames):
+        longer = lengthened(stage, frames)
+        return longer + longer[-1:] if len(longer) > len(frames) else longer
+
+    monkeypatch.setattr(RunningStage, "lengthened", with_a_surplus)
+    model = seeded_model(EVERY_LTX_BLOCK)
+    with pytest.raises(DecodeError, match="lost count of its frames"):
+        decoded(model, latent_for(model, 4, 1, 2))
+
+
+@FAMILIES
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_frame_too_few_is_an_error_and_not_a_shorter_or_unwritten_clip(monkeypatch, family, streaming):
+    def without_the_first_latent_frame(*arguments):
+        latent_frames, *others = reach.needed_frames(*arguments)
+        return [latent_frames[1:], *others]
+
+    monkeypatch.setattr(engine, "needed_frames", without_the_first_latent_frame)
+    model = seeded_model(family)
+    with pytest.raises(DecodeError, match="lost count of its frames"):
+        decoded(model, latent_for(model, 4, 1, 2), streaming)
 
 
 def test_a_stream_that_starts_in_inference_mode_goes_on_outside_it(weights):

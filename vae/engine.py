@@ -19,7 +19,7 @@ from .pool import Pool
 from .reach import even_parts, held_pixels, needed_frames
 from .recipes import Pair
 from .running_conv import RunningConv
-from .running_stage import Place, Region, RunningStage, Values
+from .running_stage import Place, Region, RunningStage, Values, miscount
 from .running_torch import running_in_torch
 from .section import PARCELS, Section, output_dtype
 from .shelf import Shelf
@@ -114,6 +114,8 @@ class Engine:
             for values in self._run_tile(section, shelf, regions, pool, ways):
                 exact = Region(range(done, done := done + len(values)), rows, columns)
                 yield _Chunk(values, regions[-1], exact, tile)
+            if done != frames[end].stop:
+                raise miscount(done - frames[end].start, len(frames[end]))
 
     def _ways_to_convolve(self, section: Section) -> list[Convolve]:
         """One for each stage."""

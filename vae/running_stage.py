@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..errors import DecodeError
 from .pool import Frame
 from .stage import Stage
 
@@ -26,6 +27,13 @@ class Place(NamedTuple):
     incoming: Region
     outgoing: Region
     new_frame: Callable[[], Frame]
+
+
+def miscount(found: int, expected: int) -> DecodeError:
+    return DecodeError(
+        f"The decoder lost count of its frames: a stage has {found} where {expected} are due. This is a fault in "
+        "ComfyUI-Tacit; report it with the VAE, the latent's size and the budget. ComfyUI's VAE Decode is not affected."
+    )
 
 
 class RunningStage(abc.ABC):
@@ -62,6 +70,8 @@ class RunningStage(abc.ABC):
         self._pending += self._kept(frames[max(0, origins.start - start) : max(0, origins.stop - start)])
         due = range(max(origins.start, start - self._delay), stop - self._delay)
         kept, self._pending = self._pending[: len(due)], self._pending[len(due) :]
+        if len(kept) != len(due):
+            raise miscount(len(kept), len(due))
         results = self._compute(range(start, stop), [values[source] for values in frames], due, kept)
         # A frame that splits may give more than is wanted, at either end.
         first = self._stage.frames_after(due.start)
