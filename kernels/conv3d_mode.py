@@ -85,9 +85,10 @@ def _prepared(kernels: KernelRoute, call: Call) -> _Choice:
 
 
 def _first_choice(names: Iterable[str], call: Call) -> _Choice | None:
+    prepare = functools.partial(_prepared, call=call)
     for name in names:
         try:
-            return _prepared(trusted_route(name, call.x.device, call.x.dtype), call)
+            return prepare(trusted_route(name, call.x.device, call.x.dtype, ahead=prepare))
         except UnsuitedRouteError:
             continue
         except RouteError as reason:

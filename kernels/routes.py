@@ -46,8 +46,10 @@ def trusted(
     return cast(Kernels, _tested(kind, device, dtype, ahead=ahead))
 
 
-def trusted_route(name: str, device: torch.device, dtype: torch.dtype) -> KernelRoute:
-    return trusted(KERNEL_ROUTES[name], device, dtype)
+def trusted_route(
+    name: str, device: torch.device, dtype: torch.dtype, ahead: Callable[[KernelRoute], object] | None = None
+) -> KernelRoute:
+    return trusted(KERNEL_ROUTES[name], device, dtype, ahead)
 
 
 @Once
@@ -99,7 +101,7 @@ def first_ready(
     refusals: dict[str, RouteError] = {}
     for candidate in _auto_candidates(device, dtype) if name == "auto" else [name]:
         try:
-            route = trusted(KERNEL_ROUTES[candidate], device, dtype, ahead=prepare)
+            route = trusted_route(candidate, device, dtype, ahead=prepare)
             prepare(route)
         except RouteError as reason:
             if name != "auto":

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from comfyui_tacit.errors import RouteError
-from comfyui_tacit.kernels import conv3d_mode
+from comfyui_tacit.kernels import conv3d_mode, launch
 from comfyui_tacit.kernels.card import Card
 from comfyui_tacit.kernels.conv3d_choice import route_that_beats_stock
 from comfyui_tacit.kernels.conv3d_mode import Conv3dMode
@@ -101,6 +101,16 @@ def test_auto_takes_the_faster_kernels_and_decides_once_for_a_shape(kernels_are_
         results = [convolve(), convolve(X.clone()), convolve(X[:, :, :2])]
     assert kernels_are_faster.call_count == 2
     assert_within_rounding(results[1], EXPECTED, FP32)
+
+
+@pytest.mark.parametrize("route", ["auto", "simt"])
+def test_a_first_call_waits_for_one_round_of_compiling(kernels_are_faster, route):
+    rounds = []
+    with pytest.MonkeyPatch.context() as patch, Conv3dMode(route) as mode:
+        patch.setattr(launch, "compile_all", rounds.append)
+        convolve()
+    assert mode.calls_by_route == {"simt": 1}
+    assert rounds[0] == set().union(*rounds)
 
 
 def test_gradients_are_torchs_or_refused(kernels_are_faster):
