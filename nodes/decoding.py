@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..errors import BudgetError, OutOfMemoryError, UnknownVAEError
+from ..errors import BudgetError, DecodeError, OutOfMemoryError, UnknownVAEError
 from ..kernels.frames import bytes_of
 from ..kernels.routes import check_route_name
 from ..log import warn
@@ -100,10 +100,10 @@ def streamed(vae: host.VAE, latent: Any, options: DecodeOptions) -> Iterator[tup
 
 @contextlib.contextmanager
 def _rescued_job(model: Model, latent: Any, options: DecodeOptions) -> Iterator[Job]:
-    """If memory or the budget falls short, here or in the block, the latent is saved."""
+    """If the decode cannot finish or the budget falls short, here or in the block, the latent is saved."""
     try:
         yield options.job(model, latent)
-    except (OutOfMemoryError, BudgetError) as error:
+    except (DecodeError, BudgetError) as error:
         raise type(error)(f"{error} {_rescue(checked_latent(latent, model.description))}") from None
 
 

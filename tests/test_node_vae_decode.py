@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS
-from comfyui_tacit.errors import InputError, OutOfMemoryError, RouteError
+from comfyui_tacit.errors import DecodeError, InputError, OutOfMemoryError, RouteError
 from comfyui_tacit.kernels.conv_torch import TorchRoute
 from comfyui_tacit.nodes import host
 from comfyui_tacit.vae.latent_file import load_latent
@@ -190,6 +190,13 @@ def test_frames_that_ram_cannot_hold_are_refused_at_once(host_vae, output_folder
     with pytest.raises(OutOfMemoryError, match=r"of RAM.*tacit decode.*saved as .*Tacit_00001_\.latent"):
         run(host_vae)
     assert not engine_calls
+
+
+def test_a_damaged_vae_does_not_cost_the_latent(host_vae, output_folder):
+    host_vae.first_stage_model.decoder.conv1.bias.data.fill_(torch.nan)
+    with pytest.raises(DecodeError, match=r"VAE is damaged.*saved as .*Tacit_00001_\.latent"):
+        run(host_vae)
+    assert torch.equal(load_latent(output_folder / "latents/Tacit_00001_.latent"), LATENT)
 
 
 def test_a_latent_that_cannot_be_saved_does_not_hide_the_cause(host_vae, output_folder, monkeypatch):

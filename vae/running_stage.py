@@ -32,7 +32,8 @@ class Place(NamedTuple):
 def miscount(found: int, expected: int) -> DecodeError:
     return DecodeError(
         f"The decoder lost count of its frames: a stage has {found} where {expected} are due. This is a fault in "
-        "ComfyUI-Tacit; report it with the VAE, the latent's size and the budget. ComfyUI's VAE Decode is not affected."
+        "ComfyUI-Tacit; report it with the VAE, the latent's size and the budget. Until then, use ComfyUI's VAE "
+        "Decode without Accelerate VAE."
     )
 
 
