@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from .errors import TacitError
 
 if TYPE_CHECKING:
-    from .kernels.conv3d import conv3d
+    from .kernels.conv3d.function import conv3d
+    from .kernels.gemm.operations import linear, matmul
     from .kernels.safe_gemm.mode import safe_gemm
-    from .kernels.safe_gemm.operations import linear, matmul
     from .kernels.safe_gemm.quantised import int_mm, scaled_mm
     from .nodes import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
     from .vae.decoder import Decoder, load_vae
@@ -36,11 +36,11 @@ _MODULE_OF = {
     "NODE_CLASS_MAPPINGS": ".nodes",
     "NODE_DISPLAY_NAME_MAPPINGS": ".nodes",
     "Decoder": ".vae.decoder",
-    "conv3d": ".kernels.conv3d",
+    "conv3d": ".kernels.conv3d.function",
     "int_mm": ".kernels.safe_gemm.quantised",
-    "linear": ".kernels.safe_gemm.operations",
+    "linear": ".kernels.gemm.operations",
     "load_vae": ".vae.decoder",
-    "matmul": ".kernels.safe_gemm.operations",
+    "matmul": ".kernels.gemm.operations",
     "safe_gemm": ".kernels.safe_gemm.mode",
     "scaled_mm": ".kernels.safe_gemm.quantised",
 }

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from ..errors import RouteError
-from ..kernels.conv import ConvLayer, ConvWeights, new_output
-from ..kernels.conv3d import conv3d, conv3d_with_report
+from ..kernels.conv.layer import ConvLayer, ConvWeights, new_output
+from ..kernels.conv3d.function import conv3d, conv3d_with_report
 from ..kernels.routes import KERNEL_ROUTES, open_route, trusted_route
 from .measure import extra_mib, interleaved_ms, measured_row
 from .report import Report, Row

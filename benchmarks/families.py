@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..errors import UnknownVAEError
-from ..kernels.launch import launch_counts
+from ..kernels.runtime.launch import launch_counts
 from ..nodes import TacitVAEDecode
 from ..nodes.host import VAE
 from ..nodes.host_model import model_of

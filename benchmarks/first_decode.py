@@ -7,7 +7,7 @@ import tempfile
 
 import torch
 
-from ..kernels.compiler import cubin_of
+from ..kernels.runtime.compiler import cubin_of
 from .child_command import child_command
 from .contenders import tacit_decoder
 from .measure import seconds_of

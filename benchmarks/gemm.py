@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from ..errors import RouteError
+from ..kernels.gemm.operations import linear, matmul, matmul_with_report
 from ..kernels.safe_gemm.mode import safe_gemm
-from ..kernels.safe_gemm.operations import linear, matmul, matmul_with_report
 from ..nodes import TacitSafeGEMMModel
 from .broken_cublas import broken_cublas_rows
 from .measure import empty_the_gpu, interleaved_ms, measured_row, seconds_of

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from ..errors import TacitError
-from ..kernels.launch import launch_counts
+from ..kernels.runtime.launch import launch_counts
 from ..kernels.safe_gemm.cublas_check import cublas_fails_on
 from .measure import median_seconds
 from .report import Row

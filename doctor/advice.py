@@ -1,6 +1,6 @@
 """The fixes that more than one check gives."""
 
-from ..kernels.cuda_errors import killed_the_context
+from ..kernels.runtime.cuda_errors import killed_the_context
 
 TORCH_PAGE = "https://pytorch.org/get-started/locally/"
 UPDATE_DRIVER = "Install the newest driver from https://www.nvidia.com/drivers and restart the computer."

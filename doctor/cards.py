@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import torch
 
 from ..errors import RouteError, UnsuitedRouteError
-from ..kernels.card import Card
-from ..kernels.compiler import architecture_for
-from ..kernels.gemm_routes import trusted_gemm
+from ..kernels.gemm.routes import trusted_gemm
 from ..kernels.routes import KERNEL_ROUTES, SKIP_VARIABLE, open_route, trusted_route
+from ..kernels.runtime.card import Card
+from ..kernels.runtime.compiler import architecture_for
 from ..vae import wan21
 from ..vae.devices import choose_dtype, dtype_name
 from . import advice

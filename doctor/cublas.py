@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from ..kernels.card import Card
-from ..kernels.cuda_errors import blas_fault_in
+from ..kernels.gemm.failures import failed
+from ..kernels.runtime.card import Card
+from ..kernels.runtime.cuda_errors import blas_fault_in
 from ..kernels.safe_gemm.cublas_check import CALLS, dtypes_on, gives_known_answer
-from ..kernels.safe_gemm.failures import failed
 from ..vae.devices import dtype_name
 from . import advice
 from .finding import Finding

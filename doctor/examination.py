@@ -49,8 +49,8 @@ def _examine_with_torch(driver: Driver) -> Iterator[Finding]:
 
 
 def _examine_card(device: "torch.device", compiler_works: bool) -> Iterator[Finding]:
-    from ..kernels.card import card_of
     from ..kernels.routes import KERNEL_ROUTES
+    from ..kernels.runtime.card import card_of
     from . import cards, cublas, torch_build
 
     card = card_of(device)

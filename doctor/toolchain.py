@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from types import ModuleType
 
 from .. import install
-from ..kernels.compiler import cache_folder
-from ..kernels.cupy_import import CupyError, NvrtcError, cupy_cuda, reinstall_nvrtc
+from ..kernels.runtime.compiler import cache_folder
+from ..kernels.runtime.cupy_import import CupyError, NvrtcError, cupy_cuda, reinstall_nvrtc
 from .finding import Finding
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from .. import install
-from ..kernels.card import Card
+from ..kernels.runtime.card import Card
 from . import advice
 from .driver import Driver
 from .finding import Finding, gist

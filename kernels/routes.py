@@ -9,15 +9,15 @@ import torch
 
 from ..errors import InputError, RouteError, TacitError, UnsuitedRouteError, first_line
 from ..log import warn_once
-from .card import Card, card_of
-from .conv import ConvLayer, Route
-from .conv_pipeline import SimtRoute, Sm75Route, Sm80Route
-from .conv_sm90 import Sm90Route
-from .conv_torch import TorchRoute, has_cudnn
-from .hardware import Hardware
-from .kernel_route import KernelRoute
-from .once import Once
-from .out_of_memory import is_out_of_memory
+from .conv.kernel_route import KernelRoute
+from .conv.layer import ConvLayer, Route
+from .conv.pipeline import SimtRoute, Sm75Route, Sm80Route
+from .conv.sm90 import Sm90Route
+from .conv.torch_route import TorchRoute, has_cudnn
+from .runtime.card import Card, card_of
+from .runtime.hardware import Hardware
+from .runtime.once import Once
+from .runtime.out_of_memory import is_out_of_memory
 
 KERNEL_ROUTES: dict[str, type[KernelRoute]] = {
     route.name: route for route in (Sm90Route, Sm80Route, Sm75Route, SimtRoute)

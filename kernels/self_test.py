@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 
 from ..errors import RouteError
-from .conv import ConvLayer, Convolve, ConvWeights, Route, new_output
+from .conv.layer import ConvLayer, Convolve, ConvWeights, Route, new_output
 
 if TYPE_CHECKING:
-    from .gemm_route import GemmRoute
-    from .kernel_route import KernelRoute
+    from .conv.kernel_route import KernelRoute
+    from .gemm.route import GemmRoute
 
 # Wan 2.1's main kernel, on frames that overhang its tiles in every direction.
 LAYER = ConvLayer(in_channels=40, out_channels=96, time_taps=3, space_taps=3, norm=True)

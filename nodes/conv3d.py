@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..errors import InputError
-from ..kernels.conv3d import conv3d_with_report
+from ..kernels.conv3d.function import conv3d_with_report
 from ..vae.devices import choose_device
 from . import host
 from .inputs import CATEGORY, REPORT_TOOLTIP, ROUTE_INPUT, TENSOR

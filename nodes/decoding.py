@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..errors import BudgetError, DecodeError, OutOfMemoryError, UnknownVAEError
-from ..kernels.frames import bytes_of
+from ..kernels.layout.frames import bytes_of
 from ..kernels.routes import check_route_name
 from ..log import warn
 from ..vae.budget import size_text

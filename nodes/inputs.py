@@ -1,7 +1,7 @@
 """What the nodes' declarations share."""
 
+from ..kernels.gemm.router import GEMM_ROUTE_NAMES
 from ..kernels.routes import ROUTE_NAMES
-from ..kernels.safe_gemm.router import GEMM_ROUTE_NAMES
 from ..vae.algorithms import ALGORITHMS
 
 CATEGORY = "Tacit"

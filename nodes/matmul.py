@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ..errors import InputError
-from ..kernels.safe_gemm.operations import matmul_with_report
-from ..kernels.safe_gemm.product import Product, product_of
+from ..kernels.gemm.operations import matmul_with_report
+from ..kernels.gemm.product import Product, product_of
 from ..vae.devices import choose_device
 from . import host
 from .inputs import CATEGORY, GEMM_ROUTE_INPUT, REPORT_TOOLTIP, TENSOR

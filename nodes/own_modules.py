@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ..errors import RouteError
-from ..kernels.conv3d_mode import Conv3dMode
+from ..kernels.conv3d.mode import Conv3dMode
 from ..log import warn
 from . import host
 

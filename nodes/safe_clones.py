@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..kernels.gemm.padding import weight_merits_padding
 from ..kernels.safe_gemm.guard import Guard
 from ..kernels.safe_gemm.mode import safe_gemm
-from ..kernels.safe_gemm.padding import weight_merits_padding
 from . import host
 
 _KEY = "tacit_safe_gemm"

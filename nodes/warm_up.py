@@ -6,7 +6,7 @@ import threading
 import torch
 
 from ..errors import RouteError
-from ..kernels.gemm_routes import GEMM_ROUTES, trusted_gemm
+from ..kernels.gemm.routes import GEMM_ROUTES, trusted_gemm
 from ..kernels.routes import open_route
 from ..log import warn
 from ..vae import wan21

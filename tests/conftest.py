@@ -118,7 +118,7 @@ def unknown_vae(comfyui):
 @pytest.fixture
 def engine_calls(monkeypatch):
     """Grows with each convolution that the engine runs on the CPU."""
-    from comfyui_tacit.kernels.conv_torch import TorchRoute
+    from comfyui_tacit.kernels.conv.torch_route import TorchRoute
 
     calls, convolve = [], TorchRoute.convolve
     monkeypatch.setattr(TorchRoute, "convolve", lambda *args: calls.append(args[1]) or convolve(*args))

@@ -13,9 +13,9 @@ from comfyui_tacit.benchmarks.budget import allocator_capped_at
 from comfyui_tacit.benchmarks.measure import empty_the_gpu
 from comfyui_tacit.benchmarks.seeded import seeded_wan21, seeded_wan22
 from comfyui_tacit.errors import BudgetError, InputError, OutOfMemoryError
-from comfyui_tacit.kernels import attention
-from comfyui_tacit.kernels.card import Card
+from comfyui_tacit.kernels.conv import attention
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES
+from comfyui_tacit.kernels.runtime.card import Card
 from comfyui_tacit.vae import hunyuan15, job, ltx, memory, wan21, wan22
 from comfyui_tacit.vae.budget import GIB, MIB, from_gibibytes, parse_size
 from comfyui_tacit.vae.job import Job

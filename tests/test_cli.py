@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from comfyui_tacit.benchmarks.rivals import reference_frames
 from comfyui_tacit.cli import main
-from comfyui_tacit.kernels.conv_torch import TorchRoute
+from comfyui_tacit.kernels.conv.torch_route import TorchRoute
 
 from support.checks import assert_same_pixels
 from support.models import latent_of, save_latent

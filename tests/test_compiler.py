@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from comfyui_tacit.errors import RouteError
-from comfyui_tacit.kernels import compiler
-from comfyui_tacit.kernels.card import Card
-from comfyui_tacit.kernels.channel_norm import norm_variant
-from comfyui_tacit.kernels.target import Target
+from comfyui_tacit.kernels.conv.channel_norm import norm_variant
+from comfyui_tacit.kernels.runtime import compiler
+from comfyui_tacit.kernels.runtime.card import Card
+from comfyui_tacit.kernels.runtime.target import Target
 
 from support.checks import tacit_warnings
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from comfyui_tacit.kernels.conv import MAX_FRAMES, ConvLayer, new_output
-from comfyui_tacit.kernels.divisor import divisor_of
-from comfyui_tacit.kernels.frames import new_frame, with_padding
+from comfyui_tacit.kernels.conv.divisor import divisor_of
+from comfyui_tacit.kernels.conv.layer import MAX_FRAMES, ConvLayer, new_output
+from comfyui_tacit.kernels.layout.frames import new_frame, with_padding
 from comfyui_tacit.vae import wan21
 
 from support.checks import assert_within_rounding, on_route, poisoned_allocations

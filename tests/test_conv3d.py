@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from comfyui_tacit import conv3d
 from comfyui_tacit.errors import InputError, RouteError, UnsuitedRouteError
-from comfyui_tacit.kernels.conv3d import conv3d_with_report
+from comfyui_tacit.kernels.conv3d.function import conv3d_with_report
 
 from support.checks import assert_within_rounding, on_route, poisoned_allocations, tacit_warnings
 from support.routes import BF16, CPU, FP16, FP32, GPU, GPU_WAYS, ONE_GPU_WAY_EACH, WAYS, Way, opened

@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 
 from comfyui_tacit.errors import RouteError
-from comfyui_tacit.kernels import conv3d_mode, launch
-from comfyui_tacit.kernels.card import Card
-from comfyui_tacit.kernels.conv3d_choice import route_that_beats_stock
-from comfyui_tacit.kernels.conv3d_mode import Conv3dMode
-from comfyui_tacit.kernels.kernel_route import KernelRoute
-from comfyui_tacit.kernels.problem import Axis, Problem
+from comfyui_tacit.kernels.conv.kernel_route import KernelRoute
+from comfyui_tacit.kernels.conv.problem import Axis, Problem
+from comfyui_tacit.kernels.conv3d import mode as conv3d_mode
+from comfyui_tacit.kernels.conv3d.choice import route_that_beats_stock
+from comfyui_tacit.kernels.conv3d.mode import Conv3dMode
+from comfyui_tacit.kernels.runtime import launch
+from comfyui_tacit.kernels.runtime.card import Card
 
 from support.checks import assert_within_rounding, on_route, tacit_warnings
 from support.emulator import RTX_4090, emulating

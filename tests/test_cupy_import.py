@@ -6,16 +6,16 @@ import pytest
 import torch
 
 from comfyui_tacit.errors import RouteError
-from comfyui_tacit.kernels import cupy_import
-from comfyui_tacit.kernels.nvrtc_library import find_nvrtc
 from comfyui_tacit.kernels.routes import open_route
+from comfyui_tacit.kernels.runtime import cupy_import
+from comfyui_tacit.kernels.runtime.nvrtc_library import find_nvrtc
 
 from support.emulator import emulating
 from support.sandbox import NVRTC_FILE, Sandbox
 
 LOAD_CUPY = """
 from comfyui_tacit.errors import RouteError
-from comfyui_tacit.kernels.cupy_import import cupy_cuda
+from comfyui_tacit.kernels.runtime.cupy_import import cupy_cuda
 try:
     cupy_cuda()
 except RouteError as error:

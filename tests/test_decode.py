@@ -15,8 +15,8 @@ from comfyui_tacit.benchmarks.measure import error_against
 from comfyui_tacit.benchmarks.rivals import as_frames, diffusers_vae, reference_frames
 from comfyui_tacit.benchmarks.seeded import seeded_wan21
 from comfyui_tacit.errors import DecodeError, InputError, OutOfMemoryError, RouteError
-from comfyui_tacit.kernels.card import Card
-from comfyui_tacit.kernels.conv_torch import TorchRoute
+from comfyui_tacit.kernels.conv.torch_route import TorchRoute
+from comfyui_tacit.kernels.runtime.card import Card
 from comfyui_tacit.vae import devices, memory, pool
 from comfyui_tacit.vae.job import Job
 

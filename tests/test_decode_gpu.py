@@ -13,7 +13,7 @@ from comfyui_tacit.benchmarks.budget import allocator_capped_at
 from comfyui_tacit.benchmarks.measure import error_against
 from comfyui_tacit.benchmarks.seeded import seeded_wan21, seeded_wan22
 from comfyui_tacit.errors import OutOfMemoryError
-from comfyui_tacit.kernels.compiler import cubin_of
+from comfyui_tacit.kernels.runtime.compiler import cubin_of
 from comfyui_tacit.vae.job import Job
 
 from support.accuracy import assert_no_worse_than_stock

@@ -13,9 +13,9 @@ from comfyui_tacit.cli import main
 from comfyui_tacit.doctor import cards, cublas, driver, examination, toolchain, torch_build
 from comfyui_tacit.doctor.driver import Driver
 from comfyui_tacit.errors import RouteError
-from comfyui_tacit.kernels import cupy_import
-from comfyui_tacit.kernels.card import Card
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES
+from comfyui_tacit.kernels.runtime import cupy_import
+from comfyui_tacit.kernels.runtime.card import Card
 
 from support.emulator import RTX_4090, EmulatedKernel, emulating
 from support.faults import failing_cublas
@@ -66,7 +66,7 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: True)
         monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91002)
         monkeypatch.setattr(torch_build, "cuda_devices", lambda: [torch.device("cpu")])
-        monkeypatch.setattr("comfyui_tacit.kernels.card.card_of", lambda device: card)
+        monkeypatch.setattr("comfyui_tacit.kernels.runtime.card.card_of", lambda device: card)
 
     return imitate
 

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from comfyui_tacit.kernels.gemm_routes import trusted_gemm
-from comfyui_tacit.kernels.launch import launch_counts
-from comfyui_tacit.kernels.resize import resized
+from comfyui_tacit.kernels.gemm.routes import trusted_gemm
+from comfyui_tacit.kernels.layout.resize import resized
+from comfyui_tacit.kernels.runtime.launch import launch_counts
 
 from support.checks import assert_within_rounding, poisoned_allocations
 from support.emulator import emulating

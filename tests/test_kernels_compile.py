@@ -10,17 +10,17 @@ import pytest
 import torch
 
 from comfyui_tacit.errors import UnsuitedRouteError
-from comfyui_tacit.kernels import compiler
-from comfyui_tacit.kernels.card import Card
-from comfyui_tacit.kernels.channel_norm import norm_variant
-from comfyui_tacit.kernels.channels_last import channels_last_variant
-from comfyui_tacit.kernels.enlarge import enlarge_variant
-from comfyui_tacit.kernels.gemm_routes import GEMM_ROUTES
-from comfyui_tacit.kernels.pack_weights import pack_variant
-from comfyui_tacit.kernels.problem import Axis, Problem, Storage
-from comfyui_tacit.kernels.resize import resize_variant
+from comfyui_tacit.kernels.conv.channel_norm import norm_variant
+from comfyui_tacit.kernels.conv.pack_weights import pack_variant
+from comfyui_tacit.kernels.conv.problem import Axis, Problem, Storage
+from comfyui_tacit.kernels.conv.winograd_transforms import transform_variants
+from comfyui_tacit.kernels.gemm.routes import GEMM_ROUTES
+from comfyui_tacit.kernels.layout.channels_last import channels_last_variant
+from comfyui_tacit.kernels.layout.enlarge import enlarge_variant
+from comfyui_tacit.kernels.layout.resize import resize_variant
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES
-from comfyui_tacit.kernels.winograd_transforms import transform_variants
+from comfyui_tacit.kernels.runtime import compiler
+from comfyui_tacit.kernels.runtime.card import Card
 
 from support.nvrtc import compile_with
 from support.routes import GPU

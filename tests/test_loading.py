@@ -23,7 +23,7 @@ import sys, torch
 sys.modules.update({"cupy": None, "torch.nn.attention": None})
 """
 ATTEND = """
-attention = importlib.import_module(".kernels.attention", spec.name)
+attention = importlib.import_module(".kernels.conv.attention", spec.name)
 attention.attend(torch.ones(3, 4, 8), output := torch.zeros(4, 8))
 assert output.allclose(torch.ones(4, 8))
 print(*pack.NODE_CLASS_MAPPINGS)

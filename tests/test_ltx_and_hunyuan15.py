@@ -12,7 +12,7 @@ from comfyui_tacit.benchmarks.measure import error_against
 from comfyui_tacit.benchmarks.seeded_host import zero_noise
 from comfyui_tacit.cli import main
 from comfyui_tacit.errors import InputError, OutOfMemoryError, UnknownVAEError
-from comfyui_tacit.kernels.attention import check_key_count
+from comfyui_tacit.kernels.conv.attention import check_key_count
 from comfyui_tacit.nodes import TacitAccelerateVAE, TacitVAEDecode, host
 from comfyui_tacit.nodes.host_model import model_of
 from comfyui_tacit.vae import running_torch

@@ -8,7 +8,7 @@ import torch
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS
 from comfyui_tacit.errors import DecodeError, InputError, OutOfMemoryError, RouteError
-from comfyui_tacit.kernels.conv_torch import TorchRoute
+from comfyui_tacit.kernels.conv.torch_route import TorchRoute
 from comfyui_tacit.nodes import host
 from comfyui_tacit.vae.latent_file import load_latent
 

@@ -5,8 +5,8 @@ import torch
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS
 from comfyui_tacit.errors import RouteError
-from comfyui_tacit.kernels.kernel_route import KernelRoute
-from comfyui_tacit.kernels.launch import launch_counts
+from comfyui_tacit.kernels.conv.kernel_route import KernelRoute
+from comfyui_tacit.kernels.runtime.launch import launch_counts
 from comfyui_tacit.nodes.safe_clones import safe_vae
 
 from support.checks import assert_same_pixels, on_route, tacit_warnings

@@ -9,13 +9,14 @@ import pytest
 import torch
 
 from comfyui_tacit.errors import InputError, RouteError, UnsuitedRouteError
-from comfyui_tacit.kernels import compiler, launch, routes, self_test
-from comfyui_tacit.kernels.card import Card
-from comfyui_tacit.kernels.conv import ConvLayer
-from comfyui_tacit.kernels.conv3d_arguments import checked_call
-from comfyui_tacit.kernels.conv3d_choice import why_torch_is_faster
-from comfyui_tacit.kernels.problem import problem_of
+from comfyui_tacit.kernels import routes, self_test
+from comfyui_tacit.kernels.conv.layer import ConvLayer
+from comfyui_tacit.kernels.conv.problem import problem_of
+from comfyui_tacit.kernels.conv3d.arguments import checked_call
+from comfyui_tacit.kernels.conv3d.choice import why_torch_is_faster
 from comfyui_tacit.kernels.routes import open_route, trusted_route
+from comfyui_tacit.kernels.runtime import compiler, launch
+from comfyui_tacit.kernels.runtime.card import Card
 from comfyui_tacit.vae import wan21
 
 from support.checks import tacit_warnings

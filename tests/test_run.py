@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS, cli, file_names, load_vae
 from comfyui_tacit.demo.files import VAE_FILE, WORKFLOW_FILE
-from comfyui_tacit.kernels.conv_torch import TorchRoute
+from comfyui_tacit.kernels.conv.torch_route import TorchRoute
 from comfyui_tacit.workflows.runner import stock_nodes
 from comfyui_tacit.workflows.runner.folders import Folders
 from comfyui_tacit.workflows.runner.output_names import OutputNames

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 
 from comfyui_tacit import Decoder, conv3d, matmul, safe_gemm
 from comfyui_tacit.errors import InputError, RouteError
-from comfyui_tacit.kernels import attention
-from comfyui_tacit.kernels.safe_gemm import unfolded
+from comfyui_tacit.kernels.conv import attention, unfolded
 from comfyui_tacit.kernels.safe_gemm.primitives import opened
 
 from support.checks import assert_same_pixels

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from comfyui_tacit import int_mm, linear, matmul, scaled_mm
 from comfyui_tacit.errors import InputError, UnsuitedRouteError
-from comfyui_tacit.kernels.gemm_routes import GEMM_ROUTES, trusted_gemm
-from comfyui_tacit.kernels.safe_gemm import gather, quantised, router
+from comfyui_tacit.kernels.gemm import gather, router
+from comfyui_tacit.kernels.gemm.routes import GEMM_ROUTES, trusted_gemm
+from comfyui_tacit.kernels.safe_gemm import quantised
 
 from support.checks import assert_within_rounding, poisoned_allocations
 from support.emulator import emulating

@@ -6,12 +6,12 @@ import torch.nn.functional as F
 
 from comfyui_tacit import TacitError, linear, matmul
 from comfyui_tacit.errors import RouteError
-from comfyui_tacit.kernels import launch
-from comfyui_tacit.kernels.card import Card
-from comfyui_tacit.kernels.safe_gemm import operations, padding
-from comfyui_tacit.kernels.safe_gemm.failures import failed
-from comfyui_tacit.kernels.safe_gemm.operations import matmul_with_report
-from comfyui_tacit.kernels.safe_gemm.product import product_of
+from comfyui_tacit.kernels.gemm import operations, padding
+from comfyui_tacit.kernels.gemm.failures import failed
+from comfyui_tacit.kernels.gemm.operations import matmul_with_report
+from comfyui_tacit.kernels.gemm.product import product_of
+from comfyui_tacit.kernels.runtime import launch
+from comfyui_tacit.kernels.runtime.card import Card
 
 from support.checks import assert_within_rounding, tacit_warnings
 from support.emulator import RTX_4090, emulating

@@ -14,12 +14,12 @@ from comfyui_tacit.benchmarks.measure import empty_the_gpu, error_against
 from comfyui_tacit.benchmarks.seeded import seeded_wan21, seeded_wan22, seeded_weights
 from comfyui_tacit.demo.files import LATENT_FILE, VAE_FILE
 from comfyui_tacit.errors import InputError, RouteError
-from comfyui_tacit.kernels import attention, winograd
-from comfyui_tacit.kernels.card import Card
-from comfyui_tacit.kernels.conv import MAX_FRAMES, ConvLayer, new_output
-from comfyui_tacit.kernels.gemm_routes import GEMM_ROUTES
+from comfyui_tacit.kernels.conv import attention, winograd
+from comfyui_tacit.kernels.conv.layer import MAX_FRAMES, ConvLayer, new_output
+from comfyui_tacit.kernels.conv.winograd import Winograd, trusted_winograd
+from comfyui_tacit.kernels.gemm.routes import GEMM_ROUTES
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES, trusted_route
-from comfyui_tacit.kernels.winograd import Winograd, trusted_winograd
+from comfyui_tacit.kernels.runtime.card import Card
 from comfyui_tacit.vae import cost, hunyuan15, ltx, wan21, wan22
 from comfyui_tacit.vae.budget import GIB
 from comfyui_tacit.vae.job import Job

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..kernels.conv import Route
-from ..kernels.frames import ceil_div
-from ..kernels.winograd import Winograd
+from ..kernels.conv.layer import Route
+from ..kernels.conv.winograd import Winograd
+from ..kernels.layout.frames import ceil_div
 from .stage import Stage
 from .steps import Attention, Conv
 

@@ -3,7 +3,7 @@
 import torch
 
 from ..errors import InputError, first_line
-from ..kernels.card import card_of
+from ..kernels.runtime.card import card_of
 from ..log import warn_once
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from ..kernels.conv import Convolve, Route
-from ..kernels.frames import ceil_div
-from ..kernels.tensors import without_autocast
-from ..kernels.winograd import Winograd
+from ..kernels.conv.layer import Convolve, Route
+from ..kernels.conv.winograd import Winograd
+from ..kernels.layout.frames import ceil_div
+from ..kernels.layout.tensors import without_autocast
 from .memory import plain_empty, release_cache_beyond
 from .model import Model
 from .noise import scaled_latent, seeded_noise

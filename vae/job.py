@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ..errors import DecodeError, InputError, OutOfMemoryError
-from ..kernels.frames import bytes_of
-from ..kernels.out_of_memory import is_out_of_memory
+from ..kernels.layout.frames import bytes_of
 from ..kernels.routes import open_route
+from ..kernels.runtime.out_of_memory import is_out_of_memory
 from ..log import decode_logger, warn
 from .algorithms import check_algorithm, winograd_for
 from .budget import check_budget, size_text

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from ..errors import UnknownVAEError
-from ..kernels.problem import PADDING_MODES
+from ..kernels.conv.problem import PADDING_MODES
 from .recipes import Shape
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from ..errors import OutOfMemoryError
-from ..kernels.frames import bytes_of
+from ..kernels.layout.frames import bytes_of
 
 CPU = torch.device("cpu")
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
-from ..kernels.conv import ConvWeights, Route
-from ..kernels.frames import round_up
+from ..kernels.conv.layer import ConvWeights, Route
+from ..kernels.layout.frames import round_up
 from .description import Description
 from .memory import plain_empty
 from .plan import weight_bytes

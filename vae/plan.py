@@ -14,9 +14,9 @@ from dataclasses import dataclass
 
 import torch
 
-from ..kernels.conv import ConvLayer, Route
-from ..kernels.frames import bytes_of, ceil_div, round_up
-from ..kernels.winograd import Winograd
+from ..kernels.conv.layer import ConvLayer, Route
+from ..kernels.conv.winograd import Winograd
+from ..kernels.layout.frames import bytes_of, ceil_div, round_up
 from .description import Description, Extent
 from .pool import ALIGNMENT
 from .reach import needed_frames

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ..kernels.conv import ConvLayer, Convolve, ConvOutput, ConvWeights, Route
-from ..kernels.frames import zero_padding
+from ..kernels.conv.layer import ConvLayer, Convolve, ConvOutput, ConvWeights, Route
+from ..kernels.layout.frames import zero_padding
 from .pool import Frame
 from .recipes import Filters, Pair
 from .running_stage import Place, RunningStage, Values

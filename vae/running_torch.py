@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from ..kernels.attention import attend, check_key_count
-from ..kernels.frames import zero_padding
+from ..kernels.conv.attention import attend, check_key_count
+from ..kernels.layout.frames import zero_padding
 from .memory import plain_empty
 from .pool import Frame
 from .running_stage import Place, RunningStage, Values

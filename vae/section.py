@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from ..kernels.attention import attention_scratch_bytes
-from ..kernels.conv import MAX_FRAMES, Route
-from ..kernels.frames import bytes_of, ceil_div
-from ..kernels.winograd import Winograd
+from ..kernels.conv.attention import attention_scratch_bytes
+from ..kernels.conv.layer import MAX_FRAMES, Route
+from ..kernels.conv.winograd import Winograd
+from ..kernels.layout.frames import bytes_of, ceil_div
 from .cost import Price, Size, StageCost
 from .description import Description, Extent
 from .pool import slot_size

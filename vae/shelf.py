@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from ..kernels.frames import with_padding, zero_padding
+from ..kernels.layout.frames import with_padding, zero_padding
 from .memory import new_buffer
 from .reach import within
 from .running_stage import Region, Values

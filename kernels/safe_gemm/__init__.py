@@ -1,1 +1,1 @@
-"""Matrix products that pad where it pays, and go around cuBLAS where it fails. `router.py` has the order."""
+"""The modes that send torch's own calls to the product router, and quantised products."""

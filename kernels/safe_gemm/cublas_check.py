@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from ..card import card_of
-from .failures import recoverable_cause, unrouted
+from ..gemm.failures import recoverable_cause, unrouted
+from ..runtime.card import card_of
 
 _SIDE = 32
 CALLS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {

@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..gemm_routes import GEMM_ROUTES
+from ..gemm.failures import recoverable_cause
+from ..gemm.operations import matmul
+from ..gemm.router import check_gemm_route_name
+from ..gemm.routes import GEMM_ROUTES
 from .cublas_check import cublas_fails_on
-from .failures import recoverable_cause
 from .mode import routing
-from .operations import matmul
-from .router import check_gemm_route_name
 
 Result = TypeVar("Result")
 _PADDED_DTYPES = (torch.float16, torch.bfloat16, torch.float32)

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from ..tensors import PLAIN_TYPES
-from .operations import linear, matmul
+from ..gemm.operations import linear, matmul
+from ..gemm.router import check_gemm_route_name
+from ..layout.tensors import PLAIN_TYPES
 from .primitives import RouteFor, opened, opened_on_fault
-from .router import check_gemm_route_name
 
 
 def _named(owners: tuple[Any, ...], names: str) -> frozenset[Any]:

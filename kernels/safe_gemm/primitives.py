@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..conv3d import conv3d
-from ..conv_torch import convolution_kind
-from ..tensors import PLAIN_TYPES, is_plain
-from .failures import Step, failed, first_served, recoverable_cause
-from .operations import linear, matmul
-from .product import product_of
+from ..conv.torch_route import convolution_kind
+from ..conv.unfolded import untransposed
+from ..conv3d.function import conv3d
+from ..gemm.failures import Step, failed, first_served, recoverable_cause
+from ..gemm.operations import linear, matmul
+from ..gemm.product import product_of
+from ..gemm.router import AsCalled, routed
+from ..layout.tensors import PLAIN_TYPES, is_plain
 from .quantised import routed_int_mm, routed_scaled_mm
-from .router import AsCalled, routed
-from .unfolded import untransposed
 
 RouteFor = Callable[[torch.Tensor], str]
 """The route for a product, given one of its operands."""

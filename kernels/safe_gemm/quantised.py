@@ -5,15 +5,15 @@ from typing import Any
 import torch
 
 from ...errors import InputError, first_line
-from ..card import card_of
-from ..frames import round_up
-from ..launch import launch_counts
-from ..out_of_memory import is_out_of_memory
-from ..resize import resized
-from ..tensors import is_plain, without_autocast
-from .failures import Kind, Step, first_served, recoverable_cause, unrouted
-from .operations import check_tensors, matmul
-from .router import AsCalled
+from ..gemm.failures import Kind, Step, first_served, recoverable_cause, unrouted
+from ..gemm.operations import check_tensors, matmul
+from ..gemm.router import AsCalled
+from ..layout.frames import round_up
+from ..layout.resize import resized
+from ..layout.tensors import is_plain, without_autocast
+from ..runtime.card import card_of
+from ..runtime.launch import launch_counts
+from ..runtime.out_of_memory import is_out_of_memory
 
 _FP8_UNIT, _INT8_UNIT, _INT8_LEAST_ROWS = 16, 8, 17
 # Some cards want more than torch checks for.

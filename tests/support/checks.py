@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from comfyui_tacit.kernels.launch import launch_counts
+from comfyui_tacit.kernels.runtime.launch import launch_counts
 
 
 @contextlib.contextmanager

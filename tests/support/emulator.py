@@ -13,9 +13,12 @@ from pathlib import Path
 
 import pytest
 
-from comfyui_tacit.kernels import launch, resize, routes, winograd
+from comfyui_tacit.kernels import routes
 from comfyui_tacit.kernels import self_test as self_tests
-from comfyui_tacit.kernels.card import Card
+from comfyui_tacit.kernels.conv import winograd
+from comfyui_tacit.kernels.layout import resize
+from comfyui_tacit.kernels.runtime import launch
+from comfyui_tacit.kernels.runtime.card import Card
 
 STAND_INS = Path(__file__).parent / "emulated"
 RTX_4090 = Card("NVIDIA GeForce RTX 4090", (8, 9), 128)

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from comfyui_tacit.benchmarks.cublas_shim import can_break_cublas, environment_with_broken_cublas
-from comfyui_tacit.kernels.launch import launch_counts
+from comfyui_tacit.kernels.gemm.failures import failed
+from comfyui_tacit.kernels.runtime.launch import launch_counts
 from comfyui_tacit.kernels.safe_gemm.cublas_check import cublas_fails_on
-from comfyui_tacit.kernels.safe_gemm.failures import failed
 
 NOT_SUPPORTED = "CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling `cublasSgemm( handle, opa, opb, m, n, k)`"
 _PRODUCTS = (

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
 
-from comfyui_tacit.kernels.conv import TINY, ConvLayer, ConvOutput, ConvWeights, new_output
-from comfyui_tacit.kernels.frames import new_frame, zero_padding
-from comfyui_tacit.kernels.problem import PADDING_MODES
+from comfyui_tacit.kernels.conv.layer import TINY, ConvLayer, ConvOutput, ConvWeights, new_output
+from comfyui_tacit.kernels.conv.problem import PADDING_MODES
+from comfyui_tacit.kernels.layout.frames import new_frame, zero_padding
 
 from .checks import assert_within_rounding, by_winograd, on_route, poisoned_allocations
 

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from comfyui_tacit.kernels import conv_pipeline_tiles, kernel_route, routes, winograd
-from comfyui_tacit.kernels.card import Card
+from comfyui_tacit.kernels import routes
+from comfyui_tacit.kernels.conv import kernel_route, winograd
+from comfyui_tacit.kernels.conv import pipeline_tiles as conv_pipeline_tiles
+from comfyui_tacit.kernels.runtime.card import Card
 from comfyui_tacit.vae import plan
 
 from .emulator import RTX_4090, emulating

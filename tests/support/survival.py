@@ -6,7 +6,7 @@ import torch
 from comfyui_tacit import Decoder, int_mm, safe_gemm, scaled_mm
 from comfyui_tacit.benchmarks.seeded import seeded_wan21
 from comfyui_tacit.doctor.cublas import check_cublas
-from comfyui_tacit.kernels.card import card_of
+from comfyui_tacit.kernels.runtime.card import card_of
 
 from .checks import assert_same_pixels, assert_within_rounding
 from .emulator import RTX_4090

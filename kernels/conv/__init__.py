@@ -1,0 +1,1 @@
+"""The fused convolution layer on every route, and the other operations of a VAE."""

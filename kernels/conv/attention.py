@@ -1,0 +1,59 @@
+"""Single-head self-attention among pixels."""
+
+import contextlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import torch
+import torch.nn.functional as F
+
+from ...errors import OutOfMemoryError
+from ..layout.frames import RUN, bytes_of
+from ..runtime.card import card_of
+from ..safe_gemm.primitives import opened_on_fault
+
+# Queries go in blocks whose size depends on the machine alone, so that a budget cannot change the order of a sum.
+_FUSED_QUERIES, _UNFUSED_QUERIES = 32768, 512
+
+
+def _without_cudnn() -> AbstractContextManager[object]:
+    try:
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+    except ImportError:  # Before 2.3, torch has no cuDNN attention to avoid.
+        return contextlib.nullcontext()
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def _is_fused(channels: int, device: torch.device) -> bool:
+    """Whether torch has a kernel that never stores the scores."""
+    if card := card_of(device):
+        return not card.is_zluda and channels % RUN == 0 and torch.backends.cuda.mem_efficient_sdp_enabled()
+    return device.type == "cpu"
+
+
+def attention_scratch_bytes(pixels: int, channels: int, device: torch.device, dtype: torch.dtype) -> int:
+    wide = bytes_of(torch.promote_types(dtype, torch.float32))
+    if _is_fused(channels, device):
+        return min(pixels, _FUSED_QUERIES) * (channels + 1) * (wide + bytes_of(dtype))
+    # Keys and values widened and scaled; scores before, during and after the softmax.
+    return 3 * (pixels * channels + min(pixels, _UNFUSED_QUERIES) * (pixels + channels)) * wide
+
+
+def check_key_count(pixels: int, channels: int) -> None:
+    # torch's fused kernel works out a key's address in 32 bits.
+    if pixels * channels >= 2**31:
+        raise OutOfMemoryError(
+            f"The clip is too long for attention over all of it, which takes {(2**31 - 1) // channels:,} latent pixels "
+            f"and not {pixels:,}. Decode it in shorter parts."
+        )
+
+
+def attend(qkv: Sequence[torch.Tensor], output: torch.Tensor, wanted: range | None = None) -> None:
+    """Queries, keys and values of (N, C) -> (N, C), which may be the queries. Rows not `wanted` may be left out."""
+    query, key, value = (operand[None, None] for operand in qkv)
+    block = _FUSED_QUERIES if _is_fused(output.shape[1], output.device) else _UNFUSED_QUERIES
+    wanted = wanted or range(len(output))
+    with _without_cudnn():
+        for start in range(wanted.start // block * block, wanted.stop, block):
+            operands = query[:, :, start : start + block], key, value
+            output[start : start + block] = opened_on_fault(F.scaled_dot_product_attention, operands, {})[0, 0]

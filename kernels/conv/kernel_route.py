@@ -1,0 +1,191 @@
+"""What every route of our own kernels does on the host. A subclass brings its tiles and its convolution kernel."""
+
+import abc
+import functools
+from collections.abc import Callable, Iterable
+from typing import ClassVar
+
+import torch
+
+from ...errors import UnsuitedRouteError
+from .. import self_test
+from ..layout.channels_last import channels_last, channels_last_variant
+from ..layout.enlarge import enlarge, enlarge_variant
+from ..layout.frames import RUN, addresses, bytes_of, round_up
+from ..runtime.compiler import Variant
+from ..runtime.hardware import Hardware
+from ..runtime.launch import load_all
+from .channel_norm import channel_norm, norm_variant
+from .layer import ConvLayer, ConvOutput, ConvWeights, Grain
+from .pack_weights import StepLayout, fold_upsampling, pack_variant, pack_weights, pad_to_tiles
+from .params import MAX_FRAME_SPLIT, MAX_TIME_TAPS, Geometry, ProblemParams, geometry_of
+from .problem import Problem, Tile, problem_of, streaming_problem
+
+Launcher = Callable[[tuple[int, ...], ProblemParams], None]
+
+# The kernels count tiles, positions and one column's weights in 32 bits, with room for a tile's overhang.
+_MAX_COUNT = 2**30
+
+
+def _check_layer(layer: ConvLayer) -> None:
+    if layer.time_taps > MAX_TIME_TAPS or layer.space_taps % 2 == 0:
+        size = f"{layer.time_taps}x{layer.space_taps}x{layer.space_taps}"
+        raise UnsuitedRouteError(f"it cannot stream a {size} convolution")
+    if layer.frame_split > MAX_FRAME_SPLIT:
+        raise UnsuitedRouteError(f"it splits a frame into at most {MAX_FRAME_SPLIT}, not {layer.frame_split}")
+    if layer.upsample and (layer.space_taps, layer.filters, layer.padding_mode) != (3, layer.out_channels, "zeros"):
+        raise UnsuitedRouteError("it folds upsampling only into a zero-padded 3x3 convolution that splits nothing")
+
+
+def _check_counts(problem: Problem, tile: Tile) -> None:
+    reaches = (a.input + a.output * a.stride + a.taps * a.dilation + a.padding for a in problem.axes)
+    frames, pixels = problem.items * problem.time.input, problem.y.input * problem.x.input
+    counts = (*reaches, frames, pixels, tile.count(problem), tile.weights_in_tile(problem) // 32)
+    if max(counts) > _MAX_COUNT:
+        raise UnsuitedRouteError("the problem has more than 2^30 tiles, frames or pixels to a frame; split it")
+
+
+class KernelRoute(Hardware):
+    """Implements `Route`, and the bare convolution of whole tensors."""
+
+    blocks_together: ClassVar[int] = 1
+    """On one multiprocessor."""
+    self_test_layer: ClassVar[ConvLayer] = self_test.LAYER
+
+    @abc.abstractmethod
+    def choose_tile(self, problem: Problem) -> Tile:
+        """Or raise UnsuitedRouteError. The choice never depends on the size of the frames."""
+
+    @abc.abstractmethod
+    def variant(self, tile: Tile) -> Variant: ...
+
+    @abc.abstractmethod
+    def step_layout(self, tile: Tile) -> StepLayout: ...
+
+    @abc.abstractmethod
+    def launcher(self, problem: Problem, tile: Tile, listed: bool) -> Launcher:
+        """It takes the addresses of a list of frames, or of one whole clip, as `listed` says."""
+
+    def test_itself(self) -> None:
+        self.prepare([])
+        self_test.check_known_answer(self)
+
+    def variants_for(self, layers: Iterable[ConvLayer]) -> frozenset[Variant]:
+        """The self-test's are among them, so that a first decode waits for one round of compiling."""
+        variants = {variant(self.target) for variant in (norm_variant, pack_variant, enlarge_variant)}
+        for layer in {*layers, self.self_test_layer}:
+            _check_layer(layer)
+            variants.add(self.variant(self.choose_tile(problem_of(layer))))
+        return frozenset(variants)
+
+    def prepare(self, layers: Iterable[ConvLayer]) -> None:
+        load_all(_variants_for(self, tuple(layers)), self.device)
+
+    def pack(self, layer: ConvLayer, weights: ConvWeights) -> ConvWeights:
+        weight, bias, affine = weights
+        if layer.upsample:
+            weight, bias = fold_upsampling(weight.float()), bias.repeat(4)
+        problem = problem_of(layer)
+        tile = self.choose_tile(problem)
+        packed = pack_weights(self.target, problem, tile, self.step_layout(tile), weight.to(self.dtype))
+        return ConvWeights(packed, pad_to_tiles(bias, problem, tile), pad_to_tiles(affine, problem, tile))
+
+    def packed_bytes(self, layer: ConvLayer) -> tuple[int, int, int]:
+        problem = problem_of(layer)
+        tile = self.choose_tile(problem)
+        tiles = tile.weight_tiles(problem)
+        row = tile.channel_tiles(problem) * tile.channels * bytes_of(torch.float32)
+        return tiles * tile.weights_in_tile(problem) * bytes_of(self.dtype), problem.phases * row, 2 * row
+
+    def convolve(
+        self,
+        layer: ConvLayer,
+        packed: ConvWeights,
+        history: list[torch.Tensor],
+        frames: list[torch.Tensor],
+        residuals: list[torch.Tensor],
+        output: ConvOutput,
+        corner: tuple[int, int] = (0, 0),
+    ) -> None:
+        sums = output.raw or output.normed
+        sizes = frames[0].shape, sums[0].shape, corner, len(history), len(frames)
+        launch, geometry, norm_apart = _streaming_launch(self, layer, *sizes)
+        raw, normed = (sums, []) if norm_apart else output
+        params = ProblemParams(geometry, addresses(residuals), addresses(raw), addresses(normed), *addresses(packed))
+        launch(addresses(history + frames), params)
+        if norm_apart:
+            channel_norm(self.target, layer, sums, output.normed, packed.affine)
+
+    def enlarge(self, small: torch.Tensor, large: torch.Tensor) -> None:
+        enlarge(self.target, small, large)
+
+    def grain(self, layer: ConvLayer) -> Grain:
+        problem = problem_of(layer)
+        tile = self.choose_tile(problem)
+        at_once = self.card.multiprocessors * self.blocks_together
+        return Grain(tile.height, tile.width, tile.weight_tiles(problem), at_once)
+
+    def scratch_bytes(self, layer: ConvLayer, height: int, width: int) -> int:
+        return 0
+
+    def prepare_clip(self, problem: Problem) -> None:
+        """Get ready for `convolve_clip`, or raise RouteError with the reason."""
+        load_all(_clip_variants(self, problem), self.device)
+
+    def convolve_clip(
+        self,
+        problem: Problem,
+        clip: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        output: torch.Tensor,
+    ) -> None:
+        """Tensors have torch's shapes. `output` is dense, channels-first or channels-last."""
+        tile, launch = _clip_launch(self, problem)
+        packed = pack_weights(self.target, problem, tile, self.step_layout(tile), weight)
+        if bias is None:
+            bias = weight.new_zeros(tile.weight_tiles(problem) * tile.channels, dtype=torch.float32)
+        else:
+            bias = pad_to_tiles(bias, problem, tile)
+        item, channel, frame, _, pixel = output.stride()
+        geometry = geometry_of(problem, tile, (item, frame, channel, pixel), listed=False)
+        params = ProblemParams(geometry, raw=addresses([output]), weights=packed.data_ptr(), bias=bias.data_ptr())
+        source = channels_last(self.target, clip, problem.groups)
+        launch(addresses([source]), params)
+
+
+# The GPU is idle while a decode prepares, which shows in a still image's time.
+_variants_for = functools.lru_cache(maxsize=64)(KernelRoute.variants_for)
+
+
+# A small conv3d is bound by the host, and a network repeats the same few.
+@functools.lru_cache(maxsize=1024)
+def _clip_variants(route: KernelRoute, problem: Problem) -> frozenset[Variant]:
+    tile = route.choose_tile(problem)
+    _check_counts(problem, tile)
+    return route.variants_for([]) | {route.variant(tile), channels_last_variant(route.target)}
+
+
+@functools.lru_cache(maxsize=1024)
+def _clip_launch(route: KernelRoute, problem: Problem) -> tuple[Tile, Launcher]:
+    tile = route.choose_tile(problem)
+    return tile, route.launcher(problem, tile, listed=False)
+
+
+# A decode repeats the same few launches, and working one out takes longer than a small tile runs.
+@functools.lru_cache(maxsize=4096)
+def _streaming_launch(
+    route: KernelRoute,
+    layer: ConvLayer,
+    input_shape: torch.Size,
+    output_shape: torch.Size,
+    corner: tuple[int, int],
+    history: int,
+    frames: int,
+) -> tuple[Launcher, Geometry, bool]:
+    """The last says whether the layer's norm needs a pass of its own."""
+    problem = streaming_problem(layer, input_shape, output_shape, corner, history, frames)
+    tile = route.choose_tile(problem)
+    pixel_stride = layer.out_channels if layer.float_output else round_up(layer.out_channels, RUN)
+    geometry = geometry_of(problem, tile, (0, 0, 1, pixel_stride), listed=True, silu=layer.silu, epsilon=layer.epsilon)
+    return route.launcher(problem, tile, listed=True), geometry, layer.norm and layer.out_channels > tile.channels

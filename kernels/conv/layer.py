@@ -1,0 +1,147 @@
+"""The fused convolution that every route implements.
+
+It works on lists of (H, W, C) frames, each of which ends a window of `time_taps`:
+
+    raw    = convolve(frames) + bias + residual
+    normed = silu(raw / |raw| * gain + shift)    where |raw| is a pixel's length over its channels
+"""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+
+from ..layout.frames import new_frame
+
+MAX_FRAMES = 8
+"""The most new frames that one call takes."""
+
+TINY = 1e-24
+
+
+@dataclass(frozen=True)
+class ConvLayer:
+    """A layer's structure: everything but its values and the size of its frames."""
+
+    in_channels: int
+    out_channels: int
+    time_taps: int
+    space_taps: int
+    upsample: bool = False
+    """Enlarge the input 2x by repeating pixels first."""
+    frame_split: int = 1
+    """Each input frame gives this many output frames, from consecutive blocks of `out_channels` filters."""
+    keeps_raw: bool = True
+    norm: bool = False
+    silu: bool = True
+    float_output: bool = False
+    """`raw` is contiguous fp32. Such a layer has no residual and no norm."""
+    pixel_split: int = 1
+    """Each pixel gives a square of this side, row by row, from consecutive blocks of a frame's filters."""
+    padding_mode: str = "zeros"
+    epsilon: float = TINY
+    """Added to the square of a pixel's length."""
+    zero_shift: bool = False
+    """A promise that the norm's shift is all zeros, which lets a kernel skip it."""
+
+    @property
+    def scale(self) -> int:
+        return 2 if self.upsample else self.pixel_split
+
+    @property
+    def filters(self) -> int:
+        return self.frame_split * self.pixel_split**2 * self.out_channels
+
+    @property
+    def weight_count(self) -> int:
+        return self.filters * self.in_channels * self.time_taps * self.space_taps**2
+
+    def output_shape(self, height: int, width: int) -> tuple[int, int, int]:
+        return height * self.scale, width * self.scale, self.out_channels
+
+
+class ConvWeights(NamedTuple):
+    """Before packing: weight (filters, I, T, H, W), bias (filters), and gain over shift (2, O) or nothing (0, O)."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor
+    affine: torch.Tensor
+
+
+class ConvOutput(NamedTuple):
+    """One frame for each output frame, or none where the layer does not ask for them."""
+
+    raw: list[torch.Tensor]
+    normed: list[torch.Tensor]
+
+
+def new_output(layer: ConvLayer, frames: list[torch.Tensor]) -> ConvOutput:
+    """Room for all that `layer` makes of `frames`."""
+    like, count = frames[0], len(frames) * layer.frame_split
+    shape = layer.output_shape(*like.shape[:2])
+    if layer.float_output:
+        return ConvOutput([like.new_empty(shape, dtype=torch.float32) for _ in range(count)], [])
+    return ConvOutput(
+        *([new_frame(shape, like) for _ in range(count * kept)] for kept in (layer.keeps_raw, layer.norm))
+    )
+
+
+Convolve = Callable[..., None]
+"""Anything that does what `Route.convolve` does."""
+
+
+class Grain(NamedTuple):
+    """The pieces in which a route does a layer's work. A piece that is partly empty takes as long as a full one."""
+
+    height: int = 1
+    width: int = 1
+    """Both in pixels of the input."""
+    pieces_to_a_place: int = 1
+    at_once: int = 1
+
+
+class Route(Hashable, Protocol):
+    """One way to run convolutions, on one device in one dtype."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    @property
+    def name(self) -> str: ...
+
+    def prepare(self, layers: Iterable[ConvLayer]) -> None:
+        """Get ready to run `layers`, or raise RouteError with the reason."""
+
+    def pack(self, layer: ConvLayer, weights: ConvWeights) -> ConvWeights:
+        """Rearrange weights for `convolve`. All but the weight comes in fp32."""
+
+    def packed_bytes(self, layer: ConvLayer) -> tuple[int, int, int]:
+        """The size of each part of what `pack` returns, at most."""
+
+    def convolve(
+        self,
+        layer: ConvLayer,
+        packed: ConvWeights,
+        history: list[torch.Tensor],
+        frames: list[torch.Tensor],
+        residuals: list[torch.Tensor],
+        output: ConvOutput,
+        corner: tuple[int, int] = (0, 0),
+    ) -> None:
+        """`history` is the `time_taps - 1` frames before `frames`, or fewer if the layer pads with zeros.
+
+        All are in the layout of frames.py. `residuals` is empty, or has a frame for each output frame, which may be
+        that output itself. Outputs may be a part of the whole, starting at the input's (row, column) `corner`.
+        """
+
+    def enlarge(self, small: torch.Tensor, large: torch.Tensor) -> None:
+        """See enlarge.py."""
+
+    def grain(self, layer: ConvLayer) -> Grain: ...
+
+    def scratch_bytes(self, layer: ConvLayer, height: int, width: int) -> int:
+        """Memory that `convolve` needs beyond its inputs and outputs, for input frames of this size."""

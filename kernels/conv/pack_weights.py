@@ -1,0 +1,89 @@
+"""Weights in the order in which a convolution kernel copies them to shared memory."""
+
+import ctypes
+import functools
+from typing import NamedTuple
+
+import torch
+
+from ..layout.frames import RUN, ceil_div
+from ..runtime.compiler import Variant
+from ..runtime.launch import MAX_GRID_HEIGHT, fields, load_kernel
+from ..runtime.target import Target
+from .problem import Problem, Tile
+
+_THREADS, _RUNS_TO_A_THREAD = 128, 4
+
+
+class StepLayout(NamedTuple):
+    """Strides, in runs, within the weights of one step."""
+
+    tap_y: int
+    tap_x: int
+    column: int
+    run: int
+    swizzled: bool
+
+
+class PackedLayout(ctypes.Structure):
+    _fields_ = (
+        *fields(ctypes.c_uint32, "tile_channels channel_tiles block_runs k_blocks taps patch_taps"),
+        *fields(ctypes.c_uint32, "tap_y_place tap_x_place column_place run_place swizzled"),
+    )
+
+
+def packed_layout(problem: Problem, tile: Tile, step: StepLayout) -> PackedLayout:
+    counts = tile.channel_tiles(problem), tile.block_k // RUN, tile.k_blocks(problem), problem.kernel_taps
+    return PackedLayout(tile.channels, *counts, tile.taps, *step)
+
+
+class _Params(ctypes.Structure):
+    _fields_ = (
+        *fields(ctypes.c_void_p, "weight packed"),
+        *fields(ctypes.c_int64, "out_stride in_stride time_stride y_stride x_stride"),
+        *fields(ctypes.c_uint32, "out_channels in_channels y_taps x_taps"),
+        ("layout", PackedLayout),
+    )
+
+
+@functools.cache
+def pack_variant(target: Target) -> Variant:
+    return target.variant("pack_weights", {"THREADS": _THREADS, "PARAMS_BYTES": ctypes.sizeof(_Params)})
+
+
+def fold_upsampling(weight: torch.Tensor) -> torch.Tensor:
+    """(O, I, T, 3, 3) on a 2x nearest-upsampled image -> (4 * O, I, T, 2, 2) on the image itself.
+
+    Two of three neighbouring taps always land on the same small pixel; which two depends on the output's parity.
+    The four kernels are for (row, column) parities (0, 0), (0, 1), (1, 0) and (1, 1).
+    """
+
+    def by_parity(kernel: torch.Tensor, dim: int) -> list[torch.Tensor]:
+        before, centre, after = kernel.unbind(dim)
+        return [torch.stack([before, centre + after], dim), torch.stack([before + centre, after], dim)]
+
+    return torch.cat([kernel for rows in by_parity(weight, -2) for kernel in by_parity(rows, -1)])
+
+
+def pack_weights(
+    target: Target, problem: Problem, tile: Tile, layout: StepLayout, weight: torch.Tensor
+) -> torch.Tensor:
+    """`weight` is (groups * phases * O, I, T, H, W) in the target's dtype, at any strides."""
+    weight_tiles, weights_in_tile = tile.weight_tiles(problem), tile.weights_in_tile(problem)
+    packed = weight.new_empty(weight_tiles, weights_in_tile)
+    params = _Params(
+        weight.data_ptr(), packed.data_ptr(), *weight.stride(), problem.out_channels, problem.in_channels,
+        problem.y.taps, problem.x.taps, packed_layout(problem, tile, layout),
+    )  # fmt: skip
+    blocks_to_a_column = ceil_div(weights_in_tile // tile.channels, RUN * _THREADS * _RUNS_TO_A_THREAD)
+    grid = (weight_tiles * tile.channels, min(MAX_GRID_HEIGHT, blocks_to_a_column))
+    load_kernel(pack_variant(target), weight.device).launch(grid, _THREADS, params)
+    return packed
+
+
+def pad_to_tiles(values: torch.Tensor, problem: Problem, tile: Tile) -> torch.Tensor:
+    """Rows of one value to a channel, in fp32, with zeros up to whole tiles."""
+    values = values.reshape(-1, problem.out_channels)
+    padded = values.new_zeros(len(values), tile.channel_tiles(problem) * tile.channels, dtype=torch.float32)
+    padded[:, : problem.out_channels] = values
+    return padded

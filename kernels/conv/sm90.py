@@ -1,0 +1,82 @@
+"""The `sm90` route: the Hopper convolution, on TMA and wgmma."""
+
+import ctypes
+import dataclasses
+import functools
+
+from .. import self_test
+from ..layout.frames import RUN, round_up
+from ..runtime.compiler import Variant
+from ..runtime.hardware import Sm90
+from ..runtime.launch import load_kernel
+from ..runtime.target import Target
+from ..runtime.tensor_map import BoxedTensor, TensorMap, tensor_map_of
+from ..runtime.wgmma import wgmma_header
+from .kernel_route import KernelRoute, Launcher
+from .pack_weights import StepLayout
+from .params import MAX_INPUTS, ProblemParams, tile_defines
+from .problem import Problem, Tile
+from .sm90_tiles import HOPPER_SHARED_BYTES, block_count, choose_tile, ring_stages
+
+_THREADS = 384
+
+
+class _Params(ctypes.Structure):
+    _fields_ = (
+        ("input", TensorMap * MAX_INPUTS),
+        ("problem", ProblemParams),
+        ("tiles", ctypes.c_int),
+        # The kernel's structure is aligned to 64 bytes, as its tensor maps are.
+        ("padding", ctypes.c_char * (-(ctypes.sizeof(ProblemParams) + 4) % 64)),
+    )
+
+
+@functools.cache
+def _variant(target: Target, tile: Tile) -> Variant:
+    patch_stages, weight_stages = ring_stages(tile)
+    defines = {"PATCH_STAGES": patch_stages, "WEIGHT_STAGES": weight_stages, "SHARED_BYTES": HOPPER_SHARED_BYTES}
+    return target.variant(
+        "conv_sm90",
+        tile_defines(tile, _Params) | defines,
+        headers=(wgmma_header(tile.channels, target.dtype),),
+        shared_bytes=HOPPER_SHARED_BYTES,
+    )
+
+
+def _boxed_clip(problem: Problem, tile: Tile, listed: bool) -> BoxedTensor:
+    x, y = problem.x, problem.y
+    frames = 1 if listed else problem.items * problem.time.input
+    group_stride = round_up(problem.in_channels, RUN)
+    pixel_stride = problem.groups * group_stride
+    return BoxedTensor(
+        shape=(problem.in_channels, x.input, y.input, frames, problem.groups),
+        strides=(pixel_stride, x.input * pixel_stride, y.input * x.input * pixel_stride, group_stride),
+        box=(tile.block_k, (tile.width + tile.taps - 1) * x.stride, (tile.height + tile.taps - 1) * y.stride, 1, 1),
+        box_strides=(1, x.stride, y.stride, 1, 1),
+    )
+
+
+class Sm90Route(Sm90, KernelRoute):
+    # With a shift it would test another kernel than Wan's.
+    self_test_layer = dataclasses.replace(self_test.LAYER, zero_shift=True)
+
+    def choose_tile(self, problem: Problem) -> Tile:
+        return choose_tile(problem)
+
+    def variant(self, tile: Tile) -> Variant:
+        return _variant(self.target, tile)
+
+    def step_layout(self, tile: Tile) -> StepLayout:
+        column = tile.block_k // RUN
+        tap = tile.channels * column
+        return StepLayout(tap_y=tile.taps * tap, tap_x=tap, column=column, run=1, swizzled=True)
+
+    def launcher(self, problem: Problem, tile: Tile, listed: bool) -> Launcher:
+        clip, kernel = _boxed_clip(problem, tile, listed), load_kernel(self.variant(tile), self.device)
+        grid, tiles = (block_count(problem, tile, self.card), 1), tile.count(problem)
+
+        def launch(inputs: tuple[int, ...], params: ProblemParams) -> None:
+            maps = tuple([tensor_map_of(address, clip) for address in inputs])
+            kernel.launch(grid, _THREADS, _Params(maps, params, tiles))
+
+        return launch

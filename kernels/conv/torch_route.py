@@ -1,0 +1,176 @@
+"""The convolution in plain torch: the kernels' twin, and the route on devices that they do not serve."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from ...errors import first_line
+from ...log import warn_once
+from ..gemm.failures import Kind, first_served
+from ..layout.enlarge import enlarge_in_torch
+from ..layout.frames import bytes_of
+from ..runtime.cuda_errors import is_cudnn_fault
+from ..runtime.launch import launch_counts
+from .layer import TINY, ConvLayer, ConvOutput, ConvWeights, Grain
+
+
+def has_cudnn() -> bool:
+    """Without it, torch builds an im2col buffer and multiplies it with cuBLAS."""
+    return bool(torch.backends.cudnn.enabled and torch.backends.cudnn.is_available())
+
+
+def convolution_kind(x: torch.Tensor) -> Kind:
+    return Kind(x.device, x.dtype, "convolutions", ("with cuDNN",) if has_cudnn() else ())
+
+
+def torch_convolve(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> torch.Tensor:
+    """torch's convolution, except that fp32 is not rounded to TF32 and a failing cuDNN or cuBLAS is left out."""
+    cudnn = torch.backends.cudnn
+
+    # Only this form takes the two choices for one call. The public switches are global, so they would race.
+    def convolve(with_cudnn: bool) -> torch.Tensor:
+        deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+        return torch._convolution(
+            x, weight, bias, stride, padding, dilation, transposed=False, output_padding=[0] * len(stride),
+            groups=groups, benchmark=cudnn.benchmark, deterministic=deterministic, cudnn_enabled=with_cudnn,
+            allow_tf32=False,
+        )  # fmt: skip
+
+    def by_torch() -> torch.Tensor:
+        try:
+            return convolve(cudnn.enabled)
+        except RuntimeError as error:
+            if not cudnn.enabled or not is_cudnn_fault(error):
+                raise
+            warn_once(f"cuDNN failed ({first_line(error)}), so torch convolves without it.")
+        return convolve(with_cudnn=False)
+
+    def unfolded() -> torch.Tensor:
+        from .unfolded import convolve_unfolded  # Late, since the router's loader imports this module.
+
+        return convolve_unfolded(x, weight, bias, stride, padding, dilation, groups)
+
+    launch_counts["conv_torch"] += 1
+    return first_served(convolution_kind(x), [("torch", by_torch), ("unfolded", unfolded)]).result
+
+
+def _padded(image: torch.Tensor, depth: int, mode: str) -> torch.Tensor:
+    """torch's own padding refuses to reflect a side of one pixel, and may leave channels-last."""
+
+    def sources(side: int) -> torch.Tensor:
+        positions = torch.arange(-depth, side + depth, device=image.device)
+        edge = positions.clamp(0, side - 1)
+        return (2 * edge - positions).clamp(0, side - 1) if mode == "reflect" else edge
+
+    rows, columns = map(sources, image.shape[2:])
+    return image.permute(0, 2, 3, 1)[:, rows[:, None], columns].permute(0, 3, 1, 2)
+
+
+def _lengths(pixels: torch.Tensor, epsilon: float) -> torch.Tensor:
+    lengths = torch.linalg.vector_norm(pixels, dim=-1, keepdim=True)
+    # TINY only keeps zero from being divided by, and a clamp does that in one pass.
+    return lengths.clamp_min_(TINY**0.5) if epsilon == TINY else lengths.square_().add_(epsilon).sqrt_()
+
+
+def _normalise_in_place(pixels: torch.Tensor, layer: ConvLayer, affine: torch.Tensor) -> None:
+    gain, shift = affine
+    pixels.div_(_lengths(pixels, layer.epsilon))
+    if layer.zero_shift:
+        pixels.mul_(gain)
+    else:
+        torch.addcmul(shift, pixels, gain, out=pixels)
+
+
+@dataclass(frozen=True)
+class TorchRoute:
+    device: torch.device
+    dtype: torch.dtype
+    name = "torch"
+
+    @property
+    def _wide_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
+
+    def prepare(self, layers: Iterable[ConvLayer]) -> None:
+        """torch serves every layer as it is."""
+
+    def pack(self, layer: ConvLayer, weights: ConvWeights) -> ConvWeights:
+        # Time taps become input channels, so that one 2-D convolution sums them all before it rounds.
+        weight = weights.weight.transpose(1, 2).flatten(1, 2).to(self.dtype, memory_format=torch.channels_last)
+        return ConvWeights(weight, weights.bias.to(self._wide_dtype), weights.affine.to(self._wide_dtype))
+
+    def packed_bytes(self, layer: ConvLayer) -> tuple[int, int, int]:
+        wide = bytes_of(self._wide_dtype)
+        return layer.weight_count * bytes_of(self.dtype), layer.filters * wide, 2 * layer.out_channels * wide
+
+    def convolve(
+        self,
+        layer: ConvLayer,
+        packed: ConvWeights,
+        history: list[torch.Tensor],
+        frames: list[torch.Tensor],
+        residuals: list[torch.Tensor],
+        output: ConvOutput,
+        corner: tuple[int, int] = (0, 0),
+    ) -> None:
+        inputs = history + frames
+        for index in range(len(frames)):
+            end = len(history) + index + 1
+            sums = self._convolve_window(layer, packed, inputs[max(0, end - layer.time_taps) : end])
+            for target, raw in enumerate(sums.unbind(), index * layer.frame_split):
+                height, width, _ = (output.raw or output.normed)[target].shape
+                raw = raw.narrow(0, corner[0] * layer.scale, height).narrow(1, corner[1] * layer.scale, width)
+                if residuals:
+                    raw += residuals[target]
+                if layer.keeps_raw:
+                    output.raw[target].copy_(raw)
+                if layer.norm:
+                    _normalise_in_place(raw, layer, packed.affine)
+                    output.normed[target].copy_(F.silu(raw, inplace=True) if layer.silu else raw)
+            del sums, raw
+
+    def enlarge(self, small: torch.Tensor, large: torch.Tensor) -> None:
+        enlarge_in_torch(small, large)
+
+    def grain(self, layer: ConvLayer) -> Grain:
+        return Grain()
+
+    def scratch_bytes(self, layer: ConvLayer, height: int, width: int) -> int:
+        out_height, out_width, out_channels = layer.output_shape(height, width)
+        # Any padding but zeros is a copy.
+        pixels = out_height * out_width if layer.upsample else height * width
+        pixels += (height + 2) * (width + 2) * (layer.padding_mode != "zeros")
+        window = pixels * layer.in_channels * layer.time_taps * bytes_of(self.dtype)
+        sums = math.prod((out_height, out_width, out_channels, layer.frame_split)) * bytes_of(self._wide_dtype)
+        # At a clip's start torch copies the taps that are in use.
+        return window + 2 * sums + layer.weight_count * bytes_of(self.dtype)
+
+    def _convolve_window(self, layer: ConvLayer, packed: ConvWeights, window: list[torch.Tensor]) -> torch.Tensor:
+        """(frame_split, H, W, C)."""
+        image = (torch.cat(window, dim=-1) if len(window) > 1 else window[0])[None].permute(0, 3, 1, 2)
+        if layer.upsample:
+            image = F.interpolate(image, scale_factor=2, mode="nearest")
+        padding = layer.space_taps // 2
+        if padding and layer.padding_mode != "zeros":
+            image, padding = _padded(image, padding, layer.padding_mode), 0
+        weight = packed.weight[:, -len(window) * layer.in_channels :]
+        [sums] = torch_convolve(image, weight, None, (1, 1), (padding, padding), (1, 1), groups=1)
+        del image
+        (_, height, width), phases = sums.shape, (layer.frame_split, layer.pixel_split, layer.pixel_split, -1)
+        frames = sums.new_empty(
+            phases[0], height, phases[1], width, phases[2], layer.out_channels, dtype=self._wide_dtype
+        )
+        by_phase = frames.permute(1, 3, 0, 2, 4, 5)
+        torch.add(sums.permute(1, 2, 0).unflatten(2, phases), packed.bias.view(phases), out=by_phase)
+        return frames.flatten(3, 4).flatten(1, 2)

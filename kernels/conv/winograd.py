@@ -1,0 +1,190 @@
+"""Winograd F(4x4, 3x3): a second way to run a route's fused convolution, with a quarter of the multiplications.
+
+Time taps are slabs of each product's depth, so a frame is transformed once for all the frames of a call that read it.
+Nothing transformed outlives the call. Kept, the weights would take four times their memory and the history 2.25 times.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from ...errors import UnsuitedRouteError
+from .. import self_test
+from ..gemm.route import SLAB_UNIT, GemmRoute
+from ..gemm.routes import trusted_gemm
+from ..layout.frames import RUN, addresses, bytes_of, ceil_div, round_up
+from ..runtime.launch import load_all, load_kernel
+from ..runtime.once import Once
+from .kernel_route import KernelRoute
+from .layer import ConvLayer, ConvOutput, ConvWeights, Route
+from .pack_weights import PackedLayout, packed_layout
+from .problem import PADDING_MODES, problem_of, streaming_problem
+from .winograd_transforms import (
+    MOST_OUTPUT_THREADS,
+    PRODUCTS,
+    THREADS,
+    TILE,
+    Band,
+    InputParams,
+    OutputParams,
+    WeightsParams,
+    transform_variants,
+)
+
+# Of everything that is transformed. bf16 has too few digits for what the transforms amplify.
+_DTYPE = torch.float16
+
+# Tiles go in bands of this much scratch memory. One product's share of it stays in the L2 cache for its time taps.
+_BAND_BYTES = 512 * 2**20
+# What a card multiplies in the time that it moves a byte, and our product's speed beside our direct convolution's.
+_MULTIPLY_ADDS_TO_A_BYTE = {"sm90": 125, "sm80": 90, "sm75": 60}
+_PRODUCT_SPEED = 0.8
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    """Of one call, in elements."""
+
+    layer: ConvLayer
+    tiles: int
+    frames: int
+    time_taps: int
+
+    @functools.cached_property
+    def slab(self) -> int:
+        return round_up(self.layer.in_channels, SLAB_UNIT)
+
+    @functools.cached_property
+    def channels(self) -> int:
+        return round_up(self.layer.out_channels, RUN)
+
+    @functools.cached_property
+    def columns(self) -> int:
+        return self.layer.filters // self.layer.out_channels * self.channels
+
+    @property
+    def inputs(self) -> int:
+        return self.frames + self.time_taps - 1
+
+    @property
+    def weights(self) -> int:
+        return PRODUCTS * self.columns * self.time_taps * self.slab
+
+    @property
+    def to_a_tile(self) -> int:
+        return PRODUCTS * (self.inputs * self.slab + self.frames * self.columns)
+
+    @property
+    def most_tiles_to_a_band(self) -> int:
+        return min(self.tiles, max(1, _BAND_BYTES // bytes_of(_DTYPE) // self.to_a_tile))
+
+
+def _tile_count(height: int, width: int) -> int:
+    return ceil_div(height, TILE) * ceil_div(width, TILE)
+
+
+@dataclass(frozen=True)
+class Winograd:
+    """It reads the weights that `route` has packed, so a layer can go either way at any time."""
+
+    route: KernelRoute
+    gemm: GemmRoute
+
+    def serves(self, layer: ConvLayer) -> bool:
+        plain = layer.space_taps == 3 and not layer.upsample and not layer.float_output
+        return plain and layer.out_channels <= 2 * MOST_OUTPUT_THREADS
+
+    def scratch_bytes(self, layer: ConvLayer, height: int, width: int, frames: int) -> int:
+        """Enough for up to `frames` new frames of up to this size, before they are split."""
+        sizes = _Sizes(layer, _tile_count(height, width), frames, layer.time_taps)
+        band = min(sizes.tiles * sizes.to_a_tile, max(_BAND_BYTES // bytes_of(_DTYPE), sizes.to_a_tile))
+        return (sizes.weights + band) * bytes_of(_DTYPE)
+
+    def cost(self, layer: ConvLayer, height: int, width: int, frames: int) -> float:
+        """The time of one call without its launches, in the multiply-adds that the direct kernel does meanwhile."""
+        sizes, tile = _Sizes(layer, _tile_count(height, width), frames, layer.time_taps), self.gemm.tile
+        padded = round_up(frames * sizes.tiles, tile.rows) * round_up(sizes.columns, tile.columns)
+        multiplying = PRODUCTS * padded * sizes.time_taps * sizes.slab / _PRODUCT_SPEED
+        to_an_element = _MULTIPLY_ADDS_TO_A_BYTE[self.route.name] * bytes_of(_DTYPE)
+        # Each is moved once by a transform, and once by the products.
+        transformed = (sizes.weights + sizes.tiles * sizes.to_a_tile) * to_an_element
+        pixels = height * width * (sizes.inputs * layer.in_channels + 2 * frames * layer.filters)
+        return max(multiplying, transformed) + transformed + (pixels + layer.weight_count) * to_an_element
+
+    def convolve(
+        self,
+        scratch: torch.Tensor,
+        layer: ConvLayer,
+        packed: ConvWeights,
+        history: list[torch.Tensor],
+        frames: list[torch.Tensor],
+        residuals: list[torch.Tensor],
+        output: ConvOutput,
+        corner: tuple[int, int] = (0, 0),
+    ) -> None:
+        """As `Route.convolve`, with `scratch_bytes` of `scratch`. Rounding depends on where the output starts."""
+        made = (output.raw or output.normed)[0].shape
+        problem = streaming_problem(layer, frames[0].shape, made, corner, len(history), len(frames))
+        # Taps that would read only zeros are left out.
+        time_taps = min(layer.time_taps, len(history) + len(frames))
+        sizes = _Sizes(layer, _tile_count(problem.y.output, problem.x.output), len(frames), time_taps)
+        inputs = (0,) * (time_taps - 1 - len(history)) + addresses(history + frames)
+        outputs = addresses(residuals), addresses(output.raw), addresses(output.normed)
+        variants = transform_variants(self.route.target)
+        transform_input, transform_output = (load_kernel(v, scratch.device) for v in (variants.input, variants.output))
+
+        scratch = scratch.view(_DTYPE)
+        weights = self._transformed_weights(scratch, packed, sizes)
+        bands = ceil_div(sizes.tiles, sizes.most_tiles_to_a_band)
+        for first in range(0, sizes.tiles, step := ceil_div(sizes.tiles, bands)):
+            tiles = min(step, sizes.tiles - first)
+            band = Band(tuple(problem.y), tuple(problem.x), first, tiles)
+            transformed = _carved(scratch, sizes.weights, sizes.inputs * tiles, sizes.slab)
+            products = _carved(scratch, sizes.weights + transformed.numel(), sizes.frames * tiles, sizes.columns)
+
+            words = round_up(layer.in_channels, RUN) // 2, sizes.slab // 2
+            reading = InputParams(inputs, transformed.data_ptr(), band, *words, PADDING_MODES.index(layer.padding_mode))
+            transform_input.launch((ceil_div(tiles * words[1], THREADS), sizes.inputs), THREADS, reading)
+            self.gemm.product_in_slabs(transformed, weights.mT, products, slab_rows=tiles)
+            writing = OutputParams(
+                *outputs, *addresses((products, packed.bias, packed.affine)), band, sizes.channels // 2,
+                packed.bias.stride(0) // 2, layer.frame_split, layer.scale, layer.silu, layer.epsilon,
+            )  # fmt: skip
+            transform_output.launch((tiles * problem.phases, sizes.frames), round_up(writing.words, 32), writing)
+
+    def _transformed_weights(self, scratch: torch.Tensor, packed: ConvWeights, sizes: _Sizes) -> torch.Tensor:
+        layout, phases, filters = _packing(self.route, sizes.layer)
+        params = WeightsParams(
+            packed.weight.data_ptr(), scratch.data_ptr(), layout,
+            phases, sizes.channels, sizes.slab // 2, sizes.layer.time_taps - sizes.time_taps, sizes.time_taps,
+        )  # fmt: skip
+        load_kernel(transform_variants(self.route.target).weights, scratch.device).launch((filters, 1), THREADS, params)
+        return _carved(scratch, 0, sizes.columns, sizes.time_taps * sizes.slab)
+
+
+@functools.cache
+def _packing(route: KernelRoute, layer: ConvLayer) -> tuple[PackedLayout, int, int]:
+    """How `route` lays out a layer's weights, their phases, and their filters with the padding."""
+    problem = problem_of(layer)
+    tile = route.choose_tile(problem)
+    layout = packed_layout(problem, tile, route.step_layout(tile))
+    return layout, problem.phases, tile.weight_tiles(problem) * tile.channels
+
+
+def _carved(scratch: torch.Tensor, start: int, rows: int, columns: int) -> torch.Tensor:
+    """A matrix for each product."""
+    return scratch[start : start + PRODUCTS * rows * columns].view(PRODUCTS, rows, columns)
+
+
+@Once
+def trusted_winograd(route: Route) -> Winograd:
+    """Once it has passed its self-test. A RouteError says why not, as a clause."""
+    if not isinstance(route, KernelRoute) or not route.tensor_cores:
+        raise UnsuitedRouteError(f"it needs 16-bit weights and a tensor-core route, and this is route {route.name}")
+    winograd = Winograd(route, trusted_gemm(route.name, route.device, _DTYPE))
+    load_all(frozenset({*transform_variants(route.target), winograd.gemm.slab_variant()}), route.device)
+    size = winograd.scratch_bytes(self_test.LAYER, self_test.HEIGHT, self_test.WIDTH, self_test.FRAMES)
+    scratch = torch.empty(size, dtype=torch.uint8, device=route.device)
+    self_test.check_winograd(route, functools.partial(winograd.convolve, scratch))
+    return winograd

@@ -1,0 +1,67 @@
+"""The three kernels that transform a Winograd convolution's weights, input and output, and their arguments."""
+
+import ctypes
+import functools
+from typing import NamedTuple
+
+from ..runtime.compiler import Variant
+from ..runtime.launch import fields
+from ..runtime.target import Target
+from .pack_weights import PackedLayout
+from .params import MAX_INPUTS, MAX_OUTPUTS
+from .problem import Axis
+
+TILE, PRODUCTS = 4, 36
+"""A tile's side in pixels, and the products that it takes."""
+THREADS, MOST_OUTPUT_THREADS = 128, 512
+
+
+class Band(ctypes.Structure):
+    _fields_ = (*fields(ctypes.c_int * len(Axis._fields), "y x"), *fields(ctypes.c_uint32, "first_tile tiles"))
+
+
+class WeightsParams(ctypes.Structure):
+    _fields_ = (
+        *fields(ctypes.c_void_p, "packed transformed"),
+        ("layout", PackedLayout),
+        *fields(ctypes.c_uint32, "phases out_channels words first_time_tap time_taps"),
+    )
+
+
+class InputParams(ctypes.Structure):
+    _fields_ = (
+        ("input", ctypes.c_void_p * MAX_INPUTS),
+        ("transformed", ctypes.c_void_p),
+        ("band", Band),
+        *fields(ctypes.c_uint32, "input_words words padding_mode"),
+    )
+
+
+class OutputParams(ctypes.Structure):
+    _fields_ = (
+        *fields(ctypes.c_void_p * MAX_OUTPUTS, "residual raw normed"),
+        *fields(ctypes.c_void_p, "products bias affine"),
+        ("band", Band),
+        *fields(ctypes.c_uint32, "words constant_words frame_split scale silu"),
+        ("epsilon", ctypes.c_float),
+    )
+
+
+class Transforms(NamedTuple):
+    weights: Variant
+    input: Variant
+    output: Variant
+
+
+@functools.cache
+def transform_variants(target: Target) -> Transforms:
+    def variant(name: str, params: type[ctypes.Structure], **defines: int) -> Variant:
+        defines["PARAMS_BYTES"] = ctypes.sizeof(params)
+        return target.variant(f"winograd_{name}", defines, shared_bytes=defines.get("SHARED_BYTES", 0))
+
+    sums = MOST_OUTPUT_THREADS // 32 * TILE**2 * ctypes.sizeof(ctypes.c_float)
+    return Transforms(
+        variant("weights", WeightsParams, THREADS=THREADS),
+        variant("input", InputParams, THREADS=THREADS, MAX_INPUTS=MAX_INPUTS),
+        variant("output", OutputParams, MAX_THREADS=MOST_OUTPUT_THREADS, MAX_OUTPUTS=MAX_OUTPUTS, SHARED_BYTES=sums),
+    )

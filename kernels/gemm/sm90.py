@@ -1,0 +1,69 @@
+"""The matrix product of the `sm90` route."""
+
+import ctypes
+import functools
+
+import torch
+
+from ..runtime.compiler import Variant
+from ..runtime.hardware import Sm90
+from ..runtime.launch import fields, load_kernel
+from ..runtime.target import Target
+from ..runtime.tensor_map import BoxedTensor, TensorMap, tensor_map_of
+from ..runtime.wgmma import wgmma_header
+from .route import GemmRoute, GemmTile, ProductParams, is_aligned
+
+_TILE, _STAGES, _THREADS = GemmTile(128, 256, 64), 4, 384
+# With room for alignment and barriers.
+_SHARED_BYTES = _STAGES * (_TILE.rows + _TILE.columns) * _TILE.block_k * 2 + 2048
+
+
+class _Params(ctypes.Structure):
+    _fields_ = (
+        *fields(TensorMap, "a b"),
+        ("product", ProductParams),
+        *fields(ctypes.c_int, "a_has_items b_has_items"),
+        # The kernel's structure is aligned to 64 bytes, as its tensor maps are.
+        ("padding", ctypes.c_char * (-(ctypes.sizeof(ProductParams) + 8) % 64)),
+    )
+
+
+@functools.cache
+def _variant(target: Target, b_by_rows: bool, /) -> Variant:
+    defines = _TILE.defines(_Params) | {
+        "B_BY_ROWS": int(b_by_rows),
+        "RING_STAGES": _STAGES,
+        "SHARED_BYTES": _SHARED_BYTES,
+    }
+    header = wgmma_header(_TILE.columns, target.dtype, transposed_b=b_by_rows)
+    return target.variant("gemm_sm90", defines, headers=(header,), shared_bytes=_SHARED_BYTES)
+
+
+def _map_of(lines: torch.Tensor, lines_in_box: int) -> ctypes.Array[ctypes.c_uint64]:
+    (items, count, length), (item_stride, line_stride, _) = lines.shape, lines.stride()
+    # An axis of one may have any stride in torch, but not in a tensor map.
+    line_stride = line_stride if count > 1 else length
+    item_stride = item_stride if items > 1 else line_stride
+    strides = (line_stride, item_stride, item_stride, item_stride)
+    boxed = BoxedTensor((length, count, items, 1, 1), strides, (_TILE.block_k, lines_in_box, 1, 1, 1), (1,) * 5)
+    return tensor_map_of(lines.data_ptr(), boxed)
+
+
+class Sm90Gemm(Sm90, GemmRoute):
+    @property
+    def tile(self) -> GemmTile:
+        return _TILE
+
+    def variants(self) -> set[Variant]:
+        return {_variant(self.target, b_by_rows) for b_by_rows in (False, True)}
+
+    def slab_variant(self) -> Variant:
+        return _variant(self.target, False)
+
+    def launch(self, a: torch.Tensor, b: torch.Tensor, params: ProductParams) -> None:
+        b_by_rows = is_aligned(b)
+        a, b = self.aligned(a), b if b_by_rows else self.aligned(b.mT)
+        maps = _map_of(a, _TILE.rows), _map_of(b, _TILE.block_k if b_by_rows else _TILE.columns)
+        kernel = load_kernel(_variant(self.target, b_by_rows), self.device)
+        grid = (min(params.tiles, self.card.multiprocessors), 1)
+        kernel.launch(grid, _THREADS, _Params(*maps, params, len(a) > 1, len(b) > 1))

@@ -1,0 +1,1 @@
+"""The card, and compiling, loading and launching kernels on it."""
