@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import torch
 
-from ..vae import wan21, wan22
 from ..vae.budget import GIB
+from ..vae.engine.memory import CPU
+from ..vae.engine.model import Model
+from ..vae.families import wan21, wan22
 from ..vae.job import Job
-from ..vae.memory import CPU
-from ..vae.model import Model
 from . import rivals
 from .contenders import DTYPE, tacit_model
 from .measure import empty_the_gpu, error_against, measured_row, median_seconds, peaks, seconds_of

@@ -10,11 +10,11 @@ import torch
 from ..kernels.routes import open_route
 from ..nodes import TacitVAEDecode
 from ..nodes.host import VAE
-from ..vae.algorithms import ALGORITHMS
 from ..vae.decoder import Decoder
-from ..vae.families import recognise
-from ..vae.memory import CPU
-from ..vae.model import Model
+from ..vae.engine.algorithms import ALGORITHMS
+from ..vae.engine.memory import CPU
+from ..vae.engine.model import Model
+from ..vae.families.recognition import recognise
 from . import rivals
 from .measure import Decode, speed_columns, with_winograd_column
 from .report import Row

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from ..kernels.routes import open_route
-from ..vae import wan21
+from ..vae.families import wan21
 from . import rivals
 from .contenders import DTYPE, Contender, available_contenders, tacit_decoder
 from .first_decode import first_decode_rows

@@ -5,7 +5,7 @@ Wan 2.2's patches and upsampling give even its fp32 decode a pattern, so it is t
 
 import torch
 
-from ..vae import wan22
+from ..vae.families import wan22
 from .measure import Decode, with_winograd_column
 from .report import Row
 

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 from ..errors import InputError, TacitError
-from ..vae import wan22
+from ..vae.families import wan22
 
 Weights = Mapping[str, torch.Tensor]
 

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 from ..nodes.host import VAE
-from ..vae.memory import CPU
+from ..vae.engine.memory import CPU
 from .host_families import FAMILIES, Family
 
 # Mochi and Cosmos, whose last layers would otherwise push most pixels past the clamp, where no error shows.

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 
 from ..nodes.host import VAE
-from ..vae import wan22
-from ..vae.algorithms import ALGORITHMS
 from ..vae.budget import GIB
 from ..vae.decoder import Decoder
-from ..vae.memory import CPU
+from ..vae.engine.algorithms import ALGORITHMS
+from ..vae.engine.memory import CPU
+from ..vae.families import wan22
 from . import flat_colour, rivals
 from .budget import allocator_capped_at
 from .contenders import (

@@ -12,18 +12,18 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from ..errors import InputError
+from ..files.frame_files import FILE_SUFFIXES, MAX_FPS, MIN_FPS, Destination
+from ..files.hub import local_path
+from ..files.latent_file import load_latent
 from ..kernels.routes import ROUTE_NAMES
-from ..vae.algorithms import ALGORITHMS
 from ..vae.budget import parse_size
 from ..vae.checkpoint import load_model
 from ..vae.devices import DTYPES
-from ..vae.families import SUPPORTED
-from ..vae.frame_files import FILE_SUFFIXES, MAX_FPS, MIN_FPS, Destination
-from ..vae.hub import local_path
+from ..vae.engine.algorithms import ALGORITHMS
+from ..vae.engine.model import Model
+from ..vae.engine.noise import check_seed
+from ..vae.families.recognition import SUPPORTED
 from ..vae.job import Job
-from ..vae.latent_file import load_latent
-from ..vae.model import Model
-from ..vae.noise import check_seed
 
 
 def _frame_rate(text: str) -> Fraction:

@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from ..vae.latent_file import save_latent
+from ..files.latent_file import save_latent
 from . import scenes
 from .files import LATENT_FILE, VAE_FILE
 from .network import checkpoint, untrained_vae

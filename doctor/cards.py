@@ -10,8 +10,8 @@ from ..kernels.gemm.routes import trusted_gemm
 from ..kernels.routes import KERNEL_ROUTES, SKIP_VARIABLE, open_route, trusted_route
 from ..kernels.runtime.card import Card
 from ..kernels.runtime.compiler import architecture_for
-from ..vae import wan21
 from ..vae.devices import choose_dtype, dtype_name
+from ..vae.families import wan21
 from . import advice
 from .finding import Finding, Status, gist
 

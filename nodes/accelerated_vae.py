@@ -14,11 +14,11 @@ import torch
 from ..errors import OutOfMemoryError, UnknownVAEError
 from ..kernels.routes import first_ready, open_route
 from ..log import warn, warn_once
-from ..vae.algorithms import winograd_for
 from ..vae.budget import check_budget
-from ..vae.memory import new_result
-from ..vae.model import Model
-from ..vae.plan import planner_for
+from ..vae.engine.algorithms import winograd_for
+from ..vae.engine.memory import new_result
+from ..vae.engine.model import Model
+from ..vae.planner.plan import planner_for
 from . import host
 from .decode_options import DecodeOptions
 from .decoding import as_stock, decode_with, decoder_for

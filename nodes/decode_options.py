@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from ..vae.algorithms import check_algorithm
 from ..vae.budget import from_gibibytes
+from ..vae.engine.algorithms import check_algorithm
+from ..vae.engine.model import Model
 from ..vae.job import Job
-from ..vae.model import Model
 from .inputs import ALGORITHM_INPUT, BUDGET_INPUT, DECODER_SEED_INPUT, ROUTE_INPUT
 
 DECODE_INPUTS = {

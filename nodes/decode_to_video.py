@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 
 from ..errors import InputError
-from ..file_names import prefix_fault
-from ..vae.frame_files import MAX_FPS, MIN_FPS, Destination
+from ..files.file_names import prefix_fault
+from ..files.frame_files import MAX_FPS, MIN_FPS, Destination
+from ..files.soundtrack import Soundtrack
 from ..vae.latent import video_member
-from ..vae.soundtrack import Soundtrack
 from . import host
 from .decode_options import DECODE_INPUTS, DecodeOptions
 from .decoding import streamed

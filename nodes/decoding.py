@@ -8,16 +8,16 @@ from typing import Any
 import torch
 
 from ..errors import BudgetError, DecodeError, OutOfMemoryError, UnknownVAEError
+from ..files.frame_files import Chunks
+from ..files.latent_file import save_latent
 from ..kernels.layout.frames import bytes_of
 from ..kernels.routes import check_route_name
 from ..log import warn
 from ..vae.budget import size_text
-from ..vae.frame_files import Chunks
+from ..vae.engine.memory import ResultTooLargeError
+from ..vae.engine.model import Model
 from ..vae.job import Job
 from ..vae.latent import check_finite, checked_latent
-from ..vae.latent_file import save_latent
-from ..vae.memory import ResultTooLargeError
-from ..vae.model import Model
 from . import host
 from .decode_options import DecodeOptions
 from .host_model import model_of

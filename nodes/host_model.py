@@ -9,8 +9,8 @@ import torch
 from ..errors import UnknownVAEError
 from ..vae.checkpoint import PLAIN_DTYPES
 from ..vae.devices import DTYPES, choose_device, choose_dtype
-from ..vae.families import Recognised, recognise
-from ..vae.model import Model
+from ..vae.engine.model import Model
+from ..vae.families.recognition import Recognised, recognise
 from . import host
 
 _LTX_SETTINGS = ("decode_timestep", "decode_noise_scale")

@@ -2,7 +2,7 @@
 
 from ..kernels.gemm.router import GEMM_ROUTE_NAMES
 from ..kernels.routes import ROUTE_NAMES
-from ..vae.algorithms import ALGORITHMS
+from ..vae.engine.algorithms import ALGORITHMS
 
 CATEGORY = "Tacit"
 

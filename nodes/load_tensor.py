@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..vae.tensor_file import TensorFile
+from ..files.tensor_file import TensorFile
 from . import host
 from .inputs import CATEGORY, REPORT_TOOLTIP, TENSOR, always_changed
 from .reports import describe, with_report

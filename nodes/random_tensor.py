@@ -6,7 +6,7 @@ import torch
 
 from ..errors import InputError
 from ..vae.devices import DTYPES
-from ..vae.memory import ResultTooLargeError, new_result
+from ..vae.engine.memory import ResultTooLargeError, new_result
 from .inputs import CATEGORY, REPORT_TOOLTIP, TENSOR
 from .reports import describe, with_report
 from .sizes import parse_shape

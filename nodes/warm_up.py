@@ -9,8 +9,8 @@ from ..errors import RouteError
 from ..kernels.gemm.routes import GEMM_ROUTES, trusted_gemm
 from ..kernels.routes import open_route
 from ..log import warn
-from ..vae import wan21
 from ..vae.devices import choose_device, choose_dtype
+from ..vae.families import wan21
 from . import host
 
 

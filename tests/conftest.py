@@ -54,7 +54,7 @@ def _forget_earlier_warnings():
 
 @pytest.fixture(autouse=True)
 def _every_frame_is_planned(monkeypatch):
-    from comfyui_tacit.vae.pool import Pool
+    from comfyui_tacit.vae.engine.pool import Pool
 
     monkeypatch.setattr(Pool, "_beyond_plan", lambda _, size: pytest.fail(f"too few slots of {size} bytes"))
 

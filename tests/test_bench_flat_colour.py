@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from comfyui_tacit.benchmarks.flat_colour import LATENT_SIZE, grid_columns
-from comfyui_tacit.vae import wan22
+from comfyui_tacit.vae.families import wan22
 
 WAN22 = wan22.describe()
 SIDE = LATENT_SIZE[1] * WAN22.scale

@@ -16,10 +16,12 @@ from comfyui_tacit.errors import BudgetError, InputError, OutOfMemoryError
 from comfyui_tacit.kernels.conv import attention
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES
 from comfyui_tacit.kernels.runtime.card import Card
-from comfyui_tacit.vae import hunyuan15, job, ltx, memory, wan21, wan22
+from comfyui_tacit.vae import job
 from comfyui_tacit.vae.budget import GIB, MIB, from_gibibytes, parse_size
+from comfyui_tacit.vae.engine import memory
+from comfyui_tacit.vae.families import hunyuan15, ltx, wan21, wan22
 from comfyui_tacit.vae.job import Job
-from comfyui_tacit.vae.plan import HOST_BYTES, Planner
+from comfyui_tacit.vae.planner.plan import HOST_BYTES, Planner
 
 from support.checks import assert_same_pixels, on_route
 from support.models import (

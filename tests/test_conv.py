@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from comfyui_tacit.kernels.conv.divisor import divisor_of
 from comfyui_tacit.kernels.conv.layer import MAX_FRAMES, ConvLayer, new_output
 from comfyui_tacit.kernels.layout.frames import new_frame, with_padding
-from comfyui_tacit.vae import wan21
+from comfyui_tacit.vae.families import wan21
 
 from support.checks import assert_within_rounding, on_route, poisoned_allocations
 from support.fused_conv import check, expected_frames, in_kernel_layout, layers, random_problem

@@ -17,7 +17,8 @@ from comfyui_tacit.benchmarks.seeded import seeded_wan21
 from comfyui_tacit.errors import DecodeError, InputError, OutOfMemoryError, RouteError
 from comfyui_tacit.kernels.conv.torch_route import TorchRoute
 from comfyui_tacit.kernels.runtime.card import Card
-from comfyui_tacit.vae import devices, memory, pool
+from comfyui_tacit.vae import devices
+from comfyui_tacit.vae.engine import memory, pool
 from comfyui_tacit.vae.job import Job
 
 from support.accuracy import assert_emulation_no_worse_than_stock

@@ -9,7 +9,7 @@ from safetensors.torch import save, save_file
 from comfyui_tacit import load_vae
 from comfyui_tacit.benchmarks.rivals import diffusers_vae
 from comfyui_tacit.errors import InputError
-from comfyui_tacit.vae.latent_file import load_latent
+from comfyui_tacit.files.latent_file import load_latent
 
 from support.models import latent_of, save_latent
 

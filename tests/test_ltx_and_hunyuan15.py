@@ -15,10 +15,10 @@ from comfyui_tacit.errors import InputError, OutOfMemoryError, UnknownVAEError
 from comfyui_tacit.kernels.conv.attention import check_key_count
 from comfyui_tacit.nodes import TacitAccelerateVAE, TacitVAEDecode, host
 from comfyui_tacit.nodes.host_model import model_of
-from comfyui_tacit.vae import running_torch
-from comfyui_tacit.vae.families import recognise
+from comfyui_tacit.vae.engine import running_torch
+from comfyui_tacit.vae.engine.noise import seeded_noise
+from comfyui_tacit.vae.families.recognition import recognise
 from comfyui_tacit.vae.job import Job
-from comfyui_tacit.vae.noise import seeded_noise
 
 from support.checks import assert_same_pixels, on_route, poisoned_allocations, tacit_warnings
 from support.host_families import FAMILIES, narrow_vae

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from comfyui_tacit.errors import InputError
+from comfyui_tacit.files import frame_files
 from comfyui_tacit.nodes.decode_to_video import TacitDecodeToVideo
-from comfyui_tacit.vae import frame_files
 
 from support.models import latent_of
 from support.node_calls import widget_defaults

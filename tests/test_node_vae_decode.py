@@ -8,9 +8,9 @@ import torch
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS
 from comfyui_tacit.errors import DecodeError, InputError, OutOfMemoryError, RouteError
+from comfyui_tacit.files.latent_file import load_latent
 from comfyui_tacit.kernels.conv.torch_route import TorchRoute
 from comfyui_tacit.nodes import host
-from comfyui_tacit.vae.latent_file import load_latent
 
 from support.checks import assert_same_pixels, tacit_warnings
 from support.models import latent_of
@@ -185,7 +185,7 @@ def test_when_nothing_fits_each_latent_is_saved_and_the_error_names_it(host_vae,
 
 
 def test_frames_that_ram_cannot_hold_are_refused_at_once(host_vae, output_folder, engine_calls, monkeypatch):
-    monkeypatch.setattr("comfyui_tacit.vae.memory._free_host_bytes", lambda: 1000)
+    monkeypatch.setattr("comfyui_tacit.vae.engine.memory._free_host_bytes", lambda: 1000)
     monkeypatch.delattr("comfy.ldm.wan.vae.WanVAE.decode")
     with pytest.raises(OutOfMemoryError, match=r"of RAM.*tacit decode.*saved as .*Tacit_00001_\.latent"):
         run(host_vae)
@@ -200,7 +200,7 @@ def test_a_damaged_vae_does_not_cost_the_latent(host_vae, output_folder):
 
 
 def test_a_latent_that_cannot_be_saved_does_not_hide_the_cause(host_vae, output_folder, monkeypatch):
-    monkeypatch.setattr("comfyui_tacit.vae.memory._free_host_bytes", lambda: 1000)
+    monkeypatch.setattr("comfyui_tacit.vae.engine.memory._free_host_bytes", lambda: 1000)
     output_folder.touch()
     with pytest.raises(OutOfMemoryError, match=r"of RAM.*could not be saved"):
         run(host_vae)

@@ -13,7 +13,7 @@ from PIL import Image, ImageSequence
 from safetensors.torch import load_file
 
 from comfyui_tacit.errors import InputError, TacitError
-from comfyui_tacit.vae.frame_files import FILE_SUFFIXES, Destination
+from comfyui_tacit.files.frame_files import FILE_SUFFIXES, Destination
 
 from support.checks import tacit_warnings
 from support.folders import refusing_new_files

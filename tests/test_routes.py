@@ -17,7 +17,7 @@ from comfyui_tacit.kernels.conv3d.choice import why_torch_is_faster
 from comfyui_tacit.kernels.routes import open_route, trusted_route
 from comfyui_tacit.kernels.runtime import compiler, launch
 from comfyui_tacit.kernels.runtime.card import Card
-from comfyui_tacit.vae import wan21
+from comfyui_tacit.vae.families import wan21
 
 from support.checks import tacit_warnings
 from support.emulator import RTX_4090, EmulatedKernel, emulating, forget_routes

@@ -12,8 +12,9 @@ import torch
 from PIL import Image, ImageSequence
 from safetensors.torch import save_file
 
-from comfyui_tacit import NODE_CLASS_MAPPINGS, cli, file_names, load_vae
+from comfyui_tacit import NODE_CLASS_MAPPINGS, cli, load_vae
 from comfyui_tacit.demo.files import VAE_FILE, WORKFLOW_FILE
+from comfyui_tacit.files import file_names
 from comfyui_tacit.kernels.conv.torch_route import TorchRoute
 from comfyui_tacit.workflows.runner import stock_nodes
 from comfyui_tacit.workflows.runner.folders import Folders

@@ -9,11 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from comfyui_tacit.errors import DecodeError
-from comfyui_tacit.vae import engine, hunyuan15, ltx, ltx_config, reach, wan21, wan22
+from comfyui_tacit.vae.engine import engine
+from comfyui_tacit.vae.engine.running_stage import RunningStage
+from comfyui_tacit.vae.families import hunyuan15, ltx, ltx_config, wan21, wan22
 from comfyui_tacit.vae.job import Job
-from comfyui_tacit.vae.plan import planner_for
-from comfyui_tacit.vae.running_stage import RunningStage
-from comfyui_tacit.vae.steps import LATENT
+from comfyui_tacit.vae.network import reach
+from comfyui_tacit.vae.network.steps import LATENT
+from comfyui_tacit.vae.planner.plan import planner_for
 
 from support.checks import assert_same_pixels, on_route, poisoned_allocations
 from support.models import CPU, EVERY_LTX_BLOCK, LTX_BLOCKS, NARROW_HUNYUAN_15, latent_for, model_of, seeded_model

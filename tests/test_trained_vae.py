@@ -10,7 +10,7 @@ from comfyui_tacit.demo import scenes
 from comfyui_tacit.demo.files import LATENT_FILE, VAE_FILE
 from comfyui_tacit.demo.step import signed
 from comfyui_tacit.demo.trainer import psnr
-from comfyui_tacit.vae.latent_file import load_latent
+from comfyui_tacit.files.latent_file import load_latent
 
 from support.accuracy import assert_no_worse_than_stock
 from support.checks import assert_same_pixels

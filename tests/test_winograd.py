@@ -14,18 +14,19 @@ from comfyui_tacit.benchmarks.measure import empty_the_gpu, error_against
 from comfyui_tacit.benchmarks.seeded import seeded_wan21, seeded_wan22, seeded_weights
 from comfyui_tacit.demo.files import LATENT_FILE, VAE_FILE
 from comfyui_tacit.errors import InputError, RouteError
+from comfyui_tacit.files.latent_file import load_latent
 from comfyui_tacit.kernels.conv import attention, winograd
 from comfyui_tacit.kernels.conv.layer import MAX_FRAMES, ConvLayer, new_output
 from comfyui_tacit.kernels.conv.winograd import Winograd, trusted_winograd
 from comfyui_tacit.kernels.gemm.routes import GEMM_ROUTES
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES, trusted_route
 from comfyui_tacit.kernels.runtime.card import Card
-from comfyui_tacit.vae import cost, hunyuan15, ltx, wan21, wan22
 from comfyui_tacit.vae.budget import GIB
+from comfyui_tacit.vae.engine.model import Model
+from comfyui_tacit.vae.families import hunyuan15, ltx, wan21, wan22
 from comfyui_tacit.vae.job import Job
-from comfyui_tacit.vae.latent_file import load_latent
-from comfyui_tacit.vae.model import Model
-from comfyui_tacit.vae.plan import Planner, planner_for
+from comfyui_tacit.vae.planner import cost
+from comfyui_tacit.vae.planner.plan import Planner, planner_for
 
 from support.accuracy import assert_no_worse_than_stock
 from support.checks import by_winograd, poisoned_allocations, tacit_warnings

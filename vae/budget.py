@@ -5,7 +5,7 @@ import numbers
 import re
 
 from ..errors import BudgetError, InputError
-from .plan import Planner
+from .planner.plan import Planner
 
 MIB, GIB = 2**20, 2**30
 

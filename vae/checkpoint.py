@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from ..errors import InputError, UnknownVAEError
+from ..files.tensor_file import TensorFile
 from .devices import choose_device, choose_dtype
-from .families import SUPPORTED, recognise
-from .model import Model
-from .tensor_file import TensorFile
+from .engine.model import Model
+from .families.recognition import SUPPORTED, recognise
 
 _LORA_KEY = re.compile(r"lora_(up|down|A|B)\b|\.lora\.(up|down)\b|\.(lokr|hada)_w\d")
 PLAIN_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)

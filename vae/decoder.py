@@ -8,8 +8,8 @@ import torch
 
 from .checkpoint import load_model
 from .devices import choose_device
+from .engine.model import Model
 from .job import Job
-from .model import Model
 
 
 def _with_batch_axis(chunks: Generator[torch.Tensor, None, None]) -> Iterator[torch.Tensor]:

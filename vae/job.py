@@ -13,18 +13,18 @@ from ..kernels.layout.frames import bytes_of
 from ..kernels.routes import open_route
 from ..kernels.runtime.out_of_memory import is_out_of_memory
 from ..log import decode_logger, warn
-from .algorithms import check_algorithm, winograd_for
 from .budget import check_budget, size_text
-from .delivery import Delivery, deliver
 from .devices import dtype_name, wider_dtype
-from .engine import Engine, Piece
+from .engine.algorithms import check_algorithm, winograd_for
+from .engine.delivery import Delivery, deliver
+from .engine.engine import Engine, Piece
+from .engine.memory import CPU, free_bytes, new_buffer, new_result, release_cache_beyond
+from .engine.model import Model
+from .engine.noise import check_seed
 from .latent import checked_latent
-from .memory import CPU, free_bytes, new_buffer, new_result, release_cache_beyond
-from .model import Model
-from .noise import check_seed
-from .plan import HOST_BYTES, planner_for
-from .reach import within
-from .stage import WHOLE_CLIP
+from .network.reach import within
+from .network.stage import WHOLE_CLIP
+from .planner.plan import HOST_BYTES, planner_for
 
 Progress = Callable[[int, int], None]
 """Called with (frames done, frames in all) after each chunk. It may raise to cancel."""

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from ..errors import InputError
-from .description import Description
-from .families import VAES_BY_LATENT_CHANNELS
+from .families.recognition import VAES_BY_LATENT_CHANNELS
+from .network.description import Description
 
 
 def video_member(latent: Any) -> Any:

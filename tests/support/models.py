@@ -6,10 +6,10 @@ from safetensors.torch import save_file
 from comfyui_tacit.benchmarks.contenders import tacit_model
 from comfyui_tacit.benchmarks.seeded import seeded_weights
 from comfyui_tacit.demo.files import LATENT_FILE
-from comfyui_tacit.vae import hunyuan15, ltx
-from comfyui_tacit.vae.latent_file import load_latent
-from comfyui_tacit.vae.ltx_config import Block, Config
-from comfyui_tacit.vae.model import Model
+from comfyui_tacit.files.latent_file import load_latent
+from comfyui_tacit.vae.engine.model import Model
+from comfyui_tacit.vae.families import hunyuan15, ltx
+from comfyui_tacit.vae.families.ltx_config import Block, Config
 
 CPU = torch.device("cpu")
 

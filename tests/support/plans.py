@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from comfyui_tacit.vae import job, memory, shelf
-from comfyui_tacit.vae.engine import Engine
-from comfyui_tacit.vae.plan import Planner, _cuts
-from comfyui_tacit.vae.section import Pace
+from comfyui_tacit.vae import job
+from comfyui_tacit.vae.engine import memory, shelf
+from comfyui_tacit.vae.engine.engine import Engine
+from comfyui_tacit.vae.planner.plan import Planner, _cuts
+from comfyui_tacit.vae.planner.section import Pace
 
 
 @dataclasses.dataclass(frozen=True)

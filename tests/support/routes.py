@@ -10,7 +10,7 @@ from comfyui_tacit.kernels import routes
 from comfyui_tacit.kernels.conv import kernel_route, winograd
 from comfyui_tacit.kernels.conv import pipeline_tiles as conv_pipeline_tiles
 from comfyui_tacit.kernels.runtime.card import Card
-from comfyui_tacit.vae import plan
+from comfyui_tacit.vae.planner import plan
 
 from .emulator import RTX_4090, emulating
 

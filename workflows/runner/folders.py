@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 
 from ...atomic import check_writable
 from ...errors import InputError
-from ...file_names import leaves_its_folder, path_fault, with_legal_characters
+from ...files.file_names import leaves_its_folder, path_fault, with_legal_characters
 from .graph import nearest
 
 

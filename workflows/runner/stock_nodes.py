@@ -11,15 +11,15 @@ from PIL.PngImagePlugin import PngInfo
 
 from ...atomic import replacing
 from ...errors import InputError
+from ...files.latent_file import load_latent
+from ...files.tensor_file import TensorFile
 from ...nodes import host
 from ...nodes.decode_options import DecodeOptions
 from ...nodes.decoding import decode
 from ...nodes.reports import with_report
 from ...vae.checkpoint import load_model
+from ...vae.engine.model import Model
 from ...vae.latent import video_member
-from ...vae.latent_file import load_latent
-from ...vae.model import Model
-from ...vae.tensor_file import TensorFile
 from .folders import Folders
 from .output_names import OutputNames
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...errors import InputError
-from ...file_names import path_fault, prefix_fault
+from ...files.file_names import path_fault, prefix_fault
 from ...log import warn
 from .catalog import GROWING, Catalog, InputSpec, types_match
 from .graph import Graph, GraphError, Link, Node, Problem, nearest, suggestion

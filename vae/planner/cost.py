@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..kernels.conv.layer import Route
-from ..kernels.conv.winograd import Winograd
-from ..kernels.layout.frames import ceil_div
-from .stage import Stage
-from .steps import Attention, Conv
+from ...kernels.conv.layer import Route
+from ...kernels.conv.winograd import Winograd
+from ...kernels.layout.frames import ceil_div
+from ..network.stage import Stage
+from ..network.steps import Attention, Conv
 
 Size = tuple[int, int]
 

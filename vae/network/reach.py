@@ -7,7 +7,7 @@ stage, and a last one for the output of the last.
 import itertools
 from collections.abc import Sequence
 
-from ..kernels.layout.frames import ceil_div, round_up
+from ...kernels.layout.frames import ceil_div, round_up
 from .stage import Stage
 
 

@@ -4,7 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 
-from ..kernels.conv.layer import ConvLayer
+from ...kernels.conv.layer import ConvLayer
 from .recipes import Shape
 from .stage import Stage, stages_of
 from .steps import LatentScaling, Step

@@ -4,9 +4,9 @@ import abc
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..errors import DecodeError
+from ...errors import DecodeError
+from ..network.stage import Stage
 from .pool import Frame
-from .stage import Stage
 
 Values = dict[str, Frame]
 """One frame's live values, by name."""

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from ..planner.section import PARCELS
 from .engine import Piece
-from .section import PARCELS
 
 
 class Delivery(NamedTuple):

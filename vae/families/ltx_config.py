@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from ..errors import UnknownVAEError
-from ..kernels.conv.problem import PADDING_MODES
-from .recipes import Shape
+from ...errors import UnknownVAEError
+from ...kernels.conv.problem import PADDING_MODES
+from ..network.recipes import Shape
 
 T = TypeVar("T")
 

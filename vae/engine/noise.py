@@ -5,9 +5,9 @@ import random
 
 import torch
 
-from ..errors import InputError
-from .recipes import Shape, Weights
-from .steps import LatentScaling
+from ...errors import InputError
+from ..network.recipes import Shape, Weights
+from ..network.steps import LatentScaling
 
 
 def check_seed(seed: object) -> None:

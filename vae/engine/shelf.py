@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from ..kernels.layout.frames import with_padding, zero_padding
+from ...kernels.layout.frames import with_padding, zero_padding
+from ..network.reach import within
 from .memory import new_buffer
-from .reach import within
 from .running_stage import Region, Values
 
 _COPIES_IN_FLIGHT = 8

@@ -12,7 +12,7 @@ import safetensors
 import torch
 
 from ..errors import InputError
-from .recipes import Shape
+from ..vae.network.recipes import Shape
 
 _DOWNLOAD_AGAIN = "Download or copy it again."
 _ZIP_MAGIC, _PICKLE_MAGIC = b"PK\x03\x04", b"\x80"

@@ -7,23 +7,23 @@ from typing import NamedTuple
 
 import torch
 
-from ..kernels.conv.layer import Convolve, Route
-from ..kernels.conv.winograd import Winograd
-from ..kernels.layout.frames import ceil_div
-from ..kernels.layout.tensors import without_autocast
+from ...kernels.conv.layer import Convolve, Route
+from ...kernels.conv.winograd import Winograd
+from ...kernels.layout.frames import ceil_div
+from ...kernels.layout.tensors import without_autocast
+from ..network.reach import even_parts, held_pixels, needed_frames
+from ..network.recipes import Pair
+from ..network.steps import LATENT, PIXELS
+from ..planner.plan import Plan
+from ..planner.section import PARCELS, Section, output_dtype
 from .memory import plain_empty, release_cache_beyond
 from .model import Model
 from .noise import scaled_latent, seeded_noise
-from .plan import Plan
 from .pool import Pool
-from .reach import even_parts, held_pixels, needed_frames
-from .recipes import Pair
 from .running_conv import RunningConv
 from .running_stage import Place, Region, RunningStage, Values, miscount
 from .running_torch import running_in_torch
-from .section import PARCELS, Section, output_dtype
 from .shelf import Shelf
-from .steps import LATENT, PIXELS
 
 
 class Piece(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from ..kernels.layout.frames import RUN, bytes_of, round_up
+from ...kernels.layout.frames import RUN, bytes_of, round_up
 from .memory import plain_empty
 
 ALIGNMENT = 512

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..errors import UnknownVAEError
-from .description import Description
-from .ltx_config import SPLITS, VERSION_0_9_5, Block, Config, config_suggested_by, parse_config
-from .recipes import (
+from ...errors import UnknownVAEError
+from ..network.description import Description
+from ..network.recipes import (
     Affine,
     Pair,
     Shape,
@@ -24,7 +23,8 @@ from .recipes import (
     stored_filters,
     unit_gain,
 )
-from .steps import LATENT, PIXELS, Conv, Edges, FirstFrame, LatentScaling, Norm, Standardise, Step
+from ..network.steps import LATENT, PIXELS, Conv, Edges, FirstFrame, LatentScaling, Norm, Standardise, Step
+from .ltx_config import SPLITS, VERSION_0_9_5, Block, Config, config_suggested_by, parse_config
 
 FAMILY = "LTX"
 LATENT_CHANNELS = 128

@@ -1,9 +1,9 @@
 """The ways in which a decode may convolve."""
 
-from ..errors import InputError, RouteError
-from ..kernels.conv.layer import Route
-from ..kernels.conv.winograd import Winograd, trusted_winograd
-from ..log import warn_once
+from ...errors import InputError, RouteError
+from ...kernels.conv.layer import Route
+from ...kernels.conv.winograd import Winograd, trusted_winograd
+from ...log import warn_once
 
 ALGORITHMS = ("direct", "winograd")
 

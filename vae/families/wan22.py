@@ -6,10 +6,10 @@ Unlike Wan 2.1, it adds each level's input to that level's enlarged output, and 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..network.description import Description
+from ..network.recipes import Shape, stored_filters
+from ..network.steps import Conv, Step
 from . import wan_parts as parts
-from .description import Description
-from .recipes import Shape, stored_filters
-from .steps import Conv, Step
 from .wan_parts import BLOCKS_IN_LEVEL, LEVEL_WIDTHS, STREAM
 
 FAMILY = "Wan 2.2"

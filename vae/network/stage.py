@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..kernels.conv.layer import TINY, ConvLayer, ConvWeights
+from ...kernels.conv.layer import TINY, ConvLayer, ConvWeights
 from .recipes import Filters, Weights
 from .steps import LATENT, PIXELS, Attention, Conv, FirstFrame, Norm, Operation, Step
 

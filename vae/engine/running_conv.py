@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from ..kernels.conv.layer import ConvLayer, Convolve, ConvOutput, ConvWeights, Route
-from ..kernels.layout.frames import zero_padding
+from ...kernels.conv.layer import ConvLayer, Convolve, ConvOutput, ConvWeights, Route
+from ...kernels.layout.frames import zero_padding
+from ..network.recipes import Filters, Pair
+from ..network.steps import Conv, FirstFrame
 from .pool import Frame
-from .recipes import Filters, Pair
 from .running_stage import Place, RunningStage, Values
-from .steps import Conv, FirstFrame
 
 
 def _tensors(frames: list[Frame]) -> list[torch.Tensor]:

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Iterator
 
-from .recipes import renamed, stored_filters, stored_gain
-from .steps import LATENT, PIXELS, Attention, Conv, FirstFrame, Norm, Step
+from ..network.recipes import renamed, stored_filters, stored_gain
+from ..network.steps import LATENT, PIXELS, Attention, Conv, FirstFrame, Norm, Step
 
 DECODER_KEYS = re.compile(r"(decoder|conv2)\.")
 BLOCKS_IN_LEVEL = 3

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
-from ..kernels.conv.layer import ConvWeights, Route
-from ..kernels.layout.frames import round_up
-from .description import Description
+from ...kernels.conv.layer import ConvWeights, Route
+from ...kernels.layout.frames import round_up
+from ..network.description import Description
+from ..network.stage import Stage
+from ..planner.plan import weight_bytes
 from .memory import plain_empty
-from .plan import weight_bytes
 from .pool import ALIGNMENT
-from .stage import Stage
 
 _FAINT, _SAMPLES = 1e-4, 4096
 

@@ -3,13 +3,13 @@
 import torch
 import torch.nn.functional as F
 
-from ..kernels.conv.attention import attend, check_key_count
-from ..kernels.layout.frames import zero_padding
+from ...kernels.conv.attention import attend, check_key_count
+from ...kernels.layout.frames import zero_padding
+from ..network.stage import WHOLE_CLIP
+from ..network.steps import Standardise
 from .memory import plain_empty
 from .pool import Frame
 from .running_stage import Place, RunningStage, Values
-from .stage import WHOLE_CLIP
-from .steps import Standardise
 
 
 class _FrameByFrame(RunningStage):

@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from ..errors import OutOfMemoryError
-from ..kernels.layout.frames import bytes_of
+from ...errors import OutOfMemoryError
+from ...kernels.layout.frames import bytes_of
 
 CPU = torch.device("cpu")
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from .description import Description
-from .recipes import (
+from ..network.description import Description
+from ..network.recipes import (
     Filters,
     Shape,
     for_a_repeated_frame,
@@ -20,7 +20,7 @@ from .recipes import (
     stored_filters,
     stored_gain,
 )
-from .steps import LATENT, PIXELS, Attention, Conv, Edges, Norm, Step
+from ..network.steps import LATENT, PIXELS, Attention, Conv, Edges, Norm, Step
 
 FAMILY = "HunyuanVideo 1.5"
 LATENT_CHANNELS = 32

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..errors import UnknownVAEError
+from ...errors import UnknownVAEError
+from ..network.description import Description
+from ..network.recipes import Shape
 from . import hunyuan15, ltx, wan21, wan22
-from .description import Description
-from .recipes import Shape
 
 _FAMILIES = (wan21, wan22, ltx, hunyuan15)
 SUPPORTED = "Wan 2.1, Wan 2.2, Qwen-Image, LTX and HunyuanVideo 1.5"

@@ -1,0 +1,1 @@
+"""The files that the pack reads and writes."""

@@ -1,0 +1,1 @@
+"""Plans a decode within a budget, by arithmetic alone."""
