@@ -64,5 +64,5 @@ def __dir__() -> list[str]:
 
 # Inside ComfyUI the nodes are imported at once, so that any error reaches its log.
 if "comfy" in sys.modules:
-    importlib.import_module(".nodes.warm_up", __name__).start_warm_up()
-    importlib.import_module(".nodes.safe_prompts", __name__).protect_if_asked()
+    importlib.import_module(".comfyui.warm_up", __name__).start_warm_up()
+    importlib.import_module(".comfyui.safe_prompts", __name__).protect_if_asked()

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
+from ..comfyui.host import VAE
 from ..kernels.routes import open_route
 from ..nodes import TacitVAEDecode
-from ..nodes.host import VAE
 from ..vae.decoder import Decoder
 from ..vae.engine.algorithms import ALGORITHMS
 from ..vae.engine.memory import CPU

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from ..comfyui.host import VAE
+from ..comfyui.host_model import model_of
 from ..errors import UnknownVAEError
 from ..kernels.runtime.launch import launch_counts
 from ..nodes import TacitVAEDecode
-from ..nodes.host import VAE
-from ..nodes.host_model import model_of
 from ..vae.budget import GIB
 from ..vae.devices import dtype_name
 from ..vae.job import Job

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from ..nodes.host import VAE
+from ..comfyui.host import VAE
 from ..vae.engine.memory import CPU
 from .host_families import FAMILIES, Family
 

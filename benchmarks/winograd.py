@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ..nodes.host import VAE
+from ..comfyui.host import VAE
 from ..vae.budget import GIB
 from ..vae.decoder import Decoder
 from ..vae.engine.algorithms import ALGORITHMS

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from . import host
-from .accelerated_vae import accelerated
-from .decode_options import DECODE_INPUTS, DecodeOptions
-from .inputs import CATEGORY
+from ..comfyui import host
+from ..comfyui.accelerated_vae import accelerated
+from ..comfyui.decode_options import DECODE_INPUTS, DecodeOptions
+from ..comfyui.inputs import CATEGORY
 
 
 class TacitAccelerateVAE:

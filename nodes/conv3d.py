@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from ..comfyui import host
+from ..comfyui.inputs import CATEGORY, REPORT_TOOLTIP, ROUTE_INPUT, TENSOR
+from ..comfyui.operands import check_operand
+from ..comfyui.reports import describe, timed, with_report
+from ..comfyui.sizes import parse_padding, parse_per_axis
 from ..errors import InputError
 from ..kernels.conv3d.function import conv3d_with_report
 from ..vae.devices import choose_device
-from . import host
-from .inputs import CATEGORY, REPORT_TOOLTIP, ROUTE_INPUT, TENSOR
-from .operands import check_operand
-from .reports import describe, timed, with_report
-from .sizes import parse_padding, parse_per_axis
 
 
 def _check_operands(**operands: Any) -> None:

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ..comfyui import host
+from ..comfyui.decode_options import DECODE_INPUTS, DecodeOptions
+from ..comfyui.decoding import streamed
+from ..comfyui.inputs import CATEGORY
 from ..errors import InputError
 from ..files.file_names import prefix_fault
 from ..files.frame_files import MAX_FPS, MIN_FPS, Destination
 from ..files.soundtrack import Soundtrack
 from ..vae.latent import video_member
-from . import host
-from .decode_options import DECODE_INPUTS, DecodeOptions
-from .decoding import streamed
-from .inputs import CATEGORY
 
 _FORMATS = ["mp4", "webm"]
 

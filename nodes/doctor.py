@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from ..comfyui.inputs import CATEGORY, always_changed
+from ..comfyui.reports import with_report
 from ..doctor.examination import examine
 from ..doctor.finding import as_text
 from ..log import logger
-from .inputs import CATEGORY, always_changed
-from .reports import with_report
 
 
 class TacitDoctor:

@@ -5,11 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ..comfyui import host
+from ..comfyui.inputs import CATEGORY, REPORT_TOOLTIP, TENSOR, always_changed
+from ..comfyui.reports import describe, with_report
 from ..errors import InputError
 from ..files.tensor_file import TensorFile
-from . import host
-from .inputs import CATEGORY, REPORT_TOOLTIP, TENSOR, always_changed
-from .reports import describe, with_report
 
 _SUFFIXES = (".safetensors", ".sft")
 _KEYS_TO_NAME = 8

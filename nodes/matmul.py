@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
+from ..comfyui import host
+from ..comfyui.inputs import CATEGORY, GEMM_ROUTE_INPUT, REPORT_TOOLTIP, TENSOR
+from ..comfyui.operands import check_operand
+from ..comfyui.reports import describe, timed, with_report
 from ..errors import InputError
 from ..kernels.gemm.operations import matmul_with_report
 from ..kernels.gemm.product import Product, product_of
 from ..vae.devices import choose_device
-from . import host
-from .inputs import CATEGORY, GEMM_ROUTE_INPUT, REPORT_TOOLTIP, TENSOR
-from .operands import check_operand
-from .reports import describe, timed, with_report
 
 
 def _check_operands(**operands: Any) -> None:

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
+from ..comfyui.inputs import CATEGORY, REPORT_TOOLTIP, TENSOR
+from ..comfyui.reports import describe, with_report
+from ..comfyui.sizes import parse_shape
 from ..errors import InputError
 from ..vae.devices import DTYPES
 from ..vae.engine.memory import ResultTooLargeError, new_result
-from .inputs import CATEGORY, REPORT_TOOLTIP, TENSOR
-from .reports import describe, with_report
-from .sizes import parse_shape
 
 _MAX_SEED = 2**64 - 1
 _CPU = torch.device("cpu")

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from . import host
-from .inputs import CATEGORY, GEMM_ROUTE_INPUT
-from .safe_clones import safe_clip, safe_model, safe_vae
+from ..comfyui import host
+from ..comfyui.inputs import CATEGORY, GEMM_ROUTE_INPUT
+from ..comfyui.safe_clones import safe_clip, safe_model, safe_vae
 
 _DESCRIPTION = (
     "A copy of the {} that survives cuBLAS errors such as CUBLAS_STATUS_NOT_SUPPORTED, and pads large matrix products "

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
+from ..comfyui import host
+from ..comfyui.decode_options import DECODE_INPUTS, DecodeOptions
+from ..comfyui.decoding import decode
+from ..comfyui.inputs import CATEGORY
 from ..vae.latent import video_member
-from . import host
-from .decode_options import DECODE_INPUTS, DecodeOptions
-from .decoding import decode
-from .inputs import CATEGORY
 
 
 class TacitVAEDecode:

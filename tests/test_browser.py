@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from comfyui_tacit.demo.files import LATENT_FILE, VAE_FILE
-from comfyui_tacit.workflows.runner.graph import to_api
-from comfyui_tacit.workflows.runner.server import Client, ServerRunner
-from comfyui_tacit.workflows.runner.ui_graph import from_ui
+from comfyui_tacit.runner.graph import to_api
+from comfyui_tacit.runner.reading.ui_graph import from_ui
+from comfyui_tacit.runner.server import Client, ServerRunner
 
 from support.browser import browser_at
 from support.drawn_graphs import BUILT_IN, NEED_COMFYUI

@@ -11,10 +11,11 @@ from comfyui_tacit import Decoder, load_vae
 from comfyui_tacit.benchmarks.measure import error_against
 from comfyui_tacit.benchmarks.seeded_host import zero_noise
 from comfyui_tacit.cli import main
+from comfyui_tacit.comfyui import host
+from comfyui_tacit.comfyui.host_model import model_of
 from comfyui_tacit.errors import InputError, OutOfMemoryError, UnknownVAEError
 from comfyui_tacit.kernels.conv.attention import check_key_count
-from comfyui_tacit.nodes import TacitAccelerateVAE, TacitVAEDecode, host
-from comfyui_tacit.nodes.host_model import model_of
+from comfyui_tacit.nodes import TacitAccelerateVAE, TacitVAEDecode
 from comfyui_tacit.vae.engine import running_torch
 from comfyui_tacit.vae.engine.noise import seeded_noise
 from comfyui_tacit.vae.families.recognition import recognise

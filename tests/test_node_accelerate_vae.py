@@ -8,8 +8,8 @@ import torch
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS
 from comfyui_tacit.benchmarks.rivals import comfyui_vae
+from comfyui_tacit.comfyui import decoding
 from comfyui_tacit.errors import InputError, RouteError
-from comfyui_tacit.nodes import decoding
 
 from support.checks import assert_same_pixels, tacit_warnings
 from support.models import CPU, latent_of, whole_wan21

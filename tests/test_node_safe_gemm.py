@@ -11,10 +11,10 @@ import torch
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS
 from comfyui_tacit.benchmarks.sd15_stages import STAGES, build, output_of, protected
+from comfyui_tacit.comfyui import safe_clones
+from comfyui_tacit.comfyui.safe_prompts import protect_if_asked
 from comfyui_tacit.errors import InputError, RouteError
 from comfyui_tacit.kernels.safe_gemm.guard import Guard
-from comfyui_tacit.nodes import safe_clones
-from comfyui_tacit.nodes.safe_prompts import protect_if_asked
 
 from support import sd15
 from support.checks import assert_same_pixels, tacit_warnings

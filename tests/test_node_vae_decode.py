@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS
+from comfyui_tacit.comfyui import host
 from comfyui_tacit.errors import DecodeError, InputError, OutOfMemoryError, RouteError
 from comfyui_tacit.files.latent_file import load_latent
 from comfyui_tacit.kernels.conv.torch_route import TorchRoute
-from comfyui_tacit.nodes import host
 
 from support.checks import assert_same_pixels, tacit_warnings
 from support.models import latent_of

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS
+from comfyui_tacit.comfyui.safe_clones import safe_vae
 from comfyui_tacit.errors import RouteError
 from comfyui_tacit.kernels.conv.kernel_route import KernelRoute
 from comfyui_tacit.kernels.runtime.launch import launch_counts
-from comfyui_tacit.nodes.safe_clones import safe_vae
 
 from support.checks import assert_same_pixels, on_route, tacit_warnings
 from support.emulator import emulating

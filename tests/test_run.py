@@ -16,9 +16,9 @@ from comfyui_tacit import NODE_CLASS_MAPPINGS, cli, load_vae
 from comfyui_tacit.demo.files import VAE_FILE, WORKFLOW_FILE
 from comfyui_tacit.files import file_names
 from comfyui_tacit.kernels.conv.torch_route import TorchRoute
-from comfyui_tacit.workflows.runner import stock_nodes
-from comfyui_tacit.workflows.runner.folders import Folders
-from comfyui_tacit.workflows.runner.output_names import OutputNames
+from comfyui_tacit.runner import stock_nodes
+from comfyui_tacit.runner.folders import Folders
+from comfyui_tacit.runner.output_names import OutputNames
 
 from support.checks import tacit_warnings
 from support.folders import refusing_new_files

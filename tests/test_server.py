@@ -13,13 +13,13 @@ from safetensors.torch import save_file
 from comfyui_tacit import NODE_CLASS_MAPPINGS
 from comfyui_tacit.benchmarks.measure import error_against
 from comfyui_tacit.benchmarks.rivals import reference_frames
-from comfyui_tacit.workflows.runner import launch
-from comfyui_tacit.workflows.runner import server as server_module
-from comfyui_tacit.workflows.runner.built_in import built_in_runner
-from comfyui_tacit.workflows.runner.folders import Folders
-from comfyui_tacit.workflows.runner.report import Report
-from comfyui_tacit.workflows.runner.server import Client, ServerRunner
-from comfyui_tacit.workflows.runner.stock_nodes import STOCK_NODES
+from comfyui_tacit.runner import launch
+from comfyui_tacit.runner import server as server_module
+from comfyui_tacit.runner.built_in import built_in_runner
+from comfyui_tacit.runner.folders import Folders
+from comfyui_tacit.runner.report import Report
+from comfyui_tacit.runner.server import Client, ServerRunner
+from comfyui_tacit.runner.stock_nodes import STOCK_NODES
 
 from support.models import latent_of, save_latent, whole_wan21
 from support.server import running_server

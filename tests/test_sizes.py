@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from comfyui_tacit.comfyui.sizes import parse_padding, parse_per_axis, parse_shape
 from comfyui_tacit.errors import InputError
-from comfyui_tacit.nodes.sizes import parse_padding, parse_per_axis, parse_shape
 
 CUBE, UNDILATED = (3, 3, 3), (1, 1, 1)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...errors import InputError
-from .catalog import COMBO, InputSpec, NodeSpec
+from ..catalog import COMBO, InputSpec, NodeSpec
 
 _CONTROL_MODES = ("fixed", "increment", "decrement", "randomize", "increment-wrap")
 _FIX = "Open the workflow in ComfyUI, check this node, and save it again or use Export (API)."

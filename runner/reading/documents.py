@@ -12,7 +12,7 @@ import safetensors
 from PIL import Image
 
 from ...errors import InputError
-from .limits import MAX_BYTES, MAX_NESTING, TOO_DEEP, too_large
+from ..limits import MAX_BYTES, MAX_NESTING, TOO_DEEP, too_large
 from .yaml_text import parse_yaml
 
 _VERSION_KEY, _VERSION = "tacit_workflow", "1"

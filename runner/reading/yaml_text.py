@@ -6,8 +6,8 @@ from typing import Any
 import yaml
 
 from ...errors import InputError
-from .graph import Untyped
-from .limits import MAX_BYTES, MAX_NESTING, MAX_YAML_BYTES, TOO_DEEP, too_large
+from ..graph import Untyped
+from ..limits import MAX_BYTES, MAX_NESTING, MAX_YAML_BYTES, TOO_DEEP, too_large
 
 _BYTES_PER_VALUE = 64
 _NULLS = ("", "~", "null", "Null", "NULL")

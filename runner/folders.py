@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
-from ...atomic import check_writable
-from ...errors import InputError
-from ...files.file_names import leaves_its_folder, path_fault, with_legal_characters
+from ..atomic import check_writable
+from ..errors import InputError
+from ..files.file_names import leaves_its_folder, path_fault, with_legal_characters
 from .graph import nearest
 
 

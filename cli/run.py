@@ -13,12 +13,12 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from ..errors import InputError
 from ..log import decode_logger
-from ..workflows.runner.catalog import Catalog
-from ..workflows.runner.documents import read_document
-from ..workflows.runner.folders import Folders
-from ..workflows.runner.graph import Graph, to_api
-from ..workflows.runner.loading import load_graph
-from ..workflows.runner.report import Report
+from ..runner.catalog import Catalog
+from ..runner.folders import Folders
+from ..runner.graph import Graph, to_api
+from ..runner.reading.documents import read_document
+from ..runner.reading.loading import load_graph
+from ..runner.report import Report
 
 
 class _Runner(Protocol):
@@ -68,14 +68,14 @@ def _folders(args: argparse.Namespace) -> Folders:
 def _runner(args: argparse.Namespace, folders: Folders, report: Report) -> Iterator[_Runner]:
     # Imported late: torch takes seconds, and a bad file or a remote run need not wait for it.
     if args.server is None and args.comfyui is None:
-        from ..workflows.runner.built_in import built_in_runner
+        from ..runner.built_in import built_in_runner
 
         with built_in_runner(folders, args.device, report) as runner:
             yield runner
         return
 
-    from ..workflows.runner.launch import launched_comfyui
-    from ..workflows.runner.server import Client, ServerRunner
+    from ..runner.launch import launched_comfyui
+    from ..runner.server import Client, ServerRunner
 
     if args.server is not None:
         yield ServerRunner(Client(args.server), folders, report)

@@ -6,7 +6,7 @@ import math
 from pathlib import PurePath
 from typing import Any
 
-from ...errors import InputError
+from ..errors import InputError
 from .catalog import COMBO, DYNAMIC_COMBO, InputSpec
 from .graph import Untyped, suggestion
 

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Sequence
 from types import ModuleType
 
-from .errors import InputError, RouteError, TacitError
+from ..errors import InputError, RouteError, TacitError
 
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 _COMMANDS = {
@@ -22,7 +22,7 @@ _COMMANDS = {
 
 def _import_command(name: str) -> ModuleType:
     try:
-        return importlib.import_module(f".commands.{name}", __package__)
+        return importlib.import_module(f".{name}", __package__)
     except Exception as error:  # A broken torch fails in many ways.
         raise TacitError(f"Cannot start ({type(error).__name__}: {error}). `tacit doctor` gives the fix.") from error
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
-from .limits import MAX_NESTING
+from ..limits import MAX_NESTING
 
 _COMMENT_START = re.compile(r"/\*|//")
 _INNERMOST_CHOICE = re.compile(r"(?<!\\)\{((?:\\.|[^{}\\])*)(?:\}|\Z)", re.DOTALL)

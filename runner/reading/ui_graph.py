@@ -5,13 +5,13 @@ from typing import Any
 
 from ...errors import InputError
 from ...log import warn
-from .catalog import Catalog, InputSpec, types_match
-from .graph import Graph, GraphError, Link, Node, Problem
-from .limits import MAX_HOPS, MAX_PROBLEMS
+from ..catalog import Catalog, InputSpec, types_match
+from ..graph import Graph, GraphError, Link, Node, Problem
+from ..limits import MAX_HOPS, MAX_PROBLEMS
+from ..values import wrapped
 from .ui_canvas import SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS, Canvas, SavedNode, Wire, unfold
 from .ui_text import expand_file_name, expand_prompt
 from .ui_widgets import named_values
-from .values import wrapped
 
 _PRIMITIVE, _REROUTE, _SET, _GET = "PrimitiveNode", "Reroute", "SetNode", "GetNode"
 _BROWSER_ONLY = (_PRIMITIVE, _REROUTE, _SET, _GET, "Note", "MarkdownNote")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ...errors import InputError
+from ..errors import InputError
 from .limits import MAX_NODES, TOO_MANY_NODES
 
 _NODE_KEYS = ("class_type", "inputs", "_meta")

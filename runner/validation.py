@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ...errors import InputError
-from ...files.file_names import path_fault, prefix_fault
-from ...log import warn
+from ..errors import InputError
+from ..files.file_names import path_fault, prefix_fault
+from ..log import warn
 from .catalog import GROWING, Catalog, InputSpec, types_match
 from .graph import Graph, GraphError, Link, Node, Problem, nearest, suggestion
 from .limits import MAX_PROBLEMS

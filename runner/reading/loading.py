@@ -1,11 +1,11 @@
 """From a workflow as it was written to a graph that is ready to run."""
 
-from .catalog import Catalog
+from ..catalog import Catalog
+from ..graph import Graph, from_api
+from ..validation import checked_graph
 from .documents import Document
-from .graph import Graph, from_api
 from .overrides import apply_overrides
 from .ui_graph import from_ui
-from .validation import checked_graph
 
 
 def load_graph(document: Document, catalog: Catalog, settings: list[str]) -> Graph:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...errors import InputError
-from .limits import MAX_NODES, MAX_SUBGRAPH_NESTING, TOO_MANY_NODES
+from ..limits import MAX_NODES, MAX_SUBGRAPH_NESTING, TOO_MANY_NODES
 
 SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS = "-10", "-20"
 _MUTED, _BYPASSED = 2, 4

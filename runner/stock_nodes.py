@@ -9,17 +9,17 @@ import torch
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from ...atomic import replacing
-from ...errors import InputError
-from ...files.latent_file import load_latent
-from ...files.tensor_file import TensorFile
-from ...nodes import host
-from ...nodes.decode_options import DecodeOptions
-from ...nodes.decoding import decode
-from ...nodes.reports import with_report
-from ...vae.checkpoint import load_model
-from ...vae.engine.model import Model
-from ...vae.latent import video_member
+from ..atomic import replacing
+from ..comfyui import host
+from ..comfyui.decode_options import DecodeOptions
+from ..comfyui.decoding import decode
+from ..comfyui.reports import with_report
+from ..errors import InputError
+from ..files.latent_file import load_latent
+from ..files.tensor_file import TensorFile
+from ..vae.checkpoint import load_model
+from ..vae.engine.model import Model
+from ..vae.latent import video_member
 from .folders import Folders
 from .output_names import OutputNames
 

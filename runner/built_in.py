@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from ...errors import InputError, TacitError
-from ...nodes import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
-from ...nodes.stand_in import standing_in
-from ...vae.devices import choose_device
-from ...vae.job import Progress
+from ..comfyui.stand_in import standing_in
+from ..errors import InputError, TacitError
+from ..nodes import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
+from ..vae.devices import choose_device
+from ..vae.job import Progress
 from .catalog import Catalog, NodeSpec
 from .folders import Folders
 from .graph import Graph, Node, to_api
@@ -30,7 +30,7 @@ _ADVICE = "the built-in runner has no such node. If ComfyUI has it, add --comfyu
 
 
 class _Host:
-    """Answers the calls of `nodes/host.py`."""
+    """Answers the calls of `comfyui/host.py`."""
 
     def __init__(self, folders: Folders, names: OutputNames, device: torch.device, report: Report) -> None:
         self._folders, self._names, self._device, self._report = folders, names, device, report

@@ -13,9 +13,9 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from ...atomic import replacing
-from ...errors import InputError, TacitError
-from ...log import warn, warn_once
+from ..atomic import replacing
+from ..errors import InputError, TacitError
+from ..log import warn, warn_once
 from .catalog import Catalog, NodeSpec
 from .folders import Folders
 from .graph import Graph, GraphError, Node, Problem, to_api

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from ...errors import InputError
-from .catalog import GROWING, Catalog, InputSpec
-from .graph import Graph, Node, Untyped, as_link, suggestion
+from ..catalog import GROWING, Catalog, InputSpec
+from ..graph import Graph, Node, Untyped, as_link, suggestion
 
 _LINK = re.compile(r"""\[\s*["']?(.+?)["']?\s*,\s*["']?(\w+)["']?\s*\]""")
 

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import yaml
 
-from ...errors import InputError, TacitError
+from ..errors import InputError, TacitError
 from .folders import Folders
 from .server import Client, ConnectionLostError
 
-_PACK = Path(__file__).resolve().parents[2]
+_PACK = Path(__file__).resolve().parents[1]
 _START_SECONDS, _STOP_SECONDS, _LOG_LINES = 600, 10, 15
 _MODEL_SUFFIXES = (".safetensors", ".sft", ".pth", ".pt", ".ckpt", ".bin")
 _OWN_PYTHONS = (

@@ -1,0 +1,1 @@
+"""From a workflow file in any form to a graph."""
