@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 
 from ..errors import TacitError
-from .cublas_shim import can_break_cublas, environment_with_broken_cublas
-from .report import Row
-from .sd15_stages import STAGES
-from .turns import Outcome, Program, measure_in_turns
+from .harness.cublas_shim import can_break_cublas, environment_with_broken_cublas
+from .harness.report import Row
+from .harness.turns import Outcome, Program, measure_in_turns
+from .seeded.sd15_stages import STAGES
 
 _HEALTHY = "healthy, stock"
 

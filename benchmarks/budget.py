@@ -14,11 +14,11 @@ from ..vae.engine.memory import CPU
 from ..vae.engine.model import Model
 from ..vae.families import wan21, wan22
 from ..vae.job import Job
-from . import rivals
-from .contenders import DTYPE, tacit_model
-from .measure import empty_the_gpu, error_against, measured_row, median_seconds, peaks, seconds_of
-from .report import Report, Row, size_label
-from .seeded import seeded_latent, seeded_wan21, seeded_wan22
+from .harness import rivals
+from .harness.contenders import DTYPE, tacit_model
+from .harness.measure import empty_the_gpu, error_against, measured_row, median_seconds, peaks, seconds_of
+from .harness.report import Report, Row, size_label
+from .seeded.weights import seeded_latent, seeded_wan21, seeded_wan22
 
 
 class _Case(NamedTuple):

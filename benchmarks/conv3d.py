@@ -12,8 +12,8 @@ from ..errors import RouteError
 from ..kernels.conv.layer import ConvLayer, ConvWeights, new_output
 from ..kernels.conv3d.function import conv3d, conv3d_with_report
 from ..kernels.routes import KERNEL_ROUTES, open_route, trusted_route
-from .measure import extra_mib, interleaved_ms, measured_row
-from .report import Report, Row
+from .harness.measure import extra_mib, interleaved_ms, measured_row
+from .harness.report import Report, Row
 
 # From llama.cpp's pull request 16948: (in, out, width, height, frames), each 3x3x3 with a padding of 1, in fp16.
 _LLAMA_SHAPES = (

@@ -10,12 +10,12 @@ import torch
 
 from ..kernels.routes import open_route
 from ..vae.families import wan21
-from . import rivals
-from .contenders import DTYPE, Contender, available_contenders, tacit_decoder
 from .first_decode import first_decode_rows
-from .measure import empty_the_gpu, error_columns, measured_row, peaks, seconds_of
-from .report import Report, Row, size_label
-from .seeded import seeded_latent, seeded_wan21
+from .harness import rivals
+from .harness.contenders import DTYPE, Contender, available_contenders, tacit_decoder
+from .harness.measure import empty_the_gpu, error_columns, measured_row, peaks, seconds_of
+from .harness.report import Report, Row, size_label
+from .seeded.weights import seeded_latent, seeded_wan21
 
 Size = tuple[int, int, int]
 """Width, height and frames."""

@@ -16,10 +16,9 @@ from ..nodes import TacitVAEDecode
 from ..vae.budget import GIB
 from ..vae.devices import dtype_name
 from ..vae.job import Job
-from . import rivals
 from .budget import allocator_capped_at
-from .host_families import FAMILIES
-from .measure import (
+from .harness import rivals
+from .harness.measure import (
     empty_the_gpu,
     error_against,
     failure_columns,
@@ -30,9 +29,10 @@ from .measure import (
     speed_columns,
     winograd_column,
 )
-from .report import Report, Row, size_label
-from .seeded_host import published_vae, zero_noise
-from .work import FlopCount, sustained_cublas_flops
+from .harness.report import Report, Row, size_label
+from .harness.work import FlopCount, sustained_cublas_flops
+from .seeded.host_families import FAMILIES
+from .seeded.host_vae import published_vae, zero_noise
 
 # Width, height and frames.
 _SIZES = {

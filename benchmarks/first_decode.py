@@ -8,10 +8,10 @@ import tempfile
 import torch
 
 from ..kernels.runtime.compiler import cubin_of
-from .child_command import child_command
-from .contenders import tacit_decoder
-from .measure import seconds_of
-from .seeded import seeded_latent, seeded_wan21
+from .harness.child_command import child_command
+from .harness.contenders import tacit_decoder
+from .harness.measure import seconds_of
+from .seeded.weights import seeded_latent, seeded_wan21
 
 _CHILD_CODE = "from comfyui_tacit.benchmarks.first_decode import print_figures; print_figures()"
 

@@ -6,8 +6,8 @@ Wan 2.2's patches and upsampling give even its fp32 decode a pattern, so it is t
 import torch
 
 from ..vae.families import wan22
-from .measure import Decode, with_winograd_column
-from .report import Row
+from .harness.measure import Decode, with_winograd_column
+from .harness.report import Row
 
 LATENT_SIZE = (3, 48, 48)
 # Zero padding reaches 276 pixels into the picture. Cutting this much leaves 192 of 768, a whole number of each period.

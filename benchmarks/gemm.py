@@ -13,11 +13,11 @@ from ..kernels.gemm.operations import linear, matmul, matmul_with_report
 from ..kernels.safe_gemm.mode import safe_gemm
 from ..nodes import TacitSafeGEMMModel
 from .broken_cublas import broken_cublas_rows
-from .measure import empty_the_gpu, interleaved_ms, measured_row, seconds_of
-from .report import Report, Row
-from .rivals import import_comfyui
-from .sd15_stages import IMAGE_SIDE
-from .seeded_sd15 import sampled, seeded_unet
+from .harness.measure import empty_the_gpu, interleaved_ms, measured_row, seconds_of
+from .harness.report import Report, Row
+from .harness.rivals import import_comfyui
+from .seeded.sd15 import sampled, seeded_unet
+from .seeded.sd15_stages import IMAGE_SIDE
 
 # M, N and K.
 _LARGE_AND_ODD = ((4096, 4095, 4096), (4096, 4096, 4095), (4097, 4097, 4097), (8192, 50257, 768), (32760, 1536, 1537))

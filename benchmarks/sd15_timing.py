@@ -9,11 +9,11 @@ import torch
 from ..errors import TacitError
 from ..kernels.runtime.launch import launch_counts
 from ..kernels.safe_gemm.cublas_check import cublas_fails_on
-from .measure import median_seconds
-from .report import Row
-from .rivals import import_comfyui
-from .sd15_stages import STAGES, build, output_of, protected
-from .turns import measure_in_turn
+from .harness.measure import median_seconds
+from .harness.report import Row
+from .harness.rivals import import_comfyui
+from .harness.turns import measure_in_turn
+from .seeded.sd15_stages import STAGES, build, output_of, protected
 
 _RUNS, _FEWEST_RUNS, _ENOUGH_SECONDS = 7, 3, 4
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from ..files.latent_file import save_latent
-from .seeded import seeded_latent, seeded_wan21
+from .seeded.weights import seeded_latent, seeded_wan21
 
 _FRAME_COUNTS = (81, 813)  # A Wan clip has 4n+1 frames.
 _ALLOWED_GROWTH = 0.10

@@ -13,9 +13,10 @@ from ..vae.decoder import Decoder
 from ..vae.engine.algorithms import ALGORITHMS
 from ..vae.engine.memory import CPU
 from ..vae.families import wan22
-from . import flat_colour, rivals
+from . import flat_colour
 from .budget import allocator_capped_at
-from .contenders import (
+from .harness import rivals
+from .harness.contenders import (
     DTYPE,
     Contender,
     fastvae_if_installed,
@@ -25,7 +26,7 @@ from .contenders import (
     tacit_contender,
     tacit_decoder,
 )
-from .measure import (
+from .harness.measure import (
     Decode,
     empty_the_gpu,
     error_columns,
@@ -34,8 +35,8 @@ from .measure import (
     speed_columns,
     with_winograd_column,
 )
-from .report import Report, Row, size_label
-from .seeded import seeded_latent, seeded_wan22
+from .harness.report import Report, Row, size_label
+from .seeded.weights import seeded_latent, seeded_wan22
 
 # Width, height and frames.
 _SIZE, _ERROR_SIZE = (1280, 704, 121), (512, 512, 17)

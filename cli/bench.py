@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from ..benchmarks.host_families import FAMILIES
+from ..benchmarks.seeded.host_families import FAMILIES
 from ..errors import InputError
 
 
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ..benchmarks import budget, conv3d, decode, families, gemm, winograd
-    from ..benchmarks.report import Report
+    from ..benchmarks.harness.report import Report
 
     if args.suite not in (None, "decode") and args.size:
         raise InputError(f"--size is for the decode suite. The {args.suite} suite has its own shapes, so leave it out.")

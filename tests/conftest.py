@@ -62,7 +62,7 @@ def _every_frame_is_planned(monkeypatch):
 @pytest.fixture(scope="session")
 def weights():
     """A narrow Wan 2.1 decoder."""
-    from comfyui_tacit.benchmarks.seeded import seeded_wan21
+    from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21
 
     return seeded_wan21(width=8)
 
@@ -87,7 +87,7 @@ def comfyui_dir():
 @pytest.fixture(scope="session")
 def comfyui(comfyui_dir):
     """Makes `comfy` importable."""
-    from comfyui_tacit.benchmarks.rivals import import_comfyui
+    from comfyui_tacit.benchmarks.harness.rivals import import_comfyui
 
     import_comfyui(comfyui_dir)
 
@@ -95,7 +95,7 @@ def comfyui(comfyui_dir):
 @pytest.fixture
 def host_vae(comfyui):
     """A real `comfy.sd.VAE` with an encoder, on the CPU in fp32."""
-    from comfyui_tacit.benchmarks.rivals import comfyui_vae
+    from comfyui_tacit.benchmarks.harness.rivals import comfyui_vae
 
     from support.models import CPU, whole_wan21
 
@@ -107,7 +107,7 @@ def unknown_vae(comfyui):
     """A real `comfy.sd.VAE` of a family that the engine does not run: TAESD, for 4-channel latents."""
     from comfy.taesd.taesd import TAESD
 
-    from comfyui_tacit.benchmarks.rivals import comfyui_vae
+    from comfyui_tacit.benchmarks.harness.rivals import comfyui_vae
 
     from support.models import CPU, seeded_like
 

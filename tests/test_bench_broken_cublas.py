@@ -6,14 +6,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from comfyui_tacit.benchmarks import broken_cublas, sd15_timing, turns
-from comfyui_tacit.benchmarks.turns import Outcome, Program, measure_in_turns
+from comfyui_tacit.benchmarks import broken_cublas, sd15_timing
+from comfyui_tacit.benchmarks.harness import turns
+from comfyui_tacit.benchmarks.harness.turns import Outcome, Program, measure_in_turns
 from comfyui_tacit.errors import TacitError
 
 from support.faults import failing_cublas
 from support.routes import CPU
 
-IMPORTS = "import os, time; from comfyui_tacit.benchmarks.turns import measure_in_turn\n"
+IMPORTS = "import os, time; from comfyui_tacit.benchmarks.harness.turns import measure_in_turn\n"
 
 
 @pytest.fixture
@@ -61,7 +62,9 @@ def test_rows_give_the_slowdown_and_the_routes(monkeypatch, comfyui_dir):
     monkeypatch.setattr(sd15_timing, "STAGES", ["CLIP"])
     monkeypatch.setattr(broken_cublas, "STAGES", {"CLIP": "text encoder"})
     monkeypatch.setattr(sd15_timing, "measure_in_turn", lambda measure: measured.append(Outcome(measure())))
-    monkeypatch.setattr("comfyui_tacit.benchmarks.measure.seconds_of", lambda run: [0.001, 0.003][len(measured)])
+    monkeypatch.setattr(
+        "comfyui_tacit.benchmarks.harness.measure.seconds_of", lambda run: [0.001, 0.003][len(measured)]
+    )
     with torch.backends.cudnn.flags(enabled=True):
         with pytest.raises(TacitError, match="did not break cuBLAS"):
             sd15_timing.time_stages(str(comfyui_dir), "cpu", broken=True)

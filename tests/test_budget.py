@@ -10,8 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from comfyui_tacit import Decoder
 from comfyui_tacit.benchmarks.budget import allocator_capped_at
-from comfyui_tacit.benchmarks.measure import empty_the_gpu
-from comfyui_tacit.benchmarks.seeded import seeded_wan21, seeded_wan22
+from comfyui_tacit.benchmarks.harness.measure import empty_the_gpu
+from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21, seeded_wan22
 from comfyui_tacit.errors import BudgetError, InputError, OutOfMemoryError
 from comfyui_tacit.kernels.conv import attention
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from comfyui_tacit.benchmarks.charts import main
+from comfyui_tacit.benchmarks.harness.charts import main
 
 
 def row(decoder, seconds, peak, frames_on=None):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from comfyui_tacit.benchmarks.rivals import reference_frames
+from comfyui_tacit.benchmarks.harness.rivals import reference_frames
 from comfyui_tacit.cli import main
 from comfyui_tacit.kernels.conv.torch_route import TorchRoute
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from comfyui_tacit import Decoder, TacitError, load_vae
-from comfyui_tacit.benchmarks.measure import error_against
-from comfyui_tacit.benchmarks.rivals import as_frames, diffusers_vae, reference_frames
-from comfyui_tacit.benchmarks.seeded import seeded_wan21
+from comfyui_tacit.benchmarks.harness.measure import error_against
+from comfyui_tacit.benchmarks.harness.rivals import as_frames, diffusers_vae, reference_frames
+from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21
 from comfyui_tacit.errors import DecodeError, InputError, OutOfMemoryError, RouteError
 from comfyui_tacit.kernels.conv.torch_route import TorchRoute
 from comfyui_tacit.kernels.runtime.card import Card

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from comfyui_tacit import Decoder
-from comfyui_tacit.benchmarks import rivals
 from comfyui_tacit.benchmarks.budget import allocator_capped_at
-from comfyui_tacit.benchmarks.measure import error_against
-from comfyui_tacit.benchmarks.seeded import seeded_wan21, seeded_wan22
+from comfyui_tacit.benchmarks.harness import rivals
+from comfyui_tacit.benchmarks.harness.measure import error_against
+from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21, seeded_wan22
 from comfyui_tacit.errors import OutOfMemoryError
 from comfyui_tacit.kernels.runtime.compiler import cubin_of
 from comfyui_tacit.vae.job import Job

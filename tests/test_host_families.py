@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS
-from comfyui_tacit.benchmarks.seeded_host import zero_noise
+from comfyui_tacit.benchmarks.seeded.host_vae import zero_noise
 
 from support.checks import assert_same_pixels
 from support.host_families import FAMILIES, narrow_vae

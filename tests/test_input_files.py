@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save, save_file
 
 from comfyui_tacit import load_vae
-from comfyui_tacit.benchmarks.rivals import diffusers_vae
+from comfyui_tacit.benchmarks.harness.rivals import diffusers_vae
 from comfyui_tacit.errors import InputError
 from comfyui_tacit.files.latent_file import load_latent
 

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from comfyui_tacit import Decoder, load_vae
-from comfyui_tacit.benchmarks.measure import error_against
-from comfyui_tacit.benchmarks.seeded_host import zero_noise
+from comfyui_tacit.benchmarks.harness.measure import error_against
+from comfyui_tacit.benchmarks.seeded.host_vae import zero_noise
 from comfyui_tacit.cli import main
 from comfyui_tacit.comfyui import host
 from comfyui_tacit.comfyui.host_model import model_of

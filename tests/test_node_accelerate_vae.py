@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS
-from comfyui_tacit.benchmarks.rivals import comfyui_vae
+from comfyui_tacit.benchmarks.harness.rivals import comfyui_vae
 from comfyui_tacit.comfyui import decoding
 from comfyui_tacit.errors import InputError, RouteError
 

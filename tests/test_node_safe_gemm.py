@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS
-from comfyui_tacit.benchmarks.sd15_stages import STAGES, build, output_of, protected
+from comfyui_tacit.benchmarks.seeded.sd15_stages import STAGES, build, output_of, protected
 from comfyui_tacit.comfyui import safe_clones
 from comfyui_tacit.comfyui.safe_prompts import protect_if_asked
 from comfyui_tacit.errors import InputError, RouteError

@@ -218,8 +218,8 @@ def test_unusable_latents(host_vae, latent, message):
 
 @pytest.mark.gpu("sm90")
 def test_on_the_gpu_it_asks_for_its_peak_first_and_keeps_nothing(comfyui, monkeypatch):
-    from comfyui_tacit.benchmarks.rivals import comfyui_vae
-    from comfyui_tacit.benchmarks.seeded import seeded_wan21
+    from comfyui_tacit.benchmarks.harness.rivals import comfyui_vae
+    from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21
 
     from support.checks import on_route
 
@@ -244,8 +244,8 @@ def test_on_the_gpu_it_asks_for_its_peak_first_and_keeps_nothing(comfyui, monkey
 
 @pytest.mark.gpu("sm80")
 def test_on_the_gpu_it_leaves_the_hosts_reserve_alone(comfyui, monkeypatch):
-    from comfyui_tacit.benchmarks.rivals import comfyui_vae
-    from comfyui_tacit.benchmarks.seeded import seeded_wan21
+    from comfyui_tacit.benchmarks.harness.rivals import comfyui_vae
+    from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21
 
     from support.checks import on_route
 

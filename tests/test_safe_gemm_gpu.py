@@ -11,7 +11,7 @@ pytestmark = pytest.mark.gpu
 CUPY = pytest.mark.parametrize("without_cupy", [False, True], ids=["with CuPy", "without CuPy"])
 RUN_SD15 = """
 from pathlib import Path
-from comfyui_tacit.benchmarks.rivals import import_comfyui
+from comfyui_tacit.benchmarks.harness.rivals import import_comfyui
 import_comfyui(Path({folder!r}))
 from support import routes, sd15
 torch.save(sd15.run_broken(routes.GPU), "broken.pt")

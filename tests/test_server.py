@@ -11,8 +11,8 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS
-from comfyui_tacit.benchmarks.measure import error_against
-from comfyui_tacit.benchmarks.rivals import reference_frames
+from comfyui_tacit.benchmarks.harness.measure import error_against
+from comfyui_tacit.benchmarks.harness.rivals import reference_frames
 from comfyui_tacit.runner import launch
 from comfyui_tacit.runner import server as server_module
 from comfyui_tacit.runner.built_in import built_in_runner

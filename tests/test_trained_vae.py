@@ -5,11 +5,11 @@ import torch
 from safetensors.torch import load_file
 
 from comfyui_tacit import load_vae
-from comfyui_tacit.benchmarks import rivals
-from comfyui_tacit.demo import scenes
+from comfyui_tacit.benchmarks.harness import rivals
 from comfyui_tacit.demo.files import LATENT_FILE, VAE_FILE
-from comfyui_tacit.demo.step import signed
-from comfyui_tacit.demo.trainer import psnr
+from comfyui_tacit.demo.train import scenes
+from comfyui_tacit.demo.train.step import signed
+from comfyui_tacit.demo.train.trainer import psnr
 from comfyui_tacit.files.latent_file import load_latent
 
 from support.accuracy import assert_no_worse_than_stock

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS, Decoder, load_vae
-from comfyui_tacit.benchmarks.rivals import comfyui_vae, diffusers_vae, reference_frames
-from comfyui_tacit.benchmarks.seeded import seeded_wan22
+from comfyui_tacit.benchmarks.harness.rivals import comfyui_vae, diffusers_vae, reference_frames
+from comfyui_tacit.benchmarks.seeded.weights import seeded_wan22
 from comfyui_tacit.errors import InputError, UnknownVAEError
 
 from support.accuracy import assert_emulation_no_worse_than_stock

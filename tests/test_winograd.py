@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from comfyui_tacit.benchmarks.budget import allocator_capped_at
-from comfyui_tacit.benchmarks.measure import empty_the_gpu, error_against
-from comfyui_tacit.benchmarks.seeded import seeded_wan21, seeded_wan22, seeded_weights
+from comfyui_tacit.benchmarks.harness.measure import empty_the_gpu, error_against
+from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21, seeded_wan22, seeded_weights
 from comfyui_tacit.demo.files import LATENT_FILE, VAE_FILE
 from comfyui_tacit.errors import InputError, RouteError
 from comfyui_tacit.files.latent_file import load_latent

@@ -6,8 +6,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from comfyui_tacit import Decoder
-from comfyui_tacit.benchmarks import rivals
-from comfyui_tacit.benchmarks.measure import error_against
+from comfyui_tacit.benchmarks.harness import rivals
+from comfyui_tacit.benchmarks.harness.measure import error_against
 
 from .checks import assert_same_pixels, on_route, poisoned_allocations
 from .models import model_of

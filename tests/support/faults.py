@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from comfyui_tacit.benchmarks.cublas_shim import can_break_cublas, environment_with_broken_cublas
+from comfyui_tacit.benchmarks.harness.cublas_shim import can_break_cublas, environment_with_broken_cublas
 from comfyui_tacit.kernels.gemm.failures import failed
 from comfyui_tacit.kernels.runtime.launch import launch_counts
 from comfyui_tacit.kernels.safe_gemm.cublas_check import cublas_fails_on

@@ -8,8 +8,8 @@ import importlib
 import pytest
 import torch
 
-from comfyui_tacit.benchmarks import host_families
-from comfyui_tacit.benchmarks.seeded_host import seeded_vae
+from comfyui_tacit.benchmarks.seeded import host_families
+from comfyui_tacit.benchmarks.seeded.host_vae import seeded_vae
 
 from .models import CPU
 

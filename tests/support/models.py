@@ -3,8 +3,8 @@
 import torch
 from safetensors.torch import save_file
 
-from comfyui_tacit.benchmarks.contenders import tacit_model
-from comfyui_tacit.benchmarks.seeded import seeded_weights
+from comfyui_tacit.benchmarks.harness.contenders import tacit_model
+from comfyui_tacit.benchmarks.seeded.weights import seeded_weights
 from comfyui_tacit.demo.files import LATENT_FILE
 from comfyui_tacit.files.latent_file import load_latent
 from comfyui_tacit.vae.engine.model import Model

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from comfyui_tacit import Decoder, conv3d
-from comfyui_tacit.benchmarks.seeded import seeded_wan21, seeded_wan22
+from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21, seeded_wan22
 from comfyui_tacit.kernels.conv.layer import ConvLayer, ConvWeights, new_output
 from comfyui_tacit.kernels.conv.winograd import trusted_winograd
 from comfyui_tacit.kernels.gemm.routes import GEMM_ROUTES, trusted_gemm

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from comfyui_tacit.benchmarks.sd15_stages import STAGES, build, output_of, protected
+from comfyui_tacit.benchmarks.seeded.sd15_stages import STAGES, build, output_of, protected
 
 from .faults import routes_taken
 

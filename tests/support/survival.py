@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from comfyui_tacit import Decoder, int_mm, safe_gemm, scaled_mm
-from comfyui_tacit.benchmarks.seeded import seeded_wan21
+from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21
 from comfyui_tacit.doctor.cublas import check_cublas
 from comfyui_tacit.kernels.runtime.card import card_of
 

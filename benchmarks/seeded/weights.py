@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 import torch
 
-from ..vae.families import wan21, wan22
-from ..vae.network.description import Description
-from ..vae.network.recipes import Shape
+from ...vae.families import wan21, wan22
+from ...vae.network.description import Description
+from ...vae.network.recipes import Shape
 
 
 def seeded_weights(shapes: Mapping[str, Shape], seed: int = 0) -> dict[str, torch.Tensor]:

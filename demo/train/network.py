@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..vae.families import wan21
+from ...vae.families import wan21
 
 # The widest multiple of 8 whose fp16 file stays under 8 MB.
 _WIDTH = 16

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ..nodes import NODE_CLASS_MAPPINGS
-from .seeded_sd15 import sampled, seeded_clip, seeded_unet, seeded_vae
+from ...nodes import NODE_CLASS_MAPPINGS
+from .sd15 import sampled, seeded_clip, seeded_unet, seeded_vae
 
 IMAGE_SIDE, _NARROW_IMAGE_SIDE = 256, 32
 STAGES = {"CLIP": "text encoder", "Model": "UNet, two steps", "VAE": "VAE decode"}

@@ -16,9 +16,9 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from ..files.latent_file import save_latent
+from ...files.latent_file import save_latent
+from ..files import LATENT_FILE, VAE_FILE
 from . import scenes
-from .files import LATENT_FILE, VAE_FILE
 from .network import checkpoint, untrained_vae
 from .step import signed
 from .trainer import Trainer, psnr

@@ -13,5 +13,5 @@ spec.loader.exec_module(sys.modules["comfyui_tacit"])
 
 def child_command(code: str) -> list[str]:
     """Runs `code`, which can import `comfyui_tacit`, with unbuffered output."""
-    init = Path(__file__).absolute().parents[1] / "__init__.py"
+    init = Path(__file__).absolute().parents[2] / "__init__.py"
     return [sys.executable, "-u", "-c", _LOAD_PACKAGE.format(init=str(init)) + code]

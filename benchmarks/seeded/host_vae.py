@@ -10,8 +10,8 @@ from unittest import mock
 
 import torch
 
-from ..comfyui.host import VAE
-from ..vae.engine.memory import CPU
+from ...comfyui.host import VAE
+from ...vae.engine.memory import CPU
 from .host_families import FAMILIES, Family
 
 # Mochi and Cosmos, whose last layers would otherwise push most pixels past the clamp, where no error shows.

@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from ..vae.network.recipes import Shape
+from ...vae.network.recipes import Shape
 
 _LTX_KEY = "decoder.up_blocks.0.res_blocks.0.conv1.conv.weight"
 

@@ -10,8 +10,8 @@ from unittest import mock
 
 import torch
 
-from ..errors import InputError, TacitError
-from ..vae.families import wan22
+from ...errors import InputError, TacitError
+from ...vae.families import wan22
 
 Weights = Mapping[str, torch.Tensor]
 

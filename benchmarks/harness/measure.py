@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import OutOfMemoryError, TacitError, first_line
-from ..kernels.runtime.launch import launch_counts
-from ..vae.budget import GIB
+from ...errors import OutOfMemoryError, TacitError, first_line
+from ...kernels.runtime.launch import launch_counts
+from ...vae.budget import GIB
 from .report import Row
 from .rivals import unload_comfyui_models
 

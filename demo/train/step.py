@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..vae.families import wan21
+from ...vae.families import wan21
 from . import whole_clip
 from .optimiser import Optimiser
 

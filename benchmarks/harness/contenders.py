@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import torch
 
-from ..comfyui.host import VAE
-from ..kernels.routes import open_route
-from ..nodes import TacitVAEDecode
-from ..vae.decoder import Decoder
-from ..vae.engine.algorithms import ALGORITHMS
-from ..vae.engine.memory import CPU
-from ..vae.engine.model import Model
-from ..vae.families.recognition import recognise
+from ...comfyui.host import VAE
+from ...kernels.routes import open_route
+from ...nodes import TacitVAEDecode
+from ...vae.decoder import Decoder
+from ...vae.engine.algorithms import ALGORITHMS
+from ...vae.engine.memory import CPU
+from ...vae.engine.model import Model
+from ...vae.families.recognition import recognise
 from . import rivals
 from .measure import Decode, speed_columns, with_winograd_column
 from .report import Row

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from ..atomic import replacing
-from ..errors import InputError
-from ..vae.devices import choose_device
+from ...atomic import replacing
+from ...errors import InputError
+from ...vae.devices import choose_device
 
 Row = Mapping[str, object]
 

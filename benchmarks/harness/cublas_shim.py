@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ..errors import TacitError
+from ...errors import TacitError
 
 _ENTRY_POINTS = [
     *(f"cublas{kind}{name}" for kind in "SD" for name in ("gemm_v2", "gemv_v2", "dot_v2")),

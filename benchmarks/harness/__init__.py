@@ -1,0 +1,1 @@
+"""Timing, tables, charts, and the rivals that every suite measures against."""

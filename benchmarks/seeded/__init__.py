@@ -1,0 +1,1 @@
+"""Real architectures with seeded weights, for the benchmarks and the tests."""
