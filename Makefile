@@ -19,7 +19,7 @@ test: .venv/installed-host
 
 # Needs Chromium on PATH, or CHROMIUM set to its program. SCREENSHOTS names a folder to keep them in.
 test-browser: .venv/installed-browser
-	"$(BIN)/pytest" -m browser tests/test_browser.py $(ARGS)
+	"$(BIN)/pytest" -m browser tests/test_runner/test_browser.py $(ARGS)
 
 # mypy names a package after its folder, so it is shown the root under the package's name.
 lint: .venv/installed-dev

@@ -25,7 +25,7 @@ def test_odd_shapes_are_clean(route, tool):
     # With torch's cache, a stray access would land in memory that looks allocated.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run(
-        command, env=environment, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=300
+        command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=300
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert " ".join(["launched", *kernels]) in done.stdout

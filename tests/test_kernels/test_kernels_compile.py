@@ -103,7 +103,7 @@ def test_every_kernel_compiles_to_fast_code_that_fits(name, card):
 
 @pytest.fixture(scope="module")
 def cuda12_nvrtc():
-    folder = Path(os.environ.get("NVRTC12_DIR") or Path(__file__).parents[1] / ".venv" / "nvrtc12")
+    folder = Path(os.environ.get("NVRTC12_DIR") or Path(__file__).parents[2] / ".venv" / "nvrtc12")
     libraries = [*folder.rglob("libnvrtc.so.12"), *folder.rglob("nvrtc64_120_0.dll")]
     if not libraries:
         pytest.fail(f"No CUDA 12 NVRTC in {folder}. Run `make test`, or set NVRTC12_DIR.", pytrace=False)

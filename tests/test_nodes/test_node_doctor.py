@@ -1,4 +1,4 @@
-"""TacitDoctor. Its checks are tested in test_doctor.py."""
+"""TacitDoctor. Its checks are tested in test_examination.py."""
 
 import logging
 import sys
