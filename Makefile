@@ -21,14 +21,15 @@ test: .venv/installed-host
 test-browser: .venv/installed-browser
 	"$(BIN)/pytest" -m browser tests/test_runner/test_browser.py $(ARGS)
 
-# mypy names a package after its folder, so it is shown the root under the package's name.
+# mypy and import-linter name a package after its folder, so they are shown the root under the package's name.
 lint: .venv/installed-dev
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && ln -s "$(CURDIR)" "$$folder/comfyui_tacit" && cd "$$folder" \
+		&& "$(BIN)/lint-imports" --config comfyui_tacit/pyproject.toml --no-cache \
 		&& "$(BIN)/mypy" --config-file comfyui_tacit/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" -p comfyui_tacit
 
-.venv/installed: pyproject.toml install.py
+.venv/installed: pyproject.toml install.py environment.py
 	$(PYTHON) -m venv .venv
 	$(PIP) install -e .
 	"$(BIN)/python" install.py

@@ -1,136 +1,26 @@
 """Installs the CuPy that matches torch, and changes nothing that is already there. ComfyUI-Manager runs this.
 
 As a script it has the pack's root on sys.path, where `nodes` and `kernels` would hide other packages. So it imports
-only the standard library, and the pack imports from it the commands that its messages recommend.
+only the standard library, and loads environment.py by its path.
 """
 
 import argparse
-import contextlib
 import importlib.metadata
 import importlib.util
-import os
-import re
 import runpy
-import shlex
-import shutil
 import site
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
 
-Command = list[str]
-
-# All of these unpack into the same `cupy` folder. cupy-wheel does not: it only depends on one of them.
-_CUPY_PACKAGE = re.compile(r"cupy|cupy-cuda(?P<cuda>\d\d)\w+|cupy-rocm-[\d-]+|amd-cupy")
-# CuPy 14 needs NumPy 2 and CUDA 12. This is the last release before it.
-_LAST_CUPY_13 = "13.6.0"
-# CuPy depends on these, and so do ComfyUI and torch.
-_SHARED_WITH_CUPY = ("numpy", "cuda-bindings")
-# pip refuses a whole list for one version that is not in the standard form.
-_VERSION = re.compile(r"\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+\w+(\.\w+)*)?")
-
-
-def version_of(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def major(version: str) -> int:
-    return int(version.partition(".")[0])
-
-
-def _installed_packages() -> list[str]:
-    names = set()
-    for package in importlib.metadata.distributions():
-        # What an interrupted pip leaves behind has no name, and each Python reports that in its own way.
-        with contextlib.suppress(OSError, KeyError, TypeError, ValueError):
-            names.add(re.sub(r"[-_.]+", "-", package.name).lower())
-    return sorted(names)
-
-
-def installed_cupys() -> list[str]:
-    return list(filter(_CUPY_PACKAGE.fullmatch, _installed_packages()))
-
-
-def _pins(packages: Iterable[str]) -> list[str]:
-    versions = ((package, version_of(package)) for package in packages)
-    return [f"{package}=={version}" for package, version in versions if version and _VERSION.fullmatch(version)]
-
-
-def cupy_conflict(cupys: Sequence[str], cuda: str | None) -> str | None:
-    """Why these packages cannot serve a torch that was built for `cuda`."""
-    if len(cupys) > 1:
-        return f"{' and '.join(cupys)} are installed together, and overwrite each other's files"
-    # Plain `cupy` comes from conda or from source, and its name does not say what it was built for.
-    for name in set(cupys) - {"cupy"}:
-        match = _CUPY_PACKAGE.fullmatch(name)
-        built_for = f"CUDA {match['cuda']}" if match and match["cuda"] else "ROCm"
-        if cuda and built_for != f"CUDA {major(cuda)}":
-            return f"{name} is for {built_for}, but torch is built for CUDA {cuda}"
-    return None
-
-
-def _is_portable() -> bool:
-    """ComfyUI's Windows portable build, which starts Python with -s to hide the user's own packages."""
-    return Path(sys.executable).parent.name == "python_embeded"
-
-
-def _python() -> Command:
-    return [sys.executable, "-s"] if _is_portable() else [sys.executable]
-
-
-def _uv() -> Command | None:
-    if importlib.util.find_spec("uv"):
-        return [*_python(), "-m", "uv"]
-    program = shutil.which(os.environ.get("UV") or "uv")
-    return [program] if program else None
-
-
-def pip_commands(install: Sequence[str], uninstall: Sequence[str] = ()) -> list[Command]:
-    """The commands that change this Python's packages, with whichever installer it has."""
-    has_pip = importlib.util.find_spec("pip") is not None
-    if not has_pip and (uv := _uv()):
-        first = []
-        remove, add = ([*uv, "pip", verb, "--python", sys.executable] for verb in ("uninstall", "install"))
-    else:
-        first = [] if has_pip else [[*_python(), "-m", "ensurepip"]]
-        remove, add = [*_python(), "-m", "pip", "uninstall", "-y"], [*_python(), "-m", "pip", "install"]
-    return [*first, *([[*remove, *uninstall]] if uninstall else []), [*add, *install]]
-
-
-def cupy_requirements(cuda: str) -> list[str]:
-    """Naming the releases that are there makes the installer pick a CuPy that fits them."""
-    numpy = version_of("numpy")
-    needs_cupy_13 = major(cuda) < 12 or (numpy is not None and major(numpy) < 2)
-    cupy = f"cupy-cuda{major(cuda)}x" + (f"=={_LAST_CUPY_13}" if needs_cupy_13 else "")
-    return [cupy, *_pins(_SHARED_WITH_CUPY)]
-
-
-def nvrtc_package(cuda: str) -> str:
-    return f"nvidia-cuda-nvrtc-cu{major(cuda)}" if major(cuda) < 13 else "nvidia-cuda-nvrtc"
-
-
-def nvrtc_requirement(cuda: str) -> str:
-    """Keeps the release that is installed, since torch pins it."""
-    package = nvrtc_package(cuda)
-    installed = version_of(package)
-    if installed and major(installed) == major(cuda):
-        return f"{package}=={installed}"
-    return f"{package}=={cuda}.*"
-
-
-def _as_typed(command: Command) -> str:
-    if sys.platform != "win32":
-        return shlex.join(command)
-    return " ".join(f'"{word}"' if re.search(r"[\s<>&|^(),;]", word) else word for word in command)
-
-
-def as_advice(commands: Sequence[Command]) -> str:
-    return "Run " + ", then ".join(f"`{_as_typed(command)}`" for command in commands)
+if TYPE_CHECKING or __package__:
+    from . import environment
+else:  # The Windows portable build does not put a script's folder on sys.path.
+    environment = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("environment.py"))))
 
 
 def _torch_cuda(torch_folder: Path) -> str | None:
@@ -147,12 +37,15 @@ def _say(message: str) -> None:
 def _install(requirements: Sequence[str]) -> int:
     _say(f"Installing {' '.join(requirements)}")
     # Every package is held at its release. The file's name is relative because uv splits a path at its spaces.
-    commands = pip_commands(["--only-binary", ":all:", "--constraint", "installed.txt", *requirements])
+    commands = environment.pip_commands(["--only-binary", ":all:", "--constraint", "installed.txt", *requirements])
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "installed.txt").write_text("\n".join(_pins(_installed_packages())), encoding="utf-8")
+        Path(folder, "installed.txt").write_text(
+            "\n".join(environment.pins(environment.installed_packages())), encoding="utf-8"
+        )
         if all(subprocess.run(command, cwd=folder, check=False).returncode == 0 for command in commands):
             return 0
-    _say(f"That failed, so Tacit runs on torch alone. {as_advice(pip_commands(requirements))} to try again.")
+    advice = environment.as_advice(environment.pip_commands(requirements))
+    _say(f"That failed, so Tacit runs on torch alone. {advice} to try again.")
     return 1
 
 
@@ -163,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="if torch has no CUDA, install CuPy and NVRTC for this one: enough to compile kernels, not to run them",
     )  # fmt: skip
     fallback_cuda = parser.parse_args(argv).fallback_cuda
-    if _is_portable():
+    if environment.is_portable():
         sys.path[:] = [folder for folder in sys.path if folder != site.getusersitepackages()]
 
     torch = importlib.util.find_spec("torch")
@@ -176,19 +69,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         _say("This torch is not built for NVIDIA cards, so Tacit runs on torch alone and needs nothing more.")
         return 0
 
-    cupys = installed_cupys()
-    by_hand = as_advice(pip_commands(cupy_requirements(cuda), uninstall=cupys))
-    if conflict := cupy_conflict(cupys, cuda):
+    cupys = environment.installed_cupys()
+    by_hand = environment.as_advice(environment.pip_commands(environment.cupy_requirements(cuda), uninstall=cupys))
+    if conflict := environment.cupy_conflict(cupys, cuda):
         _say(f"Nothing was changed, as other packs may use CuPy, but {conflict}. {by_hand} to get Tacit's kernels.")
         return 0
-    if not cupys and major(cuda) < 12:
+    if not cupys and environment.major(cuda) < 12:
         # Such builds are mostly ZLUDA's, where nobody knows what loading CuPy does.
         _say(f"On CUDA {cuda} the kernels are untested, so Tacit runs on torch alone. {by_hand} to try them.")
         return 0
 
-    missing = [] if cupys else cupy_requirements(cuda)
-    if torch_cuda is None and version_of(nvrtc_package(cuda)) is None:
-        missing.append(nvrtc_requirement(cuda))
+    missing = [] if cupys else environment.cupy_requirements(cuda)
+    if torch_cuda is None and environment.version_of(environment.nvrtc_package(cuda)) is None:
+        missing.append(environment.nvrtc_requirement(cuda))
     if not missing:
         _say(f"{cupys[0]} is already installed.")
         return 0

@@ -1,13 +1,13 @@
 """Compiles the likeliest kernels while ComfyUI starts, so that their first use does not wait for them."""
 
-import contextlib
+import functools
 import threading
 
 import torch
 
-from ..errors import RouteError
 from ..kernels.gemm.routes import GEMM_ROUTES, trusted_gemm
 from ..kernels.routes import open_route
+from ..kernels.runtime.fallback import first_working
 from ..log import warn
 from ..vae.devices import choose_device, choose_dtype
 from ..vae.families import wan21
@@ -16,11 +16,8 @@ from . import host
 
 def _warm_up_gemm(device: torch.device) -> None:
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
-        for name in GEMM_ROUTES:
-            # The router says why a route cannot run, if it ever needs that route.
-            with contextlib.suppress(RouteError):
-                trusted_gemm(name, device, dtype)
-                break
+        # The router says why a route cannot run, if it ever needs that route.
+        first_working(GEMM_ROUTES, functools.partial(trusted_gemm, device=device, dtype=dtype))
 
 
 def _warm_up() -> None:

@@ -1,10 +1,10 @@
 """`python -m comfyui_tacit.demo`: `tacit run` on the demo's workflow, wherever pip put it, with the same options."""
 
+import runpy
 import sys
 
-from ..cli import console_script
 from .files import WORKFLOW_FILE
 
 if __name__ == "__main__":
     sys.argv[1:1] = ["run", str(WORKFLOW_FILE)]
-    console_script()
+    runpy.run_module("comfyui_tacit", run_name="__main__")

@@ -7,9 +7,10 @@ import torch
 
 from ..errors import RouteError, UnsuitedRouteError
 from ..kernels.gemm.routes import trusted_gemm
-from ..kernels.routes import KERNEL_ROUTES, SKIP_VARIABLE, open_route, trusted_route
+from ..kernels.routes import KERNEL_ROUTES, open_route, trusted_route
 from ..kernels.runtime.card import Card
 from ..kernels.runtime.compiler import architecture_for
+from ..kernels.runtime.trust import SKIP_VARIABLE
 from ..vae.devices import choose_dtype, dtype_name
 from ..vae.families import wan21
 from . import advice

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from .. import install
+from .. import environment
 from .advice import install_torch
 from .finding import Finding, gist
 
@@ -19,7 +19,7 @@ _PACKAGE_OF = {name: name for name in ("numpy", "safetensors", "av", "psutil", "
 def _own_version() -> str | None:
     project = _ROOT / "pyproject.toml"
     match = re.search(r'^version = "(.+)"', project.read_text(encoding="utf-8"), re.M) if project.is_file() else None
-    return match[1] if match else install.version_of("comfyui-tacit")
+    return match[1] if match else environment.version_of("comfyui-tacit")
 
 
 def check_python() -> Iterator[Finding]:
@@ -32,16 +32,16 @@ def check_libraries() -> Iterator[Finding]:
         return  # This is most likely the wrong Python, so installing into it would not help.
     sound = []
     for module, package in _PACKAGE_OF.items():
-        version = install.version_of(package)
+        version = environment.version_of(package)
         try:
             importlib.import_module(module)
         except Exception as error:  # A damaged package fails in many ways.
             commands = (
-                install.pip_commands([f"{package}=={version}"], uninstall=[package])
+                environment.pip_commands([f"{package}=={version}"], uninstall=[package])
                 if version
-                else install.pip_commands([package])
+                else environment.pip_commands([package])
             )
-            yield Finding(package, "fault", f"cannot be imported: {gist(error)}", f"{install.as_advice(commands)}.")
+            yield Finding(package, "fault", f"cannot be imported: {gist(error)}", f"{environment.as_advice(commands)}.")
         else:
             sound.append(f"{package} {version}")
     if sound:
@@ -53,7 +53,7 @@ def check_torch_import() -> Finding | None:
     try:
         importlib.import_module("torch.cuda")
     except Exception as error:  # A missing library is an OSError, an ImportError or a ValueError.
-        version = install.version_of("torch")
+        version = environment.version_of("torch")
         if version is None:
             fix = f"Use the Python that runs ComfyUI. If this is the one: {install_torch('for this machine')}"
         else:
@@ -65,5 +65,5 @@ def check_torch_import() -> Finding | None:
 
 
 def list_cupys() -> Finding:
-    names = ", ".join(f"{name} {install.version_of(name)}" for name in install.installed_cupys())
+    names = ", ".join(f"{name} {environment.version_of(name)}" for name in environment.installed_cupys())
     return Finding("CuPy", "note", f"{names or 'not installed'}. It and the cards cannot be tested without torch")

@@ -5,14 +5,14 @@ import tempfile
 from collections.abc import Iterator
 from types import ModuleType
 
-from .. import install
+from .. import environment
 from ..kernels.runtime.compiler import cache_folder
 from ..kernels.runtime.cupy_import import CupyError, NvrtcError, cupy_cuda, reinstall_nvrtc
 from .finding import Finding
 
 
 def _cupy_is_sound() -> Finding:
-    names = [f"{name} {install.version_of(name)}" for name in install.installed_cupys()]
+    names = [f"{name} {environment.version_of(name)}" for name in environment.installed_cupys()]
     return Finding("CuPy", "ok", names[0] if names else str(sys.modules["cupy"].__version__))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch.nn.functional as F
 
-from .. import install
+from .. import environment
 from ..kernels.runtime.card import Card
 from . import advice
 from .driver import Driver
@@ -29,9 +29,9 @@ def check_torch() -> Iterator[Finding]:
     try:
         torch.zeros(1).numpy()
     except RuntimeError as error:
-        fix = f"{install.as_advice(install.pip_commands(['numpy<2']))}, or update torch."
+        fix = f"{environment.as_advice(environment.pip_commands(['numpy<2']))}, or update torch."
         yield Finding(
-            "torch with NumPy", "fault", f"torch cannot use NumPy {install.version_of('numpy')}: {gist(error)}", fix
+            "torch with NumPy", "fault", f"torch cannot use NumPy {environment.version_of('numpy')}: {gist(error)}", fix
         )
 
 
@@ -68,7 +68,7 @@ def _why_cuda_fails(driver: Driver, error: Exception) -> Finding:
         detail = f"CUDA_VISIBLE_DEVICES={visible} hides every card, so Tacit runs on torch alone"
         return Finding("CUDA", "note", detail, "Unset it to use the card.")
     fix = advice.fix_for_passing_fault(error) or f"Restart the computer. If that does not help: {advice.UPDATE_DRIVER}"
-    if driver.newest_cuda and driver.newest_cuda[0] < install.major(str(torch.version.cuda)):
+    if driver.newest_cuda and driver.newest_cuda[0] < environment.major(str(torch.version.cuda)):
         older_torch = advice.install_torch(f"for CUDA {driver.newest_cuda[0]}")
         fix = f"The driver is too old for CUDA {torch.version.cuda}. {advice.UPDATE_DRIVER} Or: {older_torch}"
     return Finding("CUDA", "fault", f"torch cannot start CUDA: {gist(error)}", fix)

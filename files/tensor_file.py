@@ -12,7 +12,8 @@ import safetensors
 import torch
 
 from ..errors import InputError
-from ..vae.network.recipes import Shape
+
+Shape = tuple[int, ...]
 
 _DOWNLOAD_AGAIN = "Download or copy it again."
 _ZIP_MAGIC, _PICKLE_MAGIC = b"PK\x03\x04", b"\x80"

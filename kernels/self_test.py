@@ -1,53 +1,37 @@
-"""A route's check against a known answer: a kernel that loads may still be wrong on a machine that we never saw."""
+"""The convolutions' checks against a known answer."""
 
-import zlib
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+import functools
 
 import torch
 import torch.nn.functional as F
 
-from ..errors import RouteError
-from .conv.layer import ConvLayer, Convolve, ConvWeights, Route, new_output
+from .conv.kernel_route import SELF_TEST_LAYER, KernelRoute
+from .conv.layer import ConvLayer, Convolve, ConvWeights, new_output
+from .conv.winograd import Winograd
+from .runtime.trust import check_none_wrong, trit_source
 
-if TYPE_CHECKING:
-    from .conv.kernel_route import KernelRoute
-    from .gemm.route import GemmRoute
-
-# Wan 2.1's main kernel, on frames that overhang its tiles in every direction.
-LAYER = ConvLayer(in_channels=40, out_channels=96, time_taps=3, space_taps=3, norm=True)
+# Frames that overhang the tiles in every direction.
 FRAMES, HEIGHT, WIDTH = 2, 19, 35
 _NORM_TOLERANCE = 0.02
 
 
-def _trit_source(route: "Route | GemmRoute") -> Callable[..., torch.Tensor]:
-    # Seeded by the route, or one that wrote nothing could pass on what another left in the same memory.
-    generator = torch.Generator("cpu").manual_seed(zlib.crc32(f"{route.name} {route.dtype}".encode()))
-    return lambda *shape: torch.randint(-1, 2, shape, generator=generator, dtype=torch.float64, device="cpu")
-
-
-def _check_none(wrong: torch.Tensor) -> None:
-    if wrong.any():
-        raise RouteError(
-            f"its self-test got {int(wrong.sum())} of {wrong.numel()} values wrong. "
-            "Update the driver, undo any overclocking, and report it with the output of `tacit doctor`"
-        )
-
-
-def check_known_answer(route: "KernelRoute") -> None:
+def check_known_answer(route: KernelRoute) -> None:
     """Raise RouteError unless `route` convolves correctly. The answer comes from the CPU, not from cuDNN or cuBLAS."""
+    route.prepare([])
     _check_convolution(route, route.self_test_layer, route.convolve, raw_tolerance=0, norm_tolerance=_NORM_TOLERANCE)
 
 
-def check_winograd(route: Route, convolve: Convolve) -> None:
+def check_winograd(winograd: Winograd) -> None:
     """Its rounding stays below the 1 by which a single wrong term would change a sum."""
-    _check_convolution(route, LAYER, convolve, raw_tolerance=0.9, norm_tolerance=3 * _NORM_TOLERANCE)
+    route, size = winograd.route, winograd.scratch_bytes(SELF_TEST_LAYER, HEIGHT, WIDTH, FRAMES)
+    convolve = functools.partial(winograd.convolve, torch.empty(size, dtype=torch.uint8, device=route.device))
+    _check_convolution(route, SELF_TEST_LAYER, convolve, raw_tolerance=0.9, norm_tolerance=3 * _NORM_TOLERANCE)
 
 
 def _check_convolution(
-    route: Route, layer: ConvLayer, convolve: Convolve, raw_tolerance: float, norm_tolerance: float
+    route: KernelRoute, layer: ConvLayer, convolve: Convolve, raw_tolerance: float, norm_tolerance: float
 ) -> None:
-    trits = _trit_source(route)
+    trits = trit_source(route)
     # The sums are integers below 256, which even bf16 holds exactly.
     channels = layer.out_channels
     clip, residuals = trits(layer.in_channels, FRAMES, HEIGHT, WIDTH), trits(FRAMES, HEIGHT, WIDTH, channels)
@@ -64,14 +48,4 @@ def _check_convolution(
     output = new_output(layer, inputs)
     convolve(layer, packed, [], inputs, frames(residuals), output)
     got_raw, got_normed = (torch.stack([frame.cpu() for frame in part]).double() for part in output)
-    _check_none(~(((got_raw - raw).abs() <= raw_tolerance) & ((got_normed - normed).abs() <= norm_tolerance)))
-
-
-def check_known_product(route: "GemmRoute") -> None:
-    """The same for matrix products, with B stored either way."""
-    trits = _trit_source(route)
-    a, b, bias = trits(2, 35, 136), trits(2, 136, 40), trits(40)
-    expected = a @ b + bias
-    a, b, bias = (operand.to(route.dtype).to(route.device) for operand in (a, b, bias))
-    for stored in (b, b.mT.contiguous().mT):
-        _check_none(route.product(a, stored, bias).cpu() != expected)
+    check_none_wrong(~(((got_raw - raw).abs() <= raw_tolerance) & ((got_normed - normed).abs() <= norm_tolerance)))

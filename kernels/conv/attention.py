@@ -1,7 +1,7 @@
 """Single-head self-attention among pixels."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from ...errors import OutOfMemoryError
 from ..layout.frames import RUN, bytes_of
 from ..runtime.card import card_of
-from ..safe_gemm.primitives import opened_on_fault
 
 # Queries go in blocks whose size depends on the machine alone, so that a budget cannot change the order of a sum.
 _FUSED_QUERIES, _UNFUSED_QUERIES = 32768, 512
@@ -48,7 +47,12 @@ def check_key_count(pixels: int, channels: int) -> None:
         )
 
 
-def attend(qkv: Sequence[torch.Tensor], output: torch.Tensor, wanted: range | None = None) -> None:
+def attend(
+    qkv: Sequence[torch.Tensor],
+    output: torch.Tensor,
+    wanted: range | None = None,
+    attention: Callable[..., torch.Tensor] = F.scaled_dot_product_attention,
+) -> None:
     """Queries, keys and values of (N, C) -> (N, C), which may be the queries. Rows not `wanted` may be left out."""
     query, key, value = (operand[None, None] for operand in qkv)
     block = _FUSED_QUERIES if _is_fused(output.shape[1], output.device) else _UNFUSED_QUERIES
@@ -56,4 +60,4 @@ def attend(qkv: Sequence[torch.Tensor], output: torch.Tensor, wanted: range | No
     with _without_cudnn():
         for start in range(wanted.start // block * block, wanted.stop, block):
             operands = query[:, :, start : start + block], key, value
-            output[start : start + block] = opened_on_fault(F.scaled_dot_product_attention, operands, {})[0, 0]
+            output[start : start + block] = attention(*operands)[0, 0]

@@ -8,7 +8,6 @@ from typing import ClassVar
 import torch
 
 from ...errors import UnsuitedRouteError
-from .. import self_test
 from ..layout.channels_last import channels_last, channels_last_variant
 from ..layout.enlarge import enlarge, enlarge_variant
 from ..layout.frames import RUN, addresses, bytes_of, round_up
@@ -22,6 +21,9 @@ from .params import MAX_FRAME_SPLIT, MAX_TIME_TAPS, Geometry, ProblemParams, geo
 from .problem import Problem, Tile, problem_of, streaming_problem
 
 Launcher = Callable[[tuple[int, ...], ProblemParams], None]
+
+SELF_TEST_LAYER = ConvLayer(in_channels=40, out_channels=96, time_taps=3, space_taps=3, norm=True)
+"""It takes Wan 2.1's main kernel."""
 
 # The kernels count tiles, positions and one column's weights in 32 bits, with room for a tile's overhang.
 _MAX_COUNT = 2**30
@@ -50,7 +52,7 @@ class KernelRoute(Hardware):
 
     blocks_together: ClassVar[int] = 1
     """On one multiprocessor."""
-    self_test_layer: ClassVar[ConvLayer] = self_test.LAYER
+    self_test_layer: ClassVar[ConvLayer] = SELF_TEST_LAYER
 
     @abc.abstractmethod
     def choose_tile(self, problem: Problem) -> Tile:
@@ -65,10 +67,6 @@ class KernelRoute(Hardware):
     @abc.abstractmethod
     def launcher(self, problem: Problem, tile: Tile, listed: bool) -> Launcher:
         """It takes the addresses of a list of frames, or of one whole clip, as `listed` says."""
-
-    def test_itself(self) -> None:
-        self.prepare([])
-        self_test.check_known_answer(self)
 
     def variants_for(self, layers: Iterable[ConvLayer]) -> frozenset[Variant]:
         """The self-test's are among them, so that a first decode waits for one round of compiling."""

@@ -4,7 +4,6 @@ import ctypes
 import dataclasses
 import functools
 
-from .. import self_test
 from ..layout.frames import RUN, round_up
 from ..runtime.compiler import Variant
 from ..runtime.hardware import Sm90
@@ -12,7 +11,7 @@ from ..runtime.launch import load_kernel
 from ..runtime.target import Target
 from ..runtime.tensor_map import BoxedTensor, TensorMap, tensor_map_of
 from ..runtime.wgmma import wgmma_header
-from .kernel_route import KernelRoute, Launcher
+from .kernel_route import SELF_TEST_LAYER, KernelRoute, Launcher
 from .pack_weights import StepLayout
 from .params import MAX_INPUTS, ProblemParams, tile_defines
 from .problem import Problem, Tile
@@ -58,7 +57,7 @@ def _boxed_clip(problem: Problem, tile: Tile, listed: bool) -> BoxedTensor:
 
 class Sm90Route(Sm90, KernelRoute):
     # With a shift it would test another kernel than Wan's.
-    self_test_layer = dataclasses.replace(self_test.LAYER, zero_shift=True)
+    self_test_layer = dataclasses.replace(SELF_TEST_LAYER, zero_shift=True)
 
     def choose_tile(self, problem: Problem) -> Tile:
         return choose_tile(problem)

@@ -15,6 +15,7 @@ from ..layout.frames import bytes_of
 from ..runtime.cuda_errors import is_cudnn_fault
 from ..runtime.launch import launch_counts
 from .layer import TINY, ConvLayer, ConvOutput, ConvWeights, Grain
+from .unfolded import convolve_unfolded
 
 
 def has_cudnn() -> bool:
@@ -57,12 +58,10 @@ def torch_convolve(
         return convolve(with_cudnn=False)
 
     def unfolded() -> torch.Tensor:
-        from .unfolded import convolve_unfolded  # Late, since the router's loader imports this module.
-
         return convolve_unfolded(x, weight, bias, stride, padding, dilation, groups)
 
     launch_counts["conv_torch"] += 1
-    return first_served(convolution_kind(x), [("torch", by_torch), ("unfolded", unfolded)]).result
+    return first_served(convolution_kind(x), {"torch": by_torch, "unfolded": unfolded}).result
 
 
 def _padded(image: torch.Tensor, depth: int, mode: str) -> torch.Tensor:

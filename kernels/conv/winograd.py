@@ -9,15 +9,11 @@ from dataclasses import dataclass
 
 import torch
 
-from ...errors import UnsuitedRouteError
-from .. import self_test
 from ..gemm.route import SLAB_UNIT, GemmRoute
-from ..gemm.routes import trusted_gemm
 from ..layout.frames import RUN, addresses, bytes_of, ceil_div, round_up
 from ..runtime.launch import load_all, load_kernel
-from ..runtime.once import Once
 from .kernel_route import KernelRoute
-from .layer import ConvLayer, ConvOutput, ConvWeights, Route
+from .layer import ConvLayer, ConvOutput, ConvWeights
 from .pack_weights import PackedLayout, packed_layout
 from .problem import PADDING_MODES, problem_of, streaming_problem
 from .winograd_transforms import (
@@ -33,7 +29,7 @@ from .winograd_transforms import (
 )
 
 # Of everything that is transformed. bf16 has too few digits for what the transforms amplify.
-_DTYPE = torch.float16
+TRANSFORMED_DTYPE = torch.float16
 
 # Tiles go in bands of this much scratch memory. One product's share of it stays in the L2 cache for its time taps.
 _BAND_BYTES = 512 * 2**20
@@ -77,7 +73,7 @@ class _Sizes:
 
     @property
     def most_tiles_to_a_band(self) -> int:
-        return min(self.tiles, max(1, _BAND_BYTES // bytes_of(_DTYPE) // self.to_a_tile))
+        return min(self.tiles, max(1, _BAND_BYTES // bytes_of(TRANSFORMED_DTYPE) // self.to_a_tile))
 
 
 def _tile_count(height: int, width: int) -> int:
@@ -91,6 +87,9 @@ class Winograd:
     route: KernelRoute
     gemm: GemmRoute
 
+    def prepare(self) -> None:
+        load_all(frozenset({*transform_variants(self.route.target), self.gemm.slab_variant()}), self.route.device)
+
     def serves(self, layer: ConvLayer) -> bool:
         plain = layer.space_taps == 3 and not layer.upsample and not layer.float_output
         return plain and layer.out_channels <= 2 * MOST_OUTPUT_THREADS
@@ -98,15 +97,15 @@ class Winograd:
     def scratch_bytes(self, layer: ConvLayer, height: int, width: int, frames: int) -> int:
         """Enough for up to `frames` new frames of up to this size, before they are split."""
         sizes = _Sizes(layer, _tile_count(height, width), frames, layer.time_taps)
-        band = min(sizes.tiles * sizes.to_a_tile, max(_BAND_BYTES // bytes_of(_DTYPE), sizes.to_a_tile))
-        return (sizes.weights + band) * bytes_of(_DTYPE)
+        band = min(sizes.tiles * sizes.to_a_tile, max(_BAND_BYTES // bytes_of(TRANSFORMED_DTYPE), sizes.to_a_tile))
+        return (sizes.weights + band) * bytes_of(TRANSFORMED_DTYPE)
 
     def cost(self, layer: ConvLayer, height: int, width: int, frames: int) -> float:
         """The time of one call without its launches, in the multiply-adds that the direct kernel does meanwhile."""
         sizes, tile = _Sizes(layer, _tile_count(height, width), frames, layer.time_taps), self.gemm.tile
         padded = round_up(frames * sizes.tiles, tile.rows) * round_up(sizes.columns, tile.columns)
         multiplying = PRODUCTS * padded * sizes.time_taps * sizes.slab / _PRODUCT_SPEED
-        to_an_element = _MULTIPLY_ADDS_TO_A_BYTE[self.route.name] * bytes_of(_DTYPE)
+        to_an_element = _MULTIPLY_ADDS_TO_A_BYTE[self.route.name] * bytes_of(TRANSFORMED_DTYPE)
         # Each is moved once by a transform, and once by the products.
         transformed = (sizes.weights + sizes.tiles * sizes.to_a_tile) * to_an_element
         pixels = height * width * (sizes.inputs * layer.in_channels + 2 * frames * layer.filters)
@@ -134,7 +133,7 @@ class Winograd:
         variants = transform_variants(self.route.target)
         transform_input, transform_output = (load_kernel(v, scratch.device) for v in (variants.input, variants.output))
 
-        scratch = scratch.view(_DTYPE)
+        scratch = scratch.view(TRANSFORMED_DTYPE)
         weights = self._transformed_weights(scratch, packed, sizes)
         bands = ceil_div(sizes.tiles, sizes.most_tiles_to_a_band)
         for first in range(0, sizes.tiles, step := ceil_div(sizes.tiles, bands)):
@@ -175,16 +174,3 @@ def _packing(route: KernelRoute, layer: ConvLayer) -> tuple[PackedLayout, int, i
 def _carved(scratch: torch.Tensor, start: int, rows: int, columns: int) -> torch.Tensor:
     """A matrix for each product."""
     return scratch[start : start + PRODUCTS * rows * columns].view(PRODUCTS, rows, columns)
-
-
-@Once
-def trusted_winograd(route: Route) -> Winograd:
-    """Once it has passed its self-test. A RouteError says why not, as a clause."""
-    if not isinstance(route, KernelRoute) or not route.tensor_cores:
-        raise UnsuitedRouteError(f"it needs 16-bit weights and a tensor-core route, and this is route {route.name}")
-    winograd = Winograd(route, trusted_gemm(route.name, route.device, _DTYPE))
-    load_all(frozenset({*transform_variants(route.target), winograd.gemm.slab_variant()}), route.device)
-    size = winograd.scratch_bytes(self_test.LAYER, self_test.HEIGHT, self_test.WIDTH, self_test.FRAMES)
-    scratch = torch.empty(size, dtype=torch.uint8, device=route.device)
-    self_test.check_winograd(route, functools.partial(winograd.convolve, scratch))
-    return winograd

@@ -15,6 +15,7 @@ from ..layout.frames import round_up
 from ..layout.tensors import is_plain
 from ..routes import check_route_name, cudnn_serves, first_ready
 from ..runtime.card import card_of
+from ..runtime.fallback import forced_route_error
 from .arguments import Call, Padding, Sizes, checked_call
 from .choice import why_torch_is_faster
 
@@ -72,10 +73,8 @@ def conv3d_with_report(
 
 def _is_traced() -> bool:
     """Safe GEMM's dispatch mode records nothing."""
-    modes = (type(mode).__module__ for mode in _get_current_dispatch_mode_stack())
-    return torch.jit.is_tracing() or any(
-        not module.startswith(f"{__package__.removesuffix('.conv3d')}.safe_gemm.") for module in modes
-    )
+    modes = _get_current_dispatch_mode_stack()
+    return torch.jit.is_tracing() or not all(getattr(mode, "only_routes_products", False) for mode in modes)
 
 
 def why_only_torch_can(tensors: Sequence[torch.Tensor], route: str) -> str | None:
@@ -89,7 +88,7 @@ def why_only_torch_can(tensors: Sequence[torch.Tensor], route: str) -> str | Non
     else:
         return None
     if route != "auto":
-        raise UnsuitedRouteError(f"Route {route} cannot run: {reason}. Route auto picks one that can.")
+        raise forced_route_error(route, UnsuitedRouteError(reason))
     return reason
 
 

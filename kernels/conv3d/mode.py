@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ...errors import InputError, RouteError, UnsuitedRouteError, first_line
+from ...errors import InputError, RouteError, first_line
 from ...log import warn_once
 from ..conv.kernel_route import KernelRoute
-from ..layout.tensors import as_autocast_wants
-from ..routes import KERNEL_ROUTES, check_route_name, first_ready, trusted_route
+from ..layout.tensors import as_autocast_wants, is_compiling
+from ..routes import KERNEL_ROUTES, check_route_name, first_prepared, first_ready
 from ..runtime.card import card_of
 from ..runtime.cuda_errors import is_cudnn_fault, killed_the_context
 from ..runtime.out_of_memory import is_out_of_memory
-from ..safe_gemm.mode import is_compiling
 from .arguments import Call, Padding, Sizes, checked_call, with_layout
 from .choice import route_that_beats_stock
 from .function import on_kernels, why_only_torch_can
@@ -85,15 +84,10 @@ def _prepared(kernels: KernelRoute, call: Call) -> _Choice:
 
 
 def _first_choice(names: Iterable[str], call: Call) -> _Choice | None:
-    prepare = functools.partial(_prepared, call=call)
-    for name in names:
-        try:
-            return prepare(trusted_route(name, call.x.device, call.x.dtype, ahead=prepare))
-        except UnsuitedRouteError:
-            continue
-        except RouteError as reason:
-            warn_once(f"Route {name} cannot run: {reason}")
-    return None
+    outcome = first_prepared(names, call.x.device, call.x.dtype, functools.partial(_prepared, call=call))
+    for name, cause in outcome.faults.items():
+        warn_once(f"Route {name} cannot run: {cause}")
+    return outcome.result and _prepared(outcome.result, call)
 
 
 def _kernels_may_help(error: RuntimeError) -> bool:

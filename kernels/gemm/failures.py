@@ -1,7 +1,7 @@
-"""Stepping down through routes: which errors allow it, and the memory of what has failed."""
+"""Which of torch's errors let a product step down to its next route, and the memory of what has failed."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -9,9 +9,11 @@ import torch
 from ...errors import RouteError, TacitError, UnsuitedRouteError, first_line
 from ...log import warn_once
 from ..runtime.cuda_errors import blas_fault_in, killed_the_context
+from ..runtime.fallback import first_working, forced_route_error
 from ..runtime.out_of_memory import is_out_of_memory
 
-Step = tuple[str, Callable[[], torch.Tensor]]
+Attempts = Mapping[str, Callable[[], torch.Tensor]]
+"""The same call on each route, in the order to try them."""
 
 
 class DeadContextError(TacitError, RuntimeError):
@@ -68,59 +70,62 @@ def _check_context(device: torch.device) -> None:
             raise_if_fatal(error)
 
 
-def _with_room(step: Callable[[], torch.Tensor]) -> torch.Tensor:
+def _with_room(call: Callable[[], torch.Tensor]) -> torch.Tensor:
     try:
-        return step()
+        return call()
     except RuntimeError as error:
         if not (blas_fault_in(error) and is_out_of_memory(error)):
             raise
     # cuBLAS allocates for itself, and cannot use what torch's cache holds.
     torch.cuda.empty_cache()
-    return step()
+    return call()
 
 
 def first_served(
-    kind: Kind, steps: Iterable[Step], cause_of: Callable[[Exception], str | None] = recoverable_cause
+    kind: Kind, attempts: Attempts, cause_of: Callable[[Exception], str | None] = recoverable_cause
 ) -> Served:
-    """The result of the first step that works. The last one must need nothing that can be broken."""
-    failures: dict[str, str] = {}
+    """The result of the first attempt that works. The last one must need nothing that can be broken."""
     is_news = False
-    for name, step in steps:
+
+    def attempt(name: str) -> torch.Tensor:
+        nonlocal is_news
         if (kind, name) in failed:
-            failures[name] = failed[kind, name]
-            continue
+            raise RouteError(failed[kind, name])
         try:
-            result = _with_room(step)
+            return _with_room(attempts[name])
         except UnsuitedRouteError:
-            continue
+            raise
         except (RouteError, RuntimeError, ValueError) as error:
             raise_if_fatal(error)
             cause = f"Tacit's kernel cannot run: {error}" if isinstance(error, RouteError) else cause_of(error)
             if cause is None:
                 raise
             _check_context(kind.device)
-            failures[name], is_news = cause, True
+            is_news = True
             # A full card is no verdict on the route.
             if not is_out_of_memory(error):
                 failed[kind, name] = cause
-        else:
-            if is_news:
-                warn_once(f"Safe GEMM runs {kind} on route {name} where it must, since {explained(failures)}.")
-            return Served(result, name, failures)
-    raise RouteError(f"No route serves {kind}: {explained(failures)}. `tacit doctor` gives the fix.")
+            raise RouteError(cause) from error
+
+    outcome = first_working(attempts, attempt)
+    if outcome.result is None or outcome.route is None:
+        raise RouteError(f"No route serves {kind}: {explained(outcome.faults)}. `tacit doctor` gives the fix.")
+    if is_news:
+        warn_once(f"Safe GEMM runs {kind} on route {outcome.route} where it must, since {explained(outcome.faults)}.")
+    return Served(outcome.result, outcome.route, outcome.faults)
 
 
-def forced(name: str, device: torch.device, step: Callable[[], torch.Tensor]) -> Served:
+def forced(name: str, device: torch.device, call: Callable[[], torch.Tensor]) -> Served:
     try:
-        return Served(_with_room(step), name, {})
+        return Served(_with_room(call), name, {})
     except (RouteError, RuntimeError) as error:
         raise_if_fatal(error)
         if isinstance(error, RouteError):
-            raise type(error)(f"Route {name} cannot run: {error}. Route auto picks one that can.") from error
+            raise forced_route_error(name, error) from error
         if not (cause := recoverable_cause(error)):
             raise
         _check_context(device)
-        raise RouteError(f"Route {name} cannot run: {cause}. Route auto picks one that can.") from error
+        raise forced_route_error(name, RouteError(cause)) from error
 
 
 def explained(failures: dict[str, str]) -> str:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 
 from ...errors import UnsuitedRouteError
-from .. import self_test
 from ..layout.channels_last import channels_last, channels_last_variant
 from ..layout.frames import RUN, ceil_div, round_up
 from ..layout.resize import resized
@@ -61,9 +60,8 @@ class GemmRoute(Hardware):
     def launch(self, a: torch.Tensor, b: torch.Tensor, params: ProductParams) -> None:
         """`a` and `b` are as `product` takes them, but with one item where that serves them all."""
 
-    def test_itself(self) -> None:
+    def prepare(self) -> None:
         load_all(frozenset({*self.variants(), channels_last_variant(self.target)}), self.device)
-        self_test.check_known_product(self)
 
     def aligned(self, lines: torch.Tensor) -> torch.Tensor:
         """(B, lines, depth) itself if the kernels can read it, else a copy that is padded with zeros."""

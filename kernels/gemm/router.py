@@ -130,5 +130,5 @@ def routed(product: Product | None, as_called: AsCalled, route: str) -> Served:
         alignment = alignment_of(product)
         misaligned, pays = alignment < ALIGNED, padding_pays(product, alignment)
         names = _auto_routes(product, misaligned, pays)
-        steps = ((name, functools.partial(_run, name, product, as_called, pays)) for name in names)
-        return first_served(_kind_of(product, misaligned), steps)
+        attempts = {name: functools.partial(_run, name, product, as_called, pays) for name in names}
+        return first_served(_kind_of(product, misaligned), attempts)

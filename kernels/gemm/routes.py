@@ -2,7 +2,8 @@
 
 import torch
 
-from ..routes import trusted
+from ..runtime.trust import trusted
+from . import self_test
 from .pipeline import SimtGemm, Sm75Gemm, Sm80Gemm
 from .route import GemmRoute
 from .sm90 import Sm90Gemm
@@ -13,4 +14,4 @@ GEMM_ROUTES: dict[str, type[GemmRoute]] = {route.name: route for route in (Sm90G
 
 def trusted_gemm(name: str, device: torch.device, dtype: torch.dtype) -> GemmRoute:
     """The route, once it has passed its self-test on this device. The error says why not, as a clause."""
-    return trusted(GEMM_ROUTES[name], device, dtype)
+    return trusted(GEMM_ROUTES[name], device, dtype, self_test.check_known_product)

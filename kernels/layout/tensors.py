@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
 
 
 def is_plain(tensor: Any) -> bool:

@@ -7,7 +7,7 @@ from types import ModuleType
 
 import torch
 
-from ... import install
+from ... import environment
 from ...errors import RouteError
 from .nvrtc_library import preload_nvrtc
 
@@ -27,18 +27,18 @@ class NvrtcError(CupyError):
 
 def _cuda() -> str:
     """torch's CUDA. Without one kernels can still be compiled, with the CUDA that CuPy was built for."""
-    return torch.version.cuda or ("13" if install.version_of("cupy-cuda13x") else "12")
+    return torch.version.cuda or ("13" if environment.version_of("cupy-cuda13x") else "12")
 
 
 def _reinstall_cupy() -> str:
-    commands = install.pip_commands(install.cupy_requirements(_cuda()), uninstall=install.installed_cupys())
-    return install.as_advice(commands)
+    commands = environment.pip_commands(environment.cupy_requirements(_cuda()), uninstall=environment.installed_cupys())
+    return environment.as_advice(commands)
 
 
 def reinstall_nvrtc() -> str:
-    package = install.nvrtc_package(_cuda())
-    damaged = [package] if install.version_of(package) else []
-    return install.as_advice(install.pip_commands([install.nvrtc_requirement(_cuda())], uninstall=damaged))
+    package = environment.nvrtc_package(_cuda())
+    damaged = [package] if environment.version_of(package) else []
+    return environment.as_advice(environment.pip_commands([environment.nvrtc_requirement(_cuda())], uninstall=damaged))
 
 
 def _gist(error: BaseException) -> str:
@@ -54,16 +54,16 @@ def _diagnose(error: Exception) -> CupyError:
     # An ImportError on Windows lists every library that CuPy can use, so there only its cause counts.
     if "nvrtc" in (_gist(error).lower() if isinstance(error, ImportError) else words):
         return NvrtcError(f"CuPy cannot load NVRTC, the CUDA compiler library ({_gist(error)})", reinstall_nvrtc())
-    numpy = install.version_of("numpy")
-    cupy = next(map(install.version_of, install.installed_cupys()), None)
-    if cupy and numpy and install.major(cupy) >= 14 and install.major(numpy) < 2:
+    numpy = environment.version_of("numpy")
+    cupy = next(map(environment.version_of, environment.installed_cupys()), None)
+    if cupy and numpy and environment.major(cupy) >= 14 and environment.major(numpy) < 2:
         return CupyError(f"CuPy {cupy} needs NumPy 2, but NumPy is {numpy}", _reinstall_cupy())
     return CupyError(f"CuPy cannot be loaded ({_gist(error)})", _reinstall_cupy())
 
 
 @functools.cache
 def _prepare_import() -> None:
-    if conflict := install.cupy_conflict(install.installed_cupys(), torch.version.cuda):
+    if conflict := environment.cupy_conflict(environment.installed_cupys(), torch.version.cuda):
         raise CupyError(conflict, _reinstall_cupy())
     spec = importlib.util.find_spec("cupy")
     # Uninstalling can leave an empty folder, which Python takes for a package.

@@ -28,10 +28,6 @@ class Hardware(abc.ABC):
     @abc.abstractmethod
     def check_card(self, card: Card) -> None: ...
 
-    @abc.abstractmethod
-    def test_itself(self) -> None:
-        """Compile, load, and check against a known answer, or raise RouteError."""
-
     def architecture(self) -> str:
         return architecture_for(self.card)
 

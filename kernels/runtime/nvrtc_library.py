@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from ...install import major
+from ...environment import major
 
 
 def _folders(cuda_major: int) -> Iterator[Path]:

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..gemm.operations import linear, matmul
 from ..gemm.router import check_gemm_route_name
-from ..layout.tensors import PLAIN_TYPES
+from ..layout.tensors import PLAIN_TYPES, is_compiling
 from .primitives import RouteFor, opened, opened_on_fault
 
 
@@ -35,7 +35,6 @@ _PRODUCTS = _named(
 _ATTENTION = _named((F,), "scaled_dot_product_attention multi_head_attention_forward")
 _CONVOLUTIONS = _named((torch,), "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution")
 _ROUTED = _PRODUCTS | _ATTENTION | _CONVOLUTIONS
-is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
 
 
 def _is_only_tagged(value: Any) -> bool:

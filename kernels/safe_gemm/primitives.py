@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..conv.torch_route import convolution_kind
 from ..conv.unfolded import untransposed
 from ..conv3d.function import conv3d
-from ..gemm.failures import Step, failed, first_served, recoverable_cause
+from ..gemm.failures import failed, first_served, recoverable_cause
 from ..gemm.operations import linear, matmul
 from ..gemm.product import product_of
 from ..gemm.router import AsCalled, routed
@@ -72,8 +72,7 @@ def _convolution(as_called: AsCalled, args: Sequence[Any]) -> torch.Tensor:
 
     if not (is_plain(x) and x.is_floating_point() and x.numel()):
         return as_called()
-    attempts: list[Step] = [("torch", as_called), ("conv3d", by_conv3d)]
-    return first_served(convolution_kind(x), attempts).result
+    return first_served(convolution_kind(x), {"torch": as_called, "conv3d": by_conv3d}).result
 
 
 def _scaled_product(name: str, as_called: AsCalled, args: Sequence[Any]) -> Any:
@@ -95,6 +94,9 @@ def _without_subclass(value: Any) -> Any:
 
 
 class _Primitives(TorchDispatchMode):
+    only_routes_products = True
+    """Tells conv3d that this mode is no tracer."""
+
     def __init__(self, route_for: RouteFor) -> None:
         super().__init__()
         self._route_for = route_for

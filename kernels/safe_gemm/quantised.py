@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ...errors import InputError, first_line
-from ..gemm.failures import Kind, Step, first_served, recoverable_cause, unrouted
+from ..gemm.failures import Attempts, Kind, first_served, recoverable_cause, unrouted
 from ..gemm.operations import check_tensors, matmul
 from ..gemm.router import AsCalled
 from ..layout.frames import round_up
@@ -27,9 +27,9 @@ def _refusal(error: Exception) -> str | None:
     return recoverable_cause(error) or (None if is_out_of_memory(error) else f'torch says "{first_line(error)}"')
 
 
-def _serve(kind: Kind, steps: list[Step]) -> torch.Tensor:
+def _serve(kind: Kind, attempts: Attempts) -> torch.Tensor:
     with unrouted():
-        served = first_served(kind, steps, _refusal)
+        served = first_served(kind, attempts, _refusal)
     launch_counts[f"gemm_{served.route}"] += 1
     return served.result
 
@@ -129,8 +129,8 @@ def routed_scaled_mm(
     conforms &= not by_row or all(s.shape == shape and s.is_contiguous() for s, shape in scales)
     traits = [f"by {b.dtype}", f"to {dtype}", *["scaled by row"] * by_row]
     traits += [] if bias is None else [f"with a {bias.dtype} bias"]
-    first = ("torch", as_called) if conforms else ("padded", padded)
-    return _serve(Kind(a.device, a.dtype, "products", tuple(traits)), [first, ("dequantised", dequantised)])
+    first = {"torch": as_called} if conforms else {"padded": padded}
+    return _serve(Kind(a.device, a.dtype, "products", tuple(traits)), {**first, "dequantised": dequantised})
 
 
 def int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -164,5 +164,5 @@ def routed_int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     # cuBLAS promises int8 only for a column-major b.
     conforms = rows >= _INT8_LEAST_ROWS and depth % _INT8_UNIT == columns % _INT8_UNIT == 0
     conforms &= _is_dense(a) and _is_dense(b.T)
-    as_it_is: list[Step] = [("torch", lambda: by_torch(a, b))] if conforms else []
-    return _serve(Kind(a.device, a.dtype, "products"), [*as_it_is, ("padded", padded), ("dequantised", in_fp32)])
+    as_it_is = {"torch": lambda: by_torch(a, b)} if conforms else {}
+    return _serve(Kind(a.device, a.dtype, "products"), {**as_it_is, "padded": padded, "dequantised": in_fp32})

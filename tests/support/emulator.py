@@ -15,9 +15,9 @@ import pytest
 
 from comfyui_tacit.kernels import routes
 from comfyui_tacit.kernels import self_test as self_tests
-from comfyui_tacit.kernels.conv import winograd
+from comfyui_tacit.kernels.gemm import self_test as gemm_self_test
 from comfyui_tacit.kernels.layout import resize
-from comfyui_tacit.kernels.runtime import launch
+from comfyui_tacit.kernels.runtime import launch, trust
 from comfyui_tacit.kernels.runtime.card import Card
 
 STAND_INS = Path(__file__).parent / "emulated"
@@ -49,7 +49,7 @@ class EmulatedKernel:
 
 
 def forget_routes():
-    for once in (routes._tested, launch.load_all, launch.load_kernel, resize._tested_kernel, winograd.trusted_winograd):
+    for once in (trust._tested, launch.load_all, launch.load_kernel, resize._tested_kernel, routes.trusted_winograd):
         once.forget()
 
 
@@ -62,11 +62,12 @@ def emulating(card=RTX_4090, self_test=False):
         patch.setattr(launch, "Kernel", EmulatedKernel)
         patch.setattr(launch, "compile_all", lambda variants: None)
         patch.setattr(routes, "card_of", lambda device: card)
+        patch.setattr(trust, "card_of", lambda device: card)
         patch.setattr(resize, "card_of", lambda device: card)
         if not self_test:
             patch.setattr(self_tests, "check_known_answer", lambda route: None)
             patch.setattr(self_tests, "check_winograd", lambda *_: None)
-            patch.setattr(self_tests, "check_known_product", lambda route: None)
+            patch.setattr(gemm_self_test, "check_known_product", lambda route: None)
         forget_routes()
         try:
             yield

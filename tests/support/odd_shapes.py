@@ -8,9 +8,8 @@ import torch
 from comfyui_tacit import Decoder, conv3d
 from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21, seeded_wan22
 from comfyui_tacit.kernels.conv.layer import ConvLayer, ConvWeights, new_output
-from comfyui_tacit.kernels.conv.winograd import trusted_winograd
 from comfyui_tacit.kernels.gemm.routes import GEMM_ROUTES, trusted_gemm
-from comfyui_tacit.kernels.routes import open_route
+from comfyui_tacit.kernels.routes import open_route, trusted_winograd
 from comfyui_tacit.kernels.runtime.launch import launch_counts
 from comfyui_tacit.vae.engine.pool import Pool, slot_size
 from comfyui_tacit.vae.families import wan21

@@ -15,7 +15,7 @@ from comfyui_tacit.kernels.conv.problem import problem_of
 from comfyui_tacit.kernels.conv3d.arguments import checked_call
 from comfyui_tacit.kernels.conv3d.choice import why_torch_is_faster
 from comfyui_tacit.kernels.routes import open_route, trusted_route
-from comfyui_tacit.kernels.runtime import compiler, launch
+from comfyui_tacit.kernels.runtime import compiler, launch, trust
 from comfyui_tacit.kernels.runtime.card import Card
 from comfyui_tacit.vae.families import wan21
 
@@ -40,11 +40,13 @@ def machine(monkeypatch):
             raise error
 
     def check_known_answer(route):
+        route.prepare([])
         Machine.tested.append((route.name, route.device))
         time.sleep(0.01)
         reach("check", route.name)
 
-    monkeypatch.setattr(routes, "card_of", lambda device: Machine.card)
+    for module in (routes, trust):
+        monkeypatch.setattr(module, "card_of", lambda device: Machine.card)
     monkeypatch.setattr(routes, "has_cudnn", lambda: True)
     monkeypatch.setattr(compiler.cupy_cuda().nvrtc, "getSupportedArchs", lambda: (61, 70, 75, 80, 86, 89, 90))
     monkeypatch.setattr(launch, "compile_all", lambda variants: [reach("compile", v.name) for v in variants])

@@ -17,9 +17,9 @@ from comfyui_tacit.errors import InputError, RouteError
 from comfyui_tacit.files.latent_file import load_latent
 from comfyui_tacit.kernels.conv import attention, winograd
 from comfyui_tacit.kernels.conv.layer import MAX_FRAMES, ConvLayer, new_output
-from comfyui_tacit.kernels.conv.winograd import Winograd, trusted_winograd
+from comfyui_tacit.kernels.conv.winograd import Winograd
 from comfyui_tacit.kernels.gemm.routes import GEMM_ROUTES
-from comfyui_tacit.kernels.routes import KERNEL_ROUTES, trusted_route
+from comfyui_tacit.kernels.routes import KERNEL_ROUTES, trusted_route, trusted_winograd
 from comfyui_tacit.kernels.runtime.card import Card
 from comfyui_tacit.vae.budget import GIB
 from comfyui_tacit.vae.engine.model import Model

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from comfyui_tacit import install
+from comfyui_tacit import environment
 
 from support.sandbox import ROOT, Sandbox
 
@@ -114,12 +114,12 @@ def test_commands_use_the_installer_that_there_is(monkeypatch, python, modules, 
     monkeypatch.setattr(sys, "executable", python)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: name if name in modules else None)
     monkeypatch.setattr(install.shutil, "which", lambda name: uv)
-    assert list(map(" ".join, install.pip_commands(["a"]))) == commands
+    assert list(map(" ".join, environment.pip_commands(["a"]))) == commands
 
 
 def test_on_windows_advice_is_quoted_for_the_command_prompt(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
-    advice = install.as_advice([[r"C:\My AI\python.exe", "-m", "pip", "install", "a==1.*", "numpy<2"]])
+    advice = environment.as_advice([[r"C:\My AI\python.exe", "-m", "pip", "install", "a==1.*", "numpy<2"]])
     assert advice == r'Run `"C:\My AI\python.exe" -m pip install a==1.* "numpy<2"`'
 
 

@@ -2,7 +2,8 @@
 
 from ...errors import InputError, RouteError
 from ...kernels.conv.layer import Route
-from ...kernels.conv.winograd import Winograd, trusted_winograd
+from ...kernels.conv.winograd import Winograd
+from ...kernels.routes import trusted_winograd
 from ...log import warn_once
 
 ALGORITHMS = ("direct", "winograd")

@@ -11,8 +11,8 @@ from ...kernels.layout.frames import round_up
 from ..network.description import Description
 from ..network.stage import Stage
 from ..planner.plan import weight_bytes
+from ..planner.slots import ALIGNMENT
 from .memory import plain_empty
-from .pool import ALIGNMENT
 
 _FAINT, _SAMPLES = 1e-4, 4096
 

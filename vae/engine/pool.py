@@ -5,21 +5,8 @@ from collections.abc import Mapping
 
 import torch
 
-from ...kernels.layout.frames import RUN, bytes_of, round_up
+from ..planner.slots import FrameShape, stored_shape
 from .memory import plain_empty
-
-ALIGNMENT = 512
-
-FrameShape = tuple[int, int, int]
-
-
-def _stored_shape(shape: FrameShape, dense: bool) -> FrameShape:
-    return shape if dense else (*shape[:2], round_up(shape[2], RUN))
-
-
-def slot_size(shape: FrameShape, dtype: torch.dtype, dense: bool = False) -> int:
-    """Frames are in the kernels' layout unless they are `dense`."""
-    return round_up(math.prod(_stored_shape(shape, dense)) * bytes_of(dtype), ALIGNMENT)
 
 
 class _Slot:
@@ -29,7 +16,7 @@ class _Slot:
 
     def view(self, shape: FrameShape, dtype: torch.dtype, dense: bool) -> torch.Tensor:
         if (view := self._views.get(key := (shape, dtype, dense))) is None:
-            stored = _stored_shape(shape, dense)
+            stored = stored_shape(shape, dense)
             # In inference mode, a view as another dtype could not be written once the caller has left that mode.
             with torch.inference_mode(False):
                 view = self._views[key] = self._memory.view(dtype)[: math.prod(stored)].view(stored)[..., : shape[2]]

@@ -5,11 +5,17 @@ import torch.nn.functional as F
 
 from ...kernels.conv.attention import attend, check_key_count
 from ...kernels.layout.frames import zero_padding
+from ...kernels.safe_gemm.primitives import opened_on_fault
 from ..network.stage import WHOLE_CLIP
 from ..network.steps import Standardise
 from .memory import plain_empty
 from .pool import Frame
 from .running_stage import Place, RunningStage, Values
+
+
+def _safe_attention(*qkv: torch.Tensor) -> torch.Tensor:
+    """Without a fused kernel, torch multiplies with cuBLAS, which may be broken."""
+    return opened_on_fault(F.scaled_dot_product_attention, qkv, {})
 
 
 class _FrameByFrame(RunningStage):
@@ -21,7 +27,9 @@ class _FrameByFrame(RunningStage):
             if isinstance(step, Standardise):
                 output.tensor.copy_(F.layer_norm(source.tensor, source.tensor.shape[2:], eps=step.epsilon))
             else:
-                attend(source.tensor.flatten(0, 1).chunk(3, dim=1), output.tensor.flatten(0, 1))
+                attend(
+                    source.tensor.flatten(0, 1).chunk(3, dim=1), output.tensor.flatten(0, 1), attention=_safe_attention
+                )
             results.append(self._carried(values) | {step.target: output})
         return results
 
@@ -48,7 +56,8 @@ class _ClipAttention(RunningStage):
             self._clip[:, frame] = source.tensor.unflatten(2, (3, channels)).movedim(2, 0)
         if self._end - 1 in arriving:
             qkv = self._clip.flatten(1, 3).unbind()
-            attend(qkv, qkv[0], range(self._origins.start * height * width, self._origins.stop * height * width))
+            wanted = range(self._origins.start * height * width, self._origins.stop * height * width)
+            attend(qkv, qkv[0], wanted, _safe_attention)
 
         results = []
         for frame, values in zip(due, origins, strict=True):

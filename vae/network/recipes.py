@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-Shape = tuple[int, ...]
+from ...files.tensor_file import Shape
+
 Weights = Mapping[str, torch.Tensor]
 Pair = tuple[torch.Tensor, torch.Tensor]
 

@@ -17,12 +17,12 @@ import torch
 from ...kernels.conv.layer import ConvLayer, Route
 from ...kernels.conv.winograd import Winograd
 from ...kernels.layout.frames import bytes_of, ceil_div, round_up
-from ..engine.pool import ALIGNMENT
 from ..network.description import Description, Extent
 from ..network.reach import needed_frames
 from ..network.stage import Stage
 from ..network.steps import Attention
 from .section import Pace, Section, Sections
+from .slots import ALIGNMENT
 
 HOST_BYTES = 3 * 2**30
 """The most that should wait in host memory."""

@@ -13,12 +13,12 @@ from ...kernels.conv.attention import attention_scratch_bytes
 from ...kernels.conv.layer import MAX_FRAMES, Route
 from ...kernels.conv.winograd import Winograd
 from ...kernels.layout.frames import bytes_of, ceil_div
-from ..engine.pool import slot_size
 from ..network.description import Description, Extent
 from ..network.reach import even_parts, held_pixels
 from ..network.stage import WHOLE_CLIP, Stage
 from ..network.steps import PIXELS, Attention, FirstFrame
 from .cost import Price, Size, StageCost
+from .slots import slot_size
 
 PARCELS = 4
 """Chunks of pixels on their way to the host: enough to hide the host's copy, and few enough for a prompt Cancel."""
