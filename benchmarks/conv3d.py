@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from ..errors import RouteError
 from ..kernels.conv.layer import ConvLayer, ConvWeights, new_output
+from ..kernels.conv.method import ConvCall
 from ..kernels.conv3d.function import conv3d, conv3d_with_report
 from ..kernels.routes import KERNEL_ROUTES, open_route, trusted_route
 from .harness.measure import extra_mib, interleaved_ms, measured_row
@@ -129,11 +130,11 @@ def _wan_row(name: str, device: torch.device, dtype: torch.dtype, channels: int,
     first = _operands((1, channels, _WAN_FRAMES + 2, height, width), (channels, channels, *_CUBE), dtype)
     x, weight = _channels_last(first)
     bias, gain = _noise((2, channels), torch.float32)
-    packed = route.pack(layer, ConvWeights(weight.float(), bias, torch.stack([gain, torch.zeros_like(gain)])))
+    packed = route.method(layer).pack(ConvWeights(weight.float(), bias, torch.stack([gain, torch.zeros_like(gain)])))
     frames = list(x[0].movedim(0, -1))
     ms = interleaved_ms(
         {
-            "Tacit": lambda: route.convolve(layer, packed, frames[:2], frames[2:], [], new_output(layer, frames[2:])),
+            "Tacit": lambda: packed.convolve(ConvCall(frames[:2], frames[2:], [], new_output(layer, frames[2:]))),
             "cuDNN": lambda: _cudnn(*first, (0, 1, 1), autotuned=False),
             "cuDNN, last": lambda: _cudnn(x, weight, (0, 1, 1), autotuned=True),
         }

@@ -12,10 +12,9 @@ from typing import Any
 import torch
 
 from ..errors import OutOfMemoryError, UnknownVAEError
-from ..kernels.routes import first_ready, open_route
+from ..kernels.routes import first_ready
 from ..log import warn, warn_once
 from ..vae.budget import check_budget
-from ..vae.engine.algorithms import winograd_for
 from ..vae.engine.memory import new_result
 from ..vae.engine.model import Model
 from ..vae.planner.plan import planner_for
@@ -69,11 +68,8 @@ def _memory_used_decode(vae: host.VAE, options: DecodeOptions, shape: Sequence[i
         model = model_of(vae)
     except UnknownVAEError:
         return vae.memory_used_decode(shape, dtype)
-    route = open_route(options.route, model.device, model.dtype, model.description.layers)
     frames = shape[2] if len(shape) == 5 else 1
-    planner = planner_for(
-        model.description, (frames, shape[-2], shape[-1]), route, winograd_for(route, options.algorithm)
-    )
+    planner = planner_for(model.program(options.route, model.dtype, options.algorithm), (frames, shape[-2], shape[-1]))
     return planner.plan(options.budget or math.inf).peak_bytes
 
 
@@ -153,8 +149,8 @@ def _check_options(vae: host.VAE, decoder: Model | OwnModules, options: DecodeOp
     """A forced route that cannot serve should fail now, not after minutes of sampling. So should a hopeless budget."""
     if isinstance(decoder, Model):
         description = decoder.description
-        route = open_route(options.route, decoder.device, decoder.dtype, description.layers)
-        check_budget(options.budget, planner_for(description, (1, 1, 1), route), f"any {description.family} latent")
+        program = decoder.program(options.route, decoder.dtype, "direct")
+        check_budget(options.budget, planner_for(program, (1, 1, 1)), f"any {description.family} latent")
     elif options.route != "auto" and hasattr(vae, "vae_dtype"):
         first_ready(options.route, torch.device(vae.device), vae.vae_dtype, lambda _: None)
 

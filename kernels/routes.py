@@ -8,7 +8,8 @@ from ..errors import InputError, RouteError, UnsuitedRouteError
 from ..log import warn_once
 from . import self_test
 from .conv.kernel_route import KernelRoute
-from .conv.layer import ConvLayer, Route
+from .conv.layer import ConvLayer
+from .conv.method import ConvRoute
 from .conv.pipeline import SimtRoute, Sm75Route, Sm80Route
 from .conv.sm90 import Sm90Route
 from .conv.torch_route import TorchRoute, has_cudnn
@@ -38,7 +39,7 @@ def trusted_route(
 
 
 @Once
-def trusted_winograd(route: Route) -> Winograd:
+def trusted_winograd(route: ConvRoute) -> Winograd:
     """Once it has passed its self-test. A RouteError says why not, as a clause."""
     if not isinstance(route, KernelRoute) or not route.tensor_cores:
         raise UnsuitedRouteError(f"it needs 16-bit weights and a tensor-core route, and this is route {route.name}")
@@ -100,6 +101,6 @@ def _explain_step_down(outcome: Outcome[KernelRoute]) -> None:
         warn_once(f"Convolving on route {outcome.route or 'torch'}, since {names} cannot run: {cause}")
 
 
-def open_route(name: str, device: torch.device, dtype: torch.dtype, layers: Sequence[ConvLayer]) -> Route:
+def open_route(name: str, device: torch.device, dtype: torch.dtype, layers: Sequence[ConvLayer]) -> ConvRoute:
     """A route that is ready to run `layers`."""
     return first_ready(name, device, dtype, lambda route: route.prepare(layers)) or TorchRoute(device, dtype)

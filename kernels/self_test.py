@@ -1,12 +1,11 @@
 """The convolutions' checks against a known answer."""
 
-import functools
-
 import torch
 import torch.nn.functional as F
 
-from .conv.kernel_route import SELF_TEST_LAYER, KernelRoute
-from .conv.layer import ConvLayer, Convolve, ConvWeights, new_output
+from .conv.kernel_route import SELF_TEST_LAYER, KernelMethod, KernelRoute
+from .conv.layer import ConvWeights, new_output
+from .conv.method import ConvCall
 from .conv.winograd import Winograd
 from .runtime.trust import check_none_wrong, trit_source
 
@@ -18,19 +17,21 @@ _NORM_TOLERANCE = 0.02
 def check_known_answer(route: KernelRoute) -> None:
     """Raise RouteError unless `route` convolves correctly. The answer comes from the CPU, not from cuDNN or cuBLAS."""
     route.prepare([])
-    _check_convolution(route, route.self_test_layer, route.convolve, raw_tolerance=0, norm_tolerance=_NORM_TOLERANCE)
+    _check_convolution(route.method(route.self_test_layer), raw_tolerance=0, norm_tolerance=_NORM_TOLERANCE)
 
 
 def check_winograd(winograd: Winograd) -> None:
     """Its rounding stays below the 1 by which a single wrong term would change a sum."""
-    route, size = winograd.route, winograd.scratch_bytes(SELF_TEST_LAYER, HEIGHT, WIDTH, FRAMES)
-    convolve = functools.partial(winograd.convolve, torch.empty(size, dtype=torch.uint8, device=route.device))
-    _check_convolution(route, SELF_TEST_LAYER, convolve, raw_tolerance=0.9, norm_tolerance=3 * _NORM_TOLERANCE)
+    method = winograd.method(SELF_TEST_LAYER)
+    size = method.winograd_bytes(HEIGHT, WIDTH, FRAMES, SELF_TEST_LAYER.time_taps)
+    scratch = torch.empty(size, dtype=torch.uint8, device=winograd.route.device)
+    _check_convolution(method, raw_tolerance=0.9, norm_tolerance=3 * _NORM_TOLERANCE, scratch=scratch)
 
 
 def _check_convolution(
-    route: KernelRoute, layer: ConvLayer, convolve: Convolve, raw_tolerance: float, norm_tolerance: float
+    method: KernelMethod, raw_tolerance: float, norm_tolerance: float, scratch: torch.Tensor | None = None
 ) -> None:
+    route, layer = method.route, method.layer
     trits = trit_source(route)
     # The sums are integers below 256, which even bf16 holds exactly.
     channels = layer.out_channels
@@ -43,9 +44,9 @@ def _check_convolution(
     def frames(clip: torch.Tensor) -> list[torch.Tensor]:
         return list(clip.contiguous().to(route.dtype).to(route.device))
 
-    packed = route.pack(layer, ConvWeights(*(part.float().to(route.device) for part in weights)))
+    packed = method.pack(ConvWeights(*(part.float().to(route.device) for part in weights)))
     inputs = frames(clip.permute(1, 2, 3, 0))
     output = new_output(layer, inputs)
-    convolve(layer, packed, [], inputs, frames(residuals), output)
+    packed.convolve(ConvCall([], inputs, frames(residuals), output, winograd_scratch=scratch))
     got_raw, got_normed = (torch.stack([frame.cpu() for frame in part]).double() for part in output)
     check_none_wrong(~(((got_raw - raw).abs() <= raw_tolerance) & ((got_normed - normed).abs() <= norm_tolerance)))

@@ -118,10 +118,10 @@ def unknown_vae(comfyui):
 @pytest.fixture
 def engine_calls(monkeypatch):
     """Grows with each convolution that the engine runs on the CPU."""
-    from comfyui_tacit.kernels.conv.torch_route import TorchRoute
+    from comfyui_tacit.kernels.conv.torch_route import TorchMethod
 
-    calls, convolve = [], TorchRoute.convolve
-    monkeypatch.setattr(TorchRoute, "convolve", lambda *args: calls.append(args[1]) or convolve(*args))
+    calls, convolve = [], TorchMethod.convolve
+    monkeypatch.setattr(TorchMethod, "convolve", lambda *args: calls.append(args[0].layer) or convolve(*args))
     return calls
 
 

@@ -10,12 +10,11 @@ import torch
 
 from ..errors import DecodeError, InputError, OutOfMemoryError
 from ..kernels.layout.frames import bytes_of
-from ..kernels.routes import open_route
 from ..kernels.runtime.out_of_memory import is_out_of_memory
 from ..log import decode_logger, warn
 from .budget import check_budget, size_text
 from .devices import dtype_name, wider_dtype
-from .engine.algorithms import check_algorithm, winograd_for
+from .engine.algorithms import check_algorithm
 from .engine.delivery import Delivery, deliver
 from .engine.engine import Engine, Piece
 from .engine.memory import CPU, free_bytes, new_buffer, new_result, release_cache_beyond
@@ -77,9 +76,8 @@ class Job:
         """For a host that wants some of the free memory left alone. Unlike a budget, it yields to the minimum."""
 
     def _use(self, dtype: torch.dtype, algorithm: str) -> None:
-        self.route = open_route(self._route_name, self._model.device, dtype, self._model.description.layers)
-        self._winograd = winograd_for(self.route, algorithm)
-        self._planner = planner_for(self._model.description, self._latent_size, self.route, self._winograd)
+        self._program = self._model.program(self._route_name, dtype, algorithm)
+        self.route, self._planner = self._program.route, planner_for(self._program, self._latent_size)
 
     @property
     def frame_count(self) -> int:
@@ -105,7 +103,7 @@ class Job:
         return (
             f"{self._model.description.family}, {width}x{height}, {frames}, "
             f"route {self.route.name} in {dtype_name(self.route.dtype)} on {self.route.device}"
-            + (f", {self.plan.winograd_layers} layers by Winograd" if self._winograd else "")
+            + (f", {self.plan.winograd_layers} layers by Winograd" if self._program.allows_winograd else "")
             + (f", as {tiles} exact tiles in {size_text(self.plan.peak_bytes)}" if tiles > 1 else "")
         )
 
@@ -204,7 +202,7 @@ class Job:
 
     def _queued(self, first_frame: int, spare: float) -> Generator[Delivery | None, None, None]:
         release_cache_beyond(spare, self.route.device)
-        engine = Engine(self._model, self.route, self.plan, spare, self._seed, self._winograd)
+        engine = Engine(self._model, self._program, self.plan, spare, self._seed)
         first_item, start = divmod(first_frame, self.shape[1])
         for item in range(first_item, len(self.latent)):
             wanted = range(start if item == first_item else 0, self.shape[1])

@@ -2,7 +2,8 @@
 
 import abc
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -15,7 +16,8 @@ from ..runtime.compiler import Variant
 from ..runtime.hardware import Hardware
 from ..runtime.launch import load_all
 from .channel_norm import channel_norm, norm_variant
-from .layer import ConvLayer, ConvOutput, ConvWeights, Grain
+from .layer import ConvLayer, ConvWeights
+from .method import Blocks, ConvCall, Method, PackedLayer
 from .pack_weights import StepLayout, fold_upsampling, pack_variant, pack_weights, pad_to_tiles
 from .params import MAX_FRAME_SPLIT, MAX_TIME_TAPS, Geometry, ProblemParams, geometry_of
 from .problem import Problem, Tile, problem_of, streaming_problem
@@ -48,7 +50,7 @@ def _check_counts(problem: Problem, tile: Tile) -> None:
 
 
 class KernelRoute(Hardware):
-    """Implements `Route`, and the bare convolution of whole tensors."""
+    """Implements `ConvRoute`, and the bare convolution of whole tensors."""
 
     blocks_together: ClassVar[int] = 1
     """On one multiprocessor."""
@@ -68,67 +70,24 @@ class KernelRoute(Hardware):
     def launcher(self, problem: Problem, tile: Tile, listed: bool) -> Launcher:
         """It takes the addresses of a list of frames, or of one whole clip, as `listed` says."""
 
+    def method(self, layer: ConvLayer) -> "KernelMethod":
+        return _method(self, layer)
+
     def variants_for(self, layers: Iterable[ConvLayer]) -> frozenset[Variant]:
         """The self-test's are among them, so that a first decode waits for one round of compiling."""
         variants = {variant(self.target) for variant in (norm_variant, pack_variant, enlarge_variant)}
-        for layer in {*layers, self.self_test_layer}:
-            _check_layer(layer)
-            variants.add(self.variant(self.choose_tile(problem_of(layer))))
-        return frozenset(variants)
+        return frozenset(variants | {self.method(layer).variant for layer in {*layers, self.self_test_layer}})
 
     def prepare(self, layers: Iterable[ConvLayer]) -> None:
         load_all(_variants_for(self, tuple(layers)), self.device)
 
-    def pack(self, layer: ConvLayer, weights: ConvWeights) -> ConvWeights:
-        weight, bias, affine = weights
-        if layer.upsample:
-            weight, bias = fold_upsampling(weight.float()), bias.repeat(4)
-        problem = problem_of(layer)
-        tile = self.choose_tile(problem)
-        packed = pack_weights(self.target, problem, tile, self.step_layout(tile), weight.to(self.dtype))
-        return ConvWeights(packed, pad_to_tiles(bias, problem, tile), pad_to_tiles(affine, problem, tile))
-
-    def packed_bytes(self, layer: ConvLayer) -> tuple[int, int, int]:
-        problem = problem_of(layer)
-        tile = self.choose_tile(problem)
-        tiles = tile.weight_tiles(problem)
-        row = tile.channel_tiles(problem) * tile.channels * bytes_of(torch.float32)
-        return tiles * tile.weights_in_tile(problem) * bytes_of(self.dtype), problem.phases * row, 2 * row
-
-    def convolve(
-        self,
-        layer: ConvLayer,
-        packed: ConvWeights,
-        history: list[torch.Tensor],
-        frames: list[torch.Tensor],
-        residuals: list[torch.Tensor],
-        output: ConvOutput,
-        corner: tuple[int, int] = (0, 0),
-    ) -> None:
-        sums = output.raw or output.normed
-        sizes = frames[0].shape, sums[0].shape, corner, len(history), len(frames)
-        launch, geometry, norm_apart = _streaming_launch(self, layer, *sizes)
-        raw, normed = (sums, []) if norm_apart else output
-        params = ProblemParams(geometry, addresses(residuals), addresses(raw), addresses(normed), *addresses(packed))
-        launch(addresses(history + frames), params)
-        if norm_apart:
-            channel_norm(self.target, layer, sums, output.normed, packed.affine)
-
     def enlarge(self, small: torch.Tensor, large: torch.Tensor) -> None:
         enlarge(self.target, small, large)
 
-    def grain(self, layer: ConvLayer) -> Grain:
-        problem = problem_of(layer)
-        tile = self.choose_tile(problem)
-        at_once = self.card.multiprocessors * self.blocks_together
-        return Grain(tile.height, tile.width, tile.weight_tiles(problem), at_once)
-
-    def scratch_bytes(self, layer: ConvLayer, height: int, width: int) -> int:
-        return 0
-
     def prepare_clip(self, problem: Problem) -> None:
         """Get ready for `convolve_clip`, or raise RouteError with the reason."""
-        load_all(_clip_variants(self, problem), self.device)
+        _, variants = _clip_kernels(self, problem)
+        load_all(variants, self.device)
 
     def convolve_clip(
         self,
@@ -152,38 +111,92 @@ class KernelRoute(Hardware):
         launch(addresses([source]), params)
 
 
+@dataclass(frozen=True, eq=False)
+class KernelMethod(Method):
+    route: KernelRoute
+    layer: ConvLayer
+    tile: Tile
+
+    @property
+    def variant(self) -> Variant:
+        return self.route.variant(self.tile)
+
+    @property
+    def packing(self) -> Hashable:
+        return self.route, self.layer, self.tile
+
+    @functools.cached_property
+    def blocks(self) -> Blocks:
+        at_once = self.route.card.multiprocessors * self.route.blocks_together
+        return Blocks(self.tile.height, self.tile.width, self.tile.weight_tiles(problem_of(self.layer)), at_once)
+
+    @property
+    def packed_bytes(self) -> tuple[int, int, int]:
+        problem, tile = problem_of(self.layer), self.tile
+        weights = tile.weight_tiles(problem) * tile.weights_in_tile(problem)
+        row = tile.channel_tiles(problem) * tile.channels * bytes_of(torch.float32)
+        return weights * bytes_of(self.route.dtype), problem.phases * row, 2 * row
+
+    def scratch_bytes(self, height: int, width: int, time_taps: int) -> int:
+        return 0
+
+    def pack(self, weights: ConvWeights) -> PackedLayer:
+        route, problem, tile, (weight, bias, affine) = self.route, problem_of(self.layer), self.tile, weights
+        if self.layer.upsample:
+            weight, bias = fold_upsampling(weight.float()), bias.repeat(4)
+        packed = pack_weights(route.target, problem, tile, route.step_layout(tile), weight.to(route.dtype))
+        return PackedLayer(self, ConvWeights(packed, *(pad_to_tiles(rows, problem, tile) for rows in (bias, affine))))
+
+    def convolve(self, weights: ConvWeights, call: ConvCall) -> None:
+        history, frames, residuals, output, corner, _ = call
+        sums = output.raw or output.normed
+        launch, geometry = _streaming_launch(self, frames[0].shape, sums[0].shape, corner, len(history), len(frames))
+        # The epilogue can normalise only where one tile holds all of a pixel's channels.
+        norm_apart = self.layer.norm and self.layer.out_channels > self.tile.channels
+        raw, normed = (sums, []) if norm_apart else output
+        params = ProblemParams(geometry, addresses(residuals), addresses(raw), addresses(normed), *addresses(weights))
+        launch(addresses(history + frames), params)
+        if norm_apart:
+            channel_norm(self.route.target, self.layer, sums, output.normed, weights.affine)
+
+
+# Equal layers get the same method, and so share the launches that have been worked out for it.
+@functools.lru_cache(maxsize=1024)
+def _method(route: KernelRoute, layer: ConvLayer) -> KernelMethod:
+    _check_layer(layer)
+    return KernelMethod(route, layer, route.choose_tile(problem_of(layer)))
+
+
 # The GPU is idle while a decode prepares, which shows in a still image's time.
 _variants_for = functools.lru_cache(maxsize=64)(KernelRoute.variants_for)
 
 
 # A small conv3d is bound by the host, and a network repeats the same few.
 @functools.lru_cache(maxsize=1024)
-def _clip_variants(route: KernelRoute, problem: Problem) -> frozenset[Variant]:
+def _clip_kernels(route: KernelRoute, problem: Problem) -> tuple[Tile, frozenset[Variant]]:
     tile = route.choose_tile(problem)
     _check_counts(problem, tile)
-    return route.variants_for([]) | {route.variant(tile), channels_last_variant(route.target)}
+    return tile, route.variants_for([]) | {route.variant(tile), channels_last_variant(route.target)}
 
 
 @functools.lru_cache(maxsize=1024)
 def _clip_launch(route: KernelRoute, problem: Problem) -> tuple[Tile, Launcher]:
-    tile = route.choose_tile(problem)
+    tile, _ = _clip_kernels(route, problem)
     return tile, route.launcher(problem, tile, listed=False)
 
 
 # A decode repeats the same few launches, and working one out takes longer than a small tile runs.
 @functools.lru_cache(maxsize=4096)
 def _streaming_launch(
-    route: KernelRoute,
-    layer: ConvLayer,
+    method: KernelMethod,
     input_shape: torch.Size,
     output_shape: torch.Size,
     corner: tuple[int, int],
     history: int,
     frames: int,
-) -> tuple[Launcher, Geometry, bool]:
-    """The last says whether the layer's norm needs a pass of its own."""
+) -> tuple[Launcher, Geometry]:
+    layer, tile = method.layer, method.tile
     problem = streaming_problem(layer, input_shape, output_shape, corner, history, frames)
-    tile = route.choose_tile(problem)
     pixel_stride = layer.out_channels if layer.float_output else round_up(layer.out_channels, RUN)
     geometry = geometry_of(problem, tile, (0, 0, 1, pixel_stride), listed=True, silu=layer.silu, epsilon=layer.epsilon)
-    return route.launcher(problem, tile, listed=True), geometry, layer.norm and layer.out_channels > tile.channels
+    return method.route.launcher(problem, tile, listed=True), geometry

@@ -6,9 +6,8 @@ It works on lists of (H, W, C) frames, each of which ends a window of `time_taps
     normed = silu(raw / |raw| * gain + shift)    where |raw| is a pixel's length over its channels
 """
 
-from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
@@ -85,63 +84,3 @@ def new_output(layer: ConvLayer, frames: list[torch.Tensor]) -> ConvOutput:
     return ConvOutput(
         *([new_frame(shape, like) for _ in range(count * kept)] for kept in (layer.keeps_raw, layer.norm))
     )
-
-
-Convolve = Callable[..., None]
-"""Anything that does what `Route.convolve` does."""
-
-
-class Grain(NamedTuple):
-    """The pieces in which a route does a layer's work. A piece that is partly empty takes as long as a full one."""
-
-    height: int = 1
-    width: int = 1
-    """Both in pixels of the input."""
-    pieces_to_a_place: int = 1
-    at_once: int = 1
-
-
-class Route(Hashable, Protocol):
-    """One way to run convolutions, on one device in one dtype."""
-
-    @property
-    def device(self) -> torch.device: ...
-
-    @property
-    def dtype(self) -> torch.dtype: ...
-
-    @property
-    def name(self) -> str: ...
-
-    def prepare(self, layers: Iterable[ConvLayer]) -> None:
-        """Get ready to run `layers`, or raise RouteError with the reason."""
-
-    def pack(self, layer: ConvLayer, weights: ConvWeights) -> ConvWeights:
-        """Rearrange weights for `convolve`. All but the weight comes in fp32."""
-
-    def packed_bytes(self, layer: ConvLayer) -> tuple[int, int, int]:
-        """The size of each part of what `pack` returns, at most."""
-
-    def convolve(
-        self,
-        layer: ConvLayer,
-        packed: ConvWeights,
-        history: list[torch.Tensor],
-        frames: list[torch.Tensor],
-        residuals: list[torch.Tensor],
-        output: ConvOutput,
-        corner: tuple[int, int] = (0, 0),
-    ) -> None:
-        """`history` is the `time_taps - 1` frames before `frames`, or fewer if the layer pads with zeros.
-
-        All are in the layout of frames.py. `residuals` is empty, or has a frame for each output frame, which may be
-        that output itself. Outputs may be a part of the whole, starting at the input's (row, column) `corner`.
-        """
-
-    def enlarge(self, small: torch.Tensor, large: torch.Tensor) -> None:
-        """See enlarge.py."""
-
-    def grain(self, layer: ConvLayer) -> Grain: ...
-
-    def scratch_bytes(self, layer: ConvLayer, height: int, width: int) -> int:
-        """Memory that `convolve` needs beyond its inputs and outputs, for input frames of this size."""

@@ -113,7 +113,7 @@ def streaming_problem(
     history: int,
     frames: int,
 ) -> Problem:
-    """Of one call of `Route.convolve`. The shapes are a frame's, (H, W, C)."""
+    """Of one ConvCall. The shapes are a frame's, (H, W, C)."""
     rows, columns = ((input_shape[i], corner[i], output_shape[i] // layer.scale) for i in (0, 1))
     return problem_of(layer, rows, columns, history, frames)
 

@@ -1,8 +1,8 @@
 """The convolution in plain torch: the kernels' twin, and the route on devices that they do not serve."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,8 @@ from ..layout.enlarge import enlarge_in_torch
 from ..layout.frames import bytes_of
 from ..runtime.cuda_errors import is_cudnn_fault
 from ..runtime.launch import launch_counts
-from .layer import TINY, ConvLayer, ConvOutput, ConvWeights, Grain
+from .layer import TINY, ConvLayer, ConvWeights
+from .method import Blocks, ConvCall, Method, PackedLayer
 from .unfolded import convolve_unfolded
 
 
@@ -97,36 +98,50 @@ class TorchRoute:
     dtype: torch.dtype
     name = "torch"
 
-    @property
-    def _wide_dtype(self) -> torch.dtype:
-        return torch.promote_types(self.dtype, torch.float32)
+    def method(self, layer: ConvLayer) -> Method:
+        return TorchMethod(layer, self.dtype)
 
     def prepare(self, layers: Iterable[ConvLayer]) -> None:
         """torch serves every layer as it is."""
 
-    def pack(self, layer: ConvLayer, weights: ConvWeights) -> ConvWeights:
-        # Time taps become input channels, so that one 2-D convolution sums them all before it rounds.
-        weight = weights.weight.transpose(1, 2).flatten(1, 2).to(self.dtype, memory_format=torch.channels_last)
-        return ConvWeights(weight, weights.bias.to(self._wide_dtype), weights.affine.to(self._wide_dtype))
+    def enlarge(self, small: torch.Tensor, large: torch.Tensor) -> None:
+        enlarge_in_torch(small, large)
 
-    def packed_bytes(self, layer: ConvLayer) -> tuple[int, int, int]:
-        wide = bytes_of(self._wide_dtype)
+
+@dataclass(frozen=True)
+class TorchMethod(Method):
+    layer: ConvLayer
+    dtype: torch.dtype
+
+    @property
+    def _wide_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
+
+    @property
+    def packing(self) -> Hashable:
+        return self
+
+    @property
+    def blocks(self) -> Blocks:
+        return Blocks()
+
+    @property
+    def packed_bytes(self) -> tuple[int, int, int]:
+        layer, wide = self.layer, bytes_of(self._wide_dtype)
         return layer.weight_count * bytes_of(self.dtype), layer.filters * wide, 2 * layer.out_channels * wide
 
-    def convolve(
-        self,
-        layer: ConvLayer,
-        packed: ConvWeights,
-        history: list[torch.Tensor],
-        frames: list[torch.Tensor],
-        residuals: list[torch.Tensor],
-        output: ConvOutput,
-        corner: tuple[int, int] = (0, 0),
-    ) -> None:
+    def pack(self, weights: ConvWeights) -> PackedLayer:
+        # Time taps become input channels, so that one 2-D convolution sums them all before it rounds.
+        weight = weights.weight.transpose(1, 2).flatten(1, 2).to(self.dtype, memory_format=torch.channels_last)
+        wide = self._wide_dtype
+        return PackedLayer(self, ConvWeights(weight, weights.bias.to(wide), weights.affine.to(wide)))
+
+    def convolve(self, weights: ConvWeights, call: ConvCall) -> None:
+        layer, (history, frames, residuals, output, corner, _) = self.layer, call
         inputs = history + frames
         for index in range(len(frames)):
             end = len(history) + index + 1
-            sums = self._convolve_window(layer, packed, inputs[max(0, end - layer.time_taps) : end])
+            sums = self._convolve_window(weights, inputs[max(0, end - layer.time_taps) : end])
             for target, raw in enumerate(sums.unbind(), index * layer.frame_split):
                 height, width, _ = (output.raw or output.normed)[target].shape
                 raw = raw.narrow(0, corner[0] * layer.scale, height).narrow(1, corner[1] * layer.scale, width)
@@ -135,17 +150,12 @@ class TorchRoute:
                 if layer.keeps_raw:
                     output.raw[target].copy_(raw)
                 if layer.norm:
-                    _normalise_in_place(raw, layer, packed.affine)
+                    _normalise_in_place(raw, layer, weights.affine)
                     output.normed[target].copy_(F.silu(raw, inplace=True) if layer.silu else raw)
             del sums, raw
 
-    def enlarge(self, small: torch.Tensor, large: torch.Tensor) -> None:
-        enlarge_in_torch(small, large)
-
-    def grain(self, layer: ConvLayer) -> Grain:
-        return Grain()
-
-    def scratch_bytes(self, layer: ConvLayer, height: int, width: int) -> int:
+    def scratch_bytes(self, height: int, width: int, time_taps: int) -> int:
+        layer = replace(self.layer, time_taps=time_taps)
         out_height, out_width, out_channels = layer.output_shape(height, width)
         # Any padding but zeros is a copy.
         pixels = out_height * out_width if layer.upsample else height * width
@@ -155,15 +165,16 @@ class TorchRoute:
         # At a clip's start torch copies the taps that are in use.
         return window + 2 * sums + layer.weight_count * bytes_of(self.dtype)
 
-    def _convolve_window(self, layer: ConvLayer, packed: ConvWeights, window: list[torch.Tensor]) -> torch.Tensor:
+    def _convolve_window(self, weights: ConvWeights, window: list[torch.Tensor]) -> torch.Tensor:
         """(frame_split, H, W, C)."""
+        layer = self.layer
         image = (torch.cat(window, dim=-1) if len(window) > 1 else window[0])[None].permute(0, 3, 1, 2)
         if layer.upsample:
             image = F.interpolate(image, scale_factor=2, mode="nearest")
         padding = layer.space_taps // 2
         if padding and layer.padding_mode != "zeros":
             image, padding = _padded(image, padding, layer.padding_mode), 0
-        weight = packed.weight[:, -len(window) * layer.in_channels :]
+        weight = weights.weight[:, -len(window) * layer.in_channels :]
         [sums] = torch_convolve(image, weight, None, (1, 1), (padding, padding), (1, 1), groups=1)
         del image
         (_, height, width), phases = sums.shape, (layer.frame_split, layer.pixel_split, layer.pixel_split, -1)
@@ -171,5 +182,5 @@ class TorchRoute:
             phases[0], height, phases[1], width, phases[2], layer.out_channels, dtype=self._wide_dtype
         )
         by_phase = frames.permute(1, 3, 0, 2, 4, 5)
-        torch.add(sums.permute(1, 2, 0).unflatten(2, phases), packed.bias.view(phases), out=by_phase)
+        torch.add(sums.permute(1, 2, 0).unflatten(2, phases), weights.bias.view(phases), out=by_phase)
         return frames.flatten(3, 4).flatten(1, 2)

@@ -5,15 +5,16 @@ Nothing transformed outlives the call. Kept, the weights would take four times t
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from ..gemm.route import SLAB_UNIT, GemmRoute
 from ..layout.frames import RUN, addresses, bytes_of, ceil_div, round_up
 from ..runtime.launch import load_all, load_kernel
-from .kernel_route import KernelRoute
-from .layer import ConvLayer, ConvOutput, ConvWeights
+from .kernel_route import KernelMethod, KernelRoute
+from .layer import ConvLayer, ConvWeights
+from .method import ConvCall
 from .pack_weights import PackedLayout, packed_layout
 from .problem import PADDING_MODES, problem_of, streaming_problem
 from .winograd_transforms import (
@@ -82,7 +83,7 @@ def _tile_count(height: int, width: int) -> int:
 
 @dataclass(frozen=True)
 class Winograd:
-    """It reads the weights that `route` has packed, so a layer can go either way at any time."""
+    """The algorithm on one route."""
 
     route: KernelRoute
     gemm: GemmRoute
@@ -94,15 +95,26 @@ class Winograd:
         plain = layer.space_taps == 3 and not layer.upsample and not layer.float_output
         return plain and layer.out_channels <= 2 * MOST_OUTPUT_THREADS
 
-    def scratch_bytes(self, layer: ConvLayer, height: int, width: int, frames: int) -> int:
-        """Enough for up to `frames` new frames of up to this size, before they are split."""
-        sizes = _Sizes(layer, _tile_count(height, width), frames, layer.time_taps)
+    def method(self, layer: ConvLayer) -> "WinogradMethod":
+        return WinogradMethod(self.route, layer, self.route.method(layer).tile, self.gemm)
+
+
+@dataclass(frozen=True, eq=False)
+class WinogradMethod(KernelMethod):
+    """It reads the direct kernel's packed weights, and runs that kernel for a call that has no scratch memory."""
+
+    gemm: GemmRoute
+
+    def winograd_bytes(self, height: int, width: int, frames: int, time_taps: int) -> int:
+        """Scratch memory for up to `frames` new frames of up to this size, before they are split."""
+        sizes = _Sizes(self.layer, _tile_count(height, width), frames, time_taps)
         band = min(sizes.tiles * sizes.to_a_tile, max(_BAND_BYTES // bytes_of(TRANSFORMED_DTYPE), sizes.to_a_tile))
         return (sizes.weights + band) * bytes_of(TRANSFORMED_DTYPE)
 
-    def cost(self, layer: ConvLayer, height: int, width: int, frames: int) -> float:
+    def winograd_cost(self, height: int, width: int, frames: int, time_taps: int) -> float:
         """The time of one call without its launches, in the multiply-adds that the direct kernel does meanwhile."""
-        sizes, tile = _Sizes(layer, _tile_count(height, width), frames, layer.time_taps), self.gemm.tile
+        layer = replace(self.layer, time_taps=time_taps)
+        sizes, tile = _Sizes(layer, _tile_count(height, width), frames, time_taps), self.gemm.tile
         padded = round_up(frames * sizes.tiles, tile.rows) * round_up(sizes.columns, tile.columns)
         multiplying = PRODUCTS * padded * sizes.time_taps * sizes.slab / _PRODUCT_SPEED
         to_an_element = _MULTIPLY_ADDS_TO_A_BYTE[self.route.name] * bytes_of(TRANSFORMED_DTYPE)
@@ -111,18 +123,15 @@ class Winograd:
         pixels = height * width * (sizes.inputs * layer.in_channels + 2 * frames * layer.filters)
         return max(multiplying, transformed) + transformed + (pixels + layer.weight_count) * to_an_element
 
-    def convolve(
-        self,
-        scratch: torch.Tensor,
-        layer: ConvLayer,
-        packed: ConvWeights,
-        history: list[torch.Tensor],
-        frames: list[torch.Tensor],
-        residuals: list[torch.Tensor],
-        output: ConvOutput,
-        corner: tuple[int, int] = (0, 0),
-    ) -> None:
-        """As `Route.convolve`, with `scratch_bytes` of `scratch`. Rounding depends on where the output starts."""
+    def convolve(self, weights: ConvWeights, call: ConvCall) -> None:
+        if call.winograd_scratch is None:
+            super().convolve(weights, call)
+        else:
+            self._convolve_transformed(weights, call, call.winograd_scratch)
+
+    def _convolve_transformed(self, packed: ConvWeights, call: ConvCall, scratch: torch.Tensor) -> None:
+        """Rounding depends on where the output starts."""
+        layer, (history, frames, residuals, output, corner, _) = self.layer, call
         made = (output.raw or output.normed)[0].shape
         problem = streaming_problem(layer, frames[0].shape, made, corner, len(history), len(frames))
         # Taps that would read only zeros are left out.
@@ -153,7 +162,7 @@ class Winograd:
             transform_output.launch((tiles * problem.phases, sizes.frames), round_up(writing.words, 32), writing)
 
     def _transformed_weights(self, scratch: torch.Tensor, packed: ConvWeights, sizes: _Sizes) -> torch.Tensor:
-        layout, phases, filters = _packing(self.route, sizes.layer)
+        layout, phases, filters = self._packed_layout
         params = WeightsParams(
             packed.weight.data_ptr(), scratch.data_ptr(), layout,
             phases, sizes.channels, sizes.slab // 2, sizes.layer.time_taps - sizes.time_taps, sizes.time_taps,
@@ -161,14 +170,12 @@ class Winograd:
         load_kernel(transform_variants(self.route.target).weights, scratch.device).launch((filters, 1), THREADS, params)
         return _carved(scratch, 0, sizes.columns, sizes.time_taps * sizes.slab)
 
-
-@functools.cache
-def _packing(route: KernelRoute, layer: ConvLayer) -> tuple[PackedLayout, int, int]:
-    """How `route` lays out a layer's weights, their phases, and their filters with the padding."""
-    problem = problem_of(layer)
-    tile = route.choose_tile(problem)
-    layout = packed_layout(problem, tile, route.step_layout(tile))
-    return layout, problem.phases, tile.weight_tiles(problem) * tile.channels
+    @functools.cached_property
+    def _packed_layout(self) -> tuple[PackedLayout, int, int]:
+        """How the weights lie, their phases, and their filters with the padding."""
+        problem, tile = problem_of(self.layer), self.tile
+        layout = packed_layout(problem, tile, self.route.step_layout(tile))
+        return layout, problem.phases, tile.weight_tiles(problem) * tile.channels
 
 
 def _carved(scratch: torch.Tensor, start: int, rows: int, columns: int) -> torch.Tensor:

@@ -87,7 +87,7 @@ def _first_choice(names: Iterable[str], call: Call) -> _Choice | None:
     outcome = first_prepared(names, call.x.device, call.x.dtype, functools.partial(_prepared, call=call))
     for name, cause in outcome.faults.items():
         warn_once(f"Route {name} cannot run: {cause}")
-    return outcome.result and _prepared(outcome.result, call)
+    return _prepared(outcome.result, call) if outcome.result else None
 
 
 def _kernels_may_help(error: RuntimeError) -> bool:

@@ -1,12 +1,11 @@
 """Checks one fused convolution against torch's conv3d in float64."""
 
-import functools
-
 import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
 
 from comfyui_tacit.kernels.conv.layer import TINY, ConvLayer, ConvOutput, ConvWeights, new_output
+from comfyui_tacit.kernels.conv.method import ConvCall
 from comfyui_tacit.kernels.conv.problem import PADDING_MODES
 from comfyui_tacit.kernels.layout.frames import new_frame, zero_padding
 
@@ -66,19 +65,19 @@ def check(route, layer, size, history, frames, with_residual, in_place=False, pa
     rows, columns = part or map(range, size)
     crop = (..., *(slice(span.start * layer.scale, span.stop * layer.scale) for span in (rows, columns)), slice(None))
     raw, normed = raw[crop], normed[crop]
-    packed = route.pack(layer, weights)
-    assert all(part.nbytes <= size for part, size in zip(packed, route.packed_bytes(layer), strict=True))
+    method = (winograd or route).method(layer)
+    packed = method.pack(weights)
+    assert all(part.nbytes <= size for part, size in zip(packed.weights, method.packed_bytes, strict=True))
     with by_winograd(route.name) if winograd else on_route(route.name), poisoned_allocations():
         residuals = [in_kernel_layout(frame[crop]) for frame in residuals]
         output = new_output(layer, [frame[: len(rows), : len(columns)] for frame in inputs])
         if in_place and residuals:
             output = ConvOutput(residuals, output.normed) if layer.keeps_raw else ConvOutput([], residuals)
-        convolve = route.convolve
+        scratch = None
         if winograd:
-            size = winograd.scratch_bytes(layer, len(rows), len(columns), frames)
+            size = method.winograd_bytes(len(rows), len(columns), frames, layer.time_taps)
             scratch = torch.empty(size // 2, dtype=torch.float16, device=route.device).view(torch.uint8)
-            convolve = functools.partial(winograd.convolve, scratch)
-        convolve(layer, packed, earlier, inputs, residuals, output, (rows.start, columns.start))
+        packed.convolve(ConvCall(earlier, inputs, residuals, output, (rows.start, columns.start), scratch))
 
     assert (len(output.raw), len(output.normed)) == (len(raw) * layer.keeps_raw, len(raw) * layer.norm)
     # Winograd amplifies three roundings to fp16 tenfold in a tile's corners, and the worst of millions is at 6 sigma.

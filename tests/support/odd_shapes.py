@@ -8,6 +8,7 @@ import torch
 from comfyui_tacit import Decoder, conv3d
 from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21, seeded_wan22
 from comfyui_tacit.kernels.conv.layer import ConvLayer, ConvWeights, new_output
+from comfyui_tacit.kernels.conv.method import ConvCall
 from comfyui_tacit.kernels.gemm.routes import GEMM_ROUTES, trusted_gemm
 from comfyui_tacit.kernels.routes import open_route, trusted_winograd
 from comfyui_tacit.kernels.runtime.launch import launch_counts
@@ -64,13 +65,14 @@ def run_each_kind_of_layer(route, dtype, noise):
     for layer in layers:
         filters, taps = layer.filters, layer.space_taps
         weight = noise(filters, layer.in_channels, layer.time_taps, taps, taps)
-        packed = kernels.pack(layer, ConvWeights(weight, noise(filters).float(), noise(2, layer.out_channels).float()))
+        weights = ConvWeights(weight, noise(filters).float(), noise(2, layer.out_channels).float())
         frames = [noise(3, 5, layer.in_channels)]
-        arguments = layer, packed, frames * (layer.time_taps - 1), frames, [], new_output(layer, frames)
-        kernels.convolve(*arguments)
+        call = ConvCall(frames * (layer.time_taps - 1), frames, [], new_output(layer, frames))
+        kernels.method(layer).pack(weights).convolve(call)
         if kernels.tensor_cores and (winograd := trusted_winograd(kernels)).serves(layer):
-            scratch = torch.empty(winograd.scratch_bytes(layer, 3, 5, 1), dtype=torch.uint8, device=GPU)
-            winograd.convolve(scratch, *arguments)
+            method = winograd.method(layer)
+            scratch = torch.empty(method.winograd_bytes(3, 5, 1, layer.time_taps), dtype=torch.uint8, device=GPU)
+            method.pack(weights).convolve(call._replace(winograd_scratch=scratch))
 
 
 def run(route, tool):

@@ -38,9 +38,9 @@ def planned_as(layout):
         whole = planner.plan_of(sections)
         return dataclasses.replace(whole, window=layout.window or whole.window)
 
-    def start_engine(model, route, plan, *options):
+    def start_engine(model, program, plan, *options):
         followed.append(tuple(section.grid for section in plan.sections))
-        return Engine(model, route, plan, *options)
+        return Engine(model, program, plan, *options)
 
     followed = []
     with pytest.MonkeyPatch.context() as patch:

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from comfyui_tacit.kernels import routes
-from comfyui_tacit.kernels.conv import kernel_route, winograd
-from comfyui_tacit.kernels.conv import pipeline_tiles as conv_pipeline_tiles
+from comfyui_tacit.kernels.conv import kernel_route, pipeline_tiles
 from comfyui_tacit.kernels.runtime.card import Card
 from comfyui_tacit.vae.planner import plan
 
@@ -53,9 +52,9 @@ WAYS = CPU_WAYS + GPU_WAYS
 
 def _forget_tiles():
     """These caches take it that a card never changes."""
-    kernels = conv_pipeline_tiles._fitting_tile, kernel_route._variants_for, kernel_route._streaming_launch
-    clips = kernel_route._clip_variants, kernel_route._clip_launch
-    for cached in (*kernels, *clips, winograd._packing, plan.weight_bytes, plan.planner_for):
+    kernels = pipeline_tiles._fitting_tile, kernel_route._variants_for, kernel_route._streaming_launch
+    clips = kernel_route._clip_kernels, kernel_route._clip_launch
+    for cached in (*kernels, *clips, kernel_route._method, plan.planner_for):
         cached.cache_clear()
 
 

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from comfyui_tacit.benchmarks.harness.rivals import reference_frames
 from comfyui_tacit.cli import main
-from comfyui_tacit.kernels.conv.torch_route import TorchRoute
+from comfyui_tacit.kernels.conv.torch_route import TorchMethod
 
 from support.checks import assert_same_pixels
 from support.models import latent_of, save_latent
@@ -101,7 +101,7 @@ def test_a_failure_while_running(decode, tmp_path, monkeypatch, capsys, error, s
     def fail(*args):
         raise error
 
-    monkeypatch.setattr(TorchRoute, "convolve", fail)
+    monkeypatch.setattr(TorchMethod, "convolve", fail)
     assert decode("a.latent", "-o", "out.mp4", *["--verbose"] * verbose) == status
     assert ("Traceback" in capsys.readouterr().err) == (verbose and status == 1)
     assert names_in(tmp_path) == ["a.latent"]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from comfyui_tacit.kernels.conv.divisor import divisor_of
 from comfyui_tacit.kernels.conv.layer import MAX_FRAMES, ConvLayer, new_output
+from comfyui_tacit.kernels.conv.method import ConvCall
 from comfyui_tacit.kernels.layout.frames import new_frame, with_padding
 from comfyui_tacit.vae.families import wan21
 
@@ -115,7 +116,7 @@ def test_a_frame_past_2_to_the_32_elements(way, layer):
     residual = torch.randn(layer.output_shape(height, width), device=GPU, dtype=route.dtype)
     with on_route(way.name), poisoned_allocations():
         output = new_output(layer, [frame])
-        route.convolve(layer, route.pack(layer, weights), [], [frame], [residual], output)
+        route.method(layer).pack(weights).convolve(ConvCall([], [frame], [residual], output))
     [normed] = output.normed
 
     assert normed.numel() > 2**32

@@ -17,7 +17,8 @@ from comfyui_tacit.errors import InputError, RouteError
 from comfyui_tacit.files.latent_file import load_latent
 from comfyui_tacit.kernels.conv import attention, winograd
 from comfyui_tacit.kernels.conv.layer import MAX_FRAMES, ConvLayer, new_output
-from comfyui_tacit.kernels.conv.winograd import Winograd
+from comfyui_tacit.kernels.conv.method import ConvCall
+from comfyui_tacit.kernels.conv.winograd import Winograd, WinogradMethod
 from comfyui_tacit.kernels.gemm.routes import GEMM_ROUTES
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES, trusted_route, trusted_winograd
 from comfyui_tacit.kernels.runtime.card import Card
@@ -27,6 +28,7 @@ from comfyui_tacit.vae.families import hunyuan15, ltx, wan21, wan22
 from comfyui_tacit.vae.job import Job
 from comfyui_tacit.vae.planner import cost
 from comfyui_tacit.vae.planner.plan import Planner, planner_for
+from comfyui_tacit.vae.planner.program import program_of
 
 from support.accuracy import assert_no_worse_than_stock
 from support.checks import by_winograd, poisoned_allocations, tacit_warnings
@@ -89,10 +91,10 @@ def test_a_flat_frame_stays_exactly_flat(way):
     layer, fast = ConvLayer(24, 16, 3, 3, norm=True, padding_mode="replicate"), trusted_winograd(opened(way, []))
     weights, history, frames, _ = random_problem(fast.route, layer, (1, 1), 2, 1, with_residual=False)
     history, frames = ([pixel.repeat(7, 9, 1) for pixel in part] for part in (history, frames))
-    scratch = torch.empty(fast.scratch_bytes(layer, 7, 9, 1), dtype=torch.uint8, device=way.device)
+    scratch = torch.empty(fast.method(layer).winograd_bytes(7, 9, 1, 3), dtype=torch.uint8, device=way.device)
     with poisoned_allocations():
         output = new_output(layer, frames)
-    fast.convolve(scratch, layer, fast.route.pack(layer, weights), history, frames, [], output)
+    fast.method(layer).pack(weights).convolve(ConvCall(history, frames, [], output, winograd_scratch=scratch))
     for [frame] in output:
         assert frame.float().std() > 0.1
         assert torch.equal(frame, frame[:1, :1].expand_as(frame))
@@ -103,7 +105,7 @@ def test_the_self_test_passes_and_catches_a_transform_that_writes_nothing(monkey
         route = trusted_route("sm80", CPU, BF16)
         trusted_winograd(route)
         trusted_winograd.forget()
-        monkeypatch.setattr(Winograd, "convolve", lambda *arguments: [frame.zero_() for frame in arguments[-1].raw])
+        monkeypatch.setattr(WinogradMethod, "convolve", lambda *args: [frame.zero_() for frame in args[-1].output.raw])
         with pytest.raises(RouteError, match="self-test got"):
             trusted_winograd(route)
 
@@ -167,8 +169,8 @@ def test_without_tensor_cores_it_says_so_and_decodes(weights, caplog):
 def test_the_planner_takes_it_for_wide_layers_and_counts_its_memory(monkeypatch, name, card, family, size):
     monkeypatch.setattr(attention, "card_of", lambda _: card)
     description, route = family.describe(), KERNEL_ROUTES[name](card, GPU, BF16)
-    direct = Planner(description, size, route)
-    allowed = Planner(description, size, route, Winograd(route, GEMM_ROUTES[name](card, GPU, FP16)))
+    direct = Planner(program_of(description, route), size)
+    allowed = Planner(program_of(description, route, Winograd(route, GEMM_ROUTES[name](card, GPU, FP16))), size)
     [whole] = allowed.unlimited.sections
     assert min(description.stages[index].layer.out_channels for index in whole.winograd_stages) >= 128
     assert allowed.unlimited.cost < direct.unlimited.cost

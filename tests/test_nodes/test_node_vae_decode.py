@@ -10,7 +10,7 @@ from comfyui_tacit import NODE_CLASS_MAPPINGS
 from comfyui_tacit.comfyui import host
 from comfyui_tacit.errors import DecodeError, InputError, OutOfMemoryError, RouteError
 from comfyui_tacit.files.latent_file import load_latent
-from comfyui_tacit.kernels.conv.torch_route import TorchRoute
+from comfyui_tacit.kernels.conv.torch_route import TorchMethod
 
 from support.checks import assert_same_pixels, tacit_warnings
 from support.models import latent_of
@@ -75,7 +75,7 @@ def test_the_inputs_are_left_as_they_were(host_vae):
 
 def test_a_second_run_does_not_pack_the_weights_again(host_vae, monkeypatch):
     first = run(host_vae)
-    monkeypatch.delattr(TorchRoute, "pack")
+    monkeypatch.delattr(TorchMethod, "pack")
     assert torch.equal(run(host_vae), first)
 
 
@@ -174,7 +174,7 @@ def test_a_budget_that_is_too_small_names_the_minimum_and_saves_the_latent(host_
 def test_when_nothing_fits_each_latent_is_saved_and_the_error_names_it(host_vae, output_folder, monkeypatch):
     import nodes
 
-    monkeypatch.setattr(TorchRoute, "convolve", run_out_of_memory)
+    monkeypatch.setattr(TorchMethod, "convolve", run_out_of_memory)
     latents = {"latents/Tacit_00001_.latent": LATENT, "latents/Tacit_00002_.latent": LATENT.transpose(3, 4)}
     for name, latent in latents.items():
         with pytest.raises(OutOfMemoryError, match=f"needs .* GiB.*{re.escape(str(output_folder / name))}"):

@@ -113,7 +113,7 @@ def test_the_fallback_serves_only_a_torch_without_cuda(sandbox, cuda, added):
 def test_commands_use_the_installer_that_there_is(monkeypatch, python, modules, uv, commands):
     monkeypatch.setattr(sys, "executable", python)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: name if name in modules else None)
-    monkeypatch.setattr(install.shutil, "which", lambda name: uv)
+    monkeypatch.setattr(environment.shutil, "which", lambda name: uv)
     assert list(map(" ".join, environment.pip_commands(["a"]))) == commands
 
 

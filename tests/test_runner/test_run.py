@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from comfyui_tacit import NODE_CLASS_MAPPINGS, cli, load_vae
 from comfyui_tacit.demo.files import VAE_FILE, WORKFLOW_FILE
 from comfyui_tacit.files import file_names
-from comfyui_tacit.kernels.conv.torch_route import TorchRoute
+from comfyui_tacit.kernels.conv.torch_route import TorchMethod
 from comfyui_tacit.runner import stock_nodes
 from comfyui_tacit.runner.folders import Folders
 from comfyui_tacit.runner.output_names import OutputNames
@@ -304,7 +304,7 @@ def test_a_failure_while_running_leaves_no_file(tacit_run, monkeypatch, error, s
     def fail(*args):
         raise error
 
-    monkeypatch.setattr(TorchRoute, "convolve", fail)
+    monkeypatch.setattr(TorchMethod, "convolve", fail)
     assert tacit_run(json.loads((EXAMPLES / "decode_latent.json").read_text()), "--json") == status
     assert words in tacit_run.err
     assert json.loads(tacit_run.out)["status"] == outcome
@@ -315,6 +315,6 @@ def test_out_of_memory_saves_the_latent(tacit_run, monkeypatch):
     def fail(*args):
         raise torch.cuda.OutOfMemoryError
 
-    monkeypatch.setattr(TorchRoute, "convolve", fail)
+    monkeypatch.setattr(TorchMethod, "convolve", fail)
     assert tacit_run(decoding_graph()) == 1
     assert str(tacit_run.output / "latents" / "Tacit_00001_.latent") in tacit_run.err

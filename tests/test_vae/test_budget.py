@@ -22,6 +22,7 @@ from comfyui_tacit.vae.engine import memory
 from comfyui_tacit.vae.families import hunyuan15, ltx, wan21, wan22
 from comfyui_tacit.vae.job import Job
 from comfyui_tacit.vae.planner.plan import HOST_BYTES, Planner
+from comfyui_tacit.vae.planner.program import program_of
 
 from support.checks import assert_same_pixels, on_route
 from support.models import (
@@ -44,7 +45,7 @@ RTX_3060 = Card("RTX 3060", (8, 6), 28)
 def planner_on_a_card(monkeypatch):
     monkeypatch.setattr(attention, "card_of", lambda _: RTX_3060)
     route = KERNEL_ROUTES["sm80"](RTX_3060, GPU, torch.bfloat16)
-    return lambda family, *latent_size: Planner(family.describe(), latent_size, route)
+    return lambda family, *latent_size: Planner(program_of(family.describe(), route), latent_size)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from comfyui_tacit.benchmarks.harness.measure import error_against
 from comfyui_tacit.benchmarks.harness.rivals import as_frames, diffusers_vae, reference_frames
 from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21
 from comfyui_tacit.errors import DecodeError, InputError, OutOfMemoryError, RouteError
-from comfyui_tacit.kernels.conv.torch_route import TorchRoute
+from comfyui_tacit.kernels.conv.torch_route import TorchMethod
 from comfyui_tacit.kernels.runtime.card import Card
 from comfyui_tacit.vae import devices
 from comfyui_tacit.vae.engine import memory, pool
@@ -182,14 +182,14 @@ def test_damaged_weights_are_named(weights):
 
 def fail_convolutions(monkeypatch, error, when):
     """Raise `error` wherever `when(number of the call, frames)` holds."""
-    convolve, calls = TorchRoute.convolve, itertools.count()
+    convolve, calls = TorchMethod.convolve, itertools.count()
 
-    def failing(route, layer, packed, history, frames, *rest):
-        if when(next(calls), frames):
+    def failing(method, weights, call):
+        if when(next(calls), call.frames):
             raise copy.copy(error)
-        return convolve(route, layer, packed, history, frames, *rest)
+        return convolve(method, weights, call)
 
-    monkeypatch.setattr(TorchRoute, "convolve", failing)
+    monkeypatch.setattr(TorchMethod, "convolve", failing)
 
 
 @pytest.mark.parametrize(

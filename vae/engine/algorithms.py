@@ -1,7 +1,7 @@
 """The ways in which a decode may convolve."""
 
 from ...errors import InputError, RouteError
-from ...kernels.conv.layer import Route
+from ...kernels.conv.method import ConvRoute
 from ...kernels.conv.winograd import Winograd
 from ...kernels.routes import trusted_winograd
 from ...log import warn_once
@@ -14,7 +14,7 @@ def check_algorithm(name: str) -> None:
         raise InputError(f"There is no algorithm {name!r}. Choose one of: {', '.join(ALGORITHMS)}.")
 
 
-def winograd_for(route: Route, algorithm: str) -> Winograd | None:
+def winograd_for(route: ConvRoute, algorithm: str) -> Winograd | None:
     """The algorithm is only allowed, and never forced, so a route that lacks it still decodes."""
     check_algorithm(algorithm)
     try:

@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from ...kernels.conv.layer import Convolve, Route
-from ...kernels.conv.winograd import Winograd
 from ...kernels.layout.frames import ceil_div
 from ...kernels.layout.tensors import without_autocast
 from ..network.reach import even_parts, held_pixels, needed_frames
 from ..network.recipes import Pair
 from ..network.steps import LATENT, PIXELS
 from ..planner.plan import Plan
+from ..planner.program import Program
 from ..planner.section import PARCELS, Section, output_dtype
 from .memory import plain_empty, release_cache_beyond
 from .model import Model
@@ -58,12 +57,10 @@ class _Chunk(NamedTuple):
 
 
 class Engine:
-    def __init__(
-        self, model: Model, route: Route, plan: Plan, spare: float, seed: int, winograd: Winograd | None
-    ) -> None:
+    def __init__(self, model: Model, program: Program, plan: Plan, spare: float, seed: int) -> None:
         """`spare` is the memory beyond the plan's peak that torch may keep in its cache."""
-        self._model, self._description, self._packed = model, model.description, model.packed_for(route)
-        self._route, self._plan, self._spare, self._seed, self._winograd = route, plan, spare, seed, winograd
+        self._model, self._description, self._packed = model, model.description, model.packed_for(program)
+        self._route, self._plan, self._spare, self._seed = program.route, plan, spare, seed
         self._extents = self._description.extents(plan.latent_size)
         self._parcels: Iterator[torch.Tensor] | None = None
 
@@ -106,32 +103,25 @@ class Engine:
         device, (first, end) = self._route.device, (section.stages.start, section.stages.stop)
         stages = self._description.stages[first:end]
         release_cache_beyond(self._spare, device)
-        pool, ways = Pool(dict(section.slot_counts), device), self._ways_to_convolve(section)
+        pool = Pool(dict(section.slot_counts), device)
+        scratch = plain_empty((section.winograd_bytes,), torch.uint8, device)
         for tile, (rows, columns) in enumerate(itertools.product(*map(even_parts, size, section.grid))):
             spans = held_pixels(stages, rows, size[0]), held_pixels(stages, columns, size[1])
             regions = list(map(Region, frames[first : end + 1], *spans))
             done = frames[end].start
-            for values in self._run_tile(section, shelf, regions, pool, ways):
+            for values in self._run_tile(section, shelf, regions, pool, scratch):
                 exact = Region(range(done, done := done + len(values)), rows, columns)
                 yield _Chunk(values, regions[-1], exact, tile)
             if done != frames[end].stop:
                 raise miscount(done - frames[end].start, len(frames[end]))
 
-    def _ways_to_convolve(self, section: Section) -> list[Convolve]:
-        """One for each stage."""
-        if not (self._winograd and section.winograd_stages):
-            return [self._route.convolve] * len(section.stages)
-        scratch = plain_empty((section.winograd_bytes,), torch.uint8, self._route.device)
-        by_winograd = functools.partial(self._winograd.convolve, scratch)
-        chosen = section.winograd_stages - self._model.faint_stages
-        return [by_winograd if index in chosen else self._route.convolve for index in section.stages]
-
     def _run_tile(
-        self, section: Section, shelf: Shelf, regions: Sequence[Region], pool: Pool, ways: Sequence[Convolve]
+        self, section: Section, shelf: Shelf, regions: Sequence[Region], pool: Pool, scratch: torch.Tensor
     ) -> Iterator[list[Values]]:
         """Depth first: a chunk reaches the last stage before the next starts, so memory does not grow with the clip."""
-        places = zip(section.stages, section.output_slots, ways, itertools.pairwise(regions), strict=True)
-        running = [self._start_stage(pool, index, slot, way, *pair) for index, slot, way, pair in places]
+        scratches = [scratch if index in section.winograd_stages else None for index in section.stages]
+        places = zip(section.stages, section.output_slots, scratches, itertools.pairwise(regions), strict=True)
+        running = [self._start_stage(pool, index, slot, own, *pair) for index, slot, own, pair in places]
         incoming = regions[0].frames
         for part in even_parts(len(incoming), ceil_div(len(incoming), section.chunk_lengths[0])):
             frames = [self._fetch(section, shelf, incoming[offset], regions[0], pool) for offset in part]
@@ -152,7 +142,7 @@ class Engine:
                 frames.clear()
 
     def _start_stage(
-        self, pool: Pool, index: int, slot: int, convolve: Convolve, incoming: Region, outgoing: Region
+        self, pool: Pool, index: int, slot: int, scratch: torch.Tensor | None, incoming: Region, outgoing: Region
     ) -> RunningStage:
         stage = self._description.stages[index]
         shape = (len(outgoing.rows), len(outgoing.columns), stage.out_channels)
@@ -161,7 +151,7 @@ class Engine:
         if stage.layer is None:
             return running_in_torch(place)
         noise = self._noise(stage.noise, self._extents[index + 1][1:], outgoing) if stage.noise else None
-        return RunningConv(place, self._route, convolve, self._packed[index], noise)
+        return RunningConv(place, self._route, self._packed[index], scratch, noise)
 
     def _noise(self, key: str, size: tuple[int, int], held: Region) -> Pair:
         _, rows, columns = held

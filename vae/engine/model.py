@@ -2,21 +2,25 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 import torch
 
-from ...kernels.conv.layer import ConvWeights, Route
+from ...kernels.conv.layer import ConvWeights
+from ...kernels.conv.method import ConvRoute, Method, PackedLayer
+from ...kernels.conv.winograd import Winograd
 from ...kernels.layout.frames import round_up
+from ...kernels.routes import open_route
 from ..network.description import Description
 from ..network.stage import Stage
-from ..planner.plan import weight_bytes
+from ..planner.program import Program, program_of
 from ..planner.slots import ALIGNMENT
+from .algorithms import winograd_for
 from .memory import plain_empty
 
 _FAINT, _SAMPLES = 1e-4, 4096
 
-Packed = list[list[ConvWeights]]
+_Weights = list[list[ConvWeights]]
 """For each stage, its layers."""
 
 
@@ -32,10 +36,11 @@ class Model:
         """`weights` stay on the host. Unless `resident`, so do the packed ones between decodes."""
         self.description, self.weights, self.device, self.dtype = description, weights, device, dtype
         self._resident = resident or device.type == "cpu"
-        self._packed: dict[tuple[str, torch.dtype], Packed] = {}
+        self._programs: dict[tuple[ConvRoute, Winograd | None], Program] = {}
+        self._packed: dict[Hashable, _Weights] = {}
 
     @functools.cached_property
-    def faint_stages(self) -> frozenset[int]:
+    def _faint_stages(self) -> frozenset[int]:
         """Those whose weights are so small that fp16 would lose digits of them."""
 
         def is_faint(stage: Stage) -> bool:
@@ -45,29 +50,41 @@ class Model:
 
         return frozenset(index for index, stage in enumerate(self.description.stages) if is_faint(stage))
 
+    def program(self, route_name: str, dtype: torch.dtype, algorithm: str) -> Program:
+        """On a route that is ready to run it."""
+        route = open_route(route_name, self.device, dtype, self.description.layers)
+        winograd = winograd_for(route, algorithm)
+        if (key := (route, winograd)) not in self._programs:
+            self._programs[key] = program_of(self.description, route, winograd, self._faint_stages if winograd else ())
+        return self._programs[key]
+
     def resident_bytes(self) -> int:
         """The weights that are on the device already, or that `packed_for` would free there."""
         packed = next(iter(self._packed.values()), []) if self._resident else []
         return sum(part.numel() * part.element_size() for stage in packed for weights in stage for part in weights)
 
-    def packed_for(self, route: Route) -> Packed:
-        """The weights on the device, packed for `route`. Only the latest packing is kept."""
-        key = (route.name, route.dtype)
-        if (packed := self._packed.get(key)) is not None:
-            return packed if self._resident else self._in_one_block(packed, route)
+    def packed_for(self, program: Program) -> list[list[PackedLayer]]:
+        """Each stage's layers, on the device. Only the latest packing is kept."""
+        stages = zip(program.methods, self._packed_weights(program), strict=True)
+        return [list(map(PackedLayer, methods, weights)) for methods, weights in stages]
+
+    def _packed_weights(self, program: Program) -> _Weights:
+        if (packed := self._packed.get(program.packing)) is not None:
+            return packed if self._resident else self._in_one_block(packed, program)
         self._packed = {}
 
-        def pack(stage: Stage) -> Iterator[ConvWeights]:
-            for filters, layer in stage.layers.items():
-                yield route.pack(layer, stage.read_weights(filters, self.weights, self.device, route.dtype))
+        def pack(stage: Stage, methods: Iterable[Method]) -> Iterator[ConvWeights]:
+            for filters, method in zip(stage.layers, methods, strict=True):
+                yield method.pack(stage.read_weights(filters, self.weights, self.device, program.route.dtype)).weights
 
-        packed = self._in_one_block(map(pack, self.description.stages), route)
-        self._packed = {key: packed if self._resident else [list(map(self._parked, stage)) for stage in packed]}
+        packed = self._in_one_block(map(pack, self.description.stages, program.methods), program)
+        kept = packed if self._resident else [list(map(self._parked, stage)) for stage in packed]
+        self._packed = {program.packing: kept}
         return packed
 
-    def _in_one_block(self, stages: Iterable[Iterable[ConvWeights]], route: Route) -> Packed:
+    def _in_one_block(self, stages: Iterable[Iterable[ConvWeights]], program: Program) -> _Weights:
         """Apart, they would lie among the leftovers of packing, and keep the allocator from giving those back."""
-        block = plain_empty((weight_bytes(self.description, route),), torch.uint8, self.device)
+        block = plain_empty((program.weight_bytes,), torch.uint8, self.device)
 
         def placed(part: torch.Tensor) -> torch.Tensor:
             nonlocal block

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ...kernels.conv.layer import ConvLayer, Convolve, ConvOutput, ConvWeights, Route
+from ...kernels.conv.layer import ConvOutput
+from ...kernels.conv.method import ConvCall, ConvRoute, PackedLayer
 from ...kernels.layout.frames import zero_padding
 from ..network.recipes import Filters, Pair
 from ..network.steps import Conv, FirstFrame
@@ -18,15 +19,20 @@ def _tensors(frames: list[Frame]) -> list[torch.Tensor]:
 
 class RunningConv(RunningStage):
     def __init__(
-        self, place: Place, route: Route, convolve: Convolve, packed: Sequence[ConvWeights], noise: Pair | None
+        self,
+        place: Place,
+        route: ConvRoute,
+        layers: Sequence[PackedLayer],
+        winograd_scratch: torch.Tensor | None,
+        noise: Pair | None,
     ) -> None:
         """`noise` is an (H, W, 1) plane over the outgoing region, and each channel's strength."""
         super().__init__(place)
         stage, incoming, outgoing, _ = place
         assert isinstance(stage.step, Conv)
-        self._step, self._route, self._run_layer, self._noise = stage.step, route, convolve, noise
-        self._layers = list(zip(stage.layers.values(), packed, strict=True))
-        self._history_length = self._layers[0][0].time_taps - 1
+        self._step, self._route, self._noise = stage.step, route, noise
+        self._layers, self._winograd_scratch = layers, winograd_scratch
+        self._history_length = layers[0].method.layer.time_taps - 1
         self._corner = (
             outgoing.rows.start // stage.scale - incoming.rows.start,
             outgoing.columns.start // stage.scale - incoming.columns.start,
@@ -42,13 +48,13 @@ class RunningConv(RunningStage):
         if first_frame is FirstFrame.PASSES:
             results.append(self._carried(origins[0]) | {step.target: origins[0][step.source]})
         elif isinstance(first_frame, Filters):
-            results += self._convolve(*self._layers[1], [], sources[:1], origins[:1])
+            results += self._convolve(self._layers[1], [], sources[:1], origins[:1])
 
         origins = origins[len(results) :]
         only_history = len(sources) - len(origins)
         self._remember(sources[:only_history])
         if origins:
-            results += self._convolve(*self._layers[0], self._history, sources[only_history:], origins)
+            results += self._convolve(self._layers[0], self._history, sources[only_history:], origins)
         self._remember(sources[only_history:])
         if self._is_done:
             self._history = []
@@ -74,9 +80,9 @@ class RunningConv(RunningStage):
         return made
 
     def _convolve(
-        self, layer: ConvLayer, packed: ConvWeights, history: list[Frame], sources: list[Frame], origins: list[Values]
+        self, packed: PackedLayer, history: list[Frame], sources: list[Frame], origins: list[Values]
     ) -> list[Values]:
-        stage, step = self._stage, self._step
+        stage, step, layer = self._stage, self._step, packed.method.layer
         if layer.frame_split > 1:
             origins = [values for values in origins for _ in range(layer.frame_split)]
         if self._noise or (step.residual and step.upsample):
@@ -90,7 +96,7 @@ class RunningConv(RunningStage):
 
         output = ConvOutput(_tensors(outputs[0]) if stage.keeps_target else [], _tensors(outputs[-1]) * layer.norm)
         inputs = _tensors(history), _tensors(sources), _tensors(residuals)
-        self._run_layer(layer, packed, *inputs, output, self._corner)
+        packed.convolve(ConvCall(*inputs, output, self._corner, self._winograd_scratch))
         results = list(map(self._carried, origins))
         for name, frames in zip(stage.outputs, outputs, strict=True):
             for index, frame in enumerate(frames):

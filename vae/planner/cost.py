@@ -1,10 +1,10 @@
 """About how long a stage takes by either algorithm. Time is counted in multiply-adds."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...kernels.conv.layer import Route
-from ...kernels.conv.winograd import Winograd
+from ...kernels.conv.method import Method
+from ...kernels.conv.winograd import WinogradMethod
 from ...kernels.layout.frames import ceil_div
 from ..network.stage import Stage
 from ..network.steps import Attention, Conv
@@ -26,14 +26,14 @@ class Price(NamedTuple):
 
 
 class StageCost:
-    def __init__(self, stage: Stage, length: int, route: Route, winograd: Winograd | None) -> None:
+    def __init__(self, stage: Stage, methods: Sequence[Method], length: int) -> None:
         """In a clip of which `length` frames enter the stage."""
-        self._stage, self._length, self.layer = stage, length, stage.layer
-        self._grain = route.grain(stage.layer) if stage.layer else None
-        self._winograd = winograd if winograd and stage.layer and winograd.serves(stage.layer) else None
-        if stage.layer and isinstance(stage.step, Conv) and stage.step.edges.time == "zeros":
+        self._stage, self._length = stage, length
+        self.method = methods[0] if methods else None
+        self.time_taps = stage.layer.time_taps if stage.layer else 1
+        if isinstance(stage.step, Conv) and stage.step.edges.time == "zeros":
             # Taps that read zeros before the clip's start are skipped, so a still image needs less.
-            self.layer = replace(stage.layer, time_taps=min(length, stage.layer.time_taps))
+            self.time_taps = min(length, self.time_taps)
 
     def attended_pixels(self, size: Size) -> int:
         return size[0] * size[1] * (self._length if self._stage.look_ahead else 1)
@@ -43,21 +43,21 @@ class StageCost:
         height, width = output_size[0] // self._stage.scale, output_size[1] // self._stage.scale
         chunk = min(chunk, self._length)
         direct = self._direct(height, width, chunk)
-        if may_use_winograd and self._winograd and self.layer and self._grain:
-            call = self.layer, height, width, chunk
-            cost = (self._winograd.cost(*call) + _WINOGRAD_LAUNCHES * _LAUNCH * self._grain.at_once) / chunk
+        if may_use_winograd and isinstance(method := self.method, WinogradMethod):
+            call = height, width, chunk, self.time_taps
+            cost = (method.winograd_cost(*call) + _WINOGRAD_LAUNCHES * _LAUNCH * method.blocks.at_once) / chunk
             if cost < _WINOGRAD_SHARE * direct:
-                return Price(cost, self._winograd.scratch_bytes(*call))
+                return Price(cost, method.winograd_bytes(*call))
         return Price(direct)
 
     def _direct(self, height: int, width: int, chunk: int) -> float:
-        layer, grain = self.layer, self._grain
         if isinstance(self._stage.step, Attention):
             return 2 * height * width * self.attended_pixels((height, width)) * self._stage.out_channels
-        if layer is None or grain is None:
+        if self.method is None:
             return _LAUNCH
-        pieces = chunk * ceil_div(height, grain.height) * ceil_div(width, grain.width) * grain.pieces_to_a_place
+        layer, blocks = self.method.layer, self.method.blocks
+        count = chunk * ceil_div(height, blocks.height) * ceil_div(width, blocks.width) * blocks.sharing_pixels
         # A folded upsampling has four phases, each of 4/9 of the taps.
-        multiply_adds = layer.weight_count * (2 if layer.upsample else 1)
-        piece = grain.height * grain.width * multiply_adds / grain.pieces_to_a_place
-        return (ceil_div(pieces, grain.at_once) * piece + _LAUNCH) * grain.at_once / chunk
+        multiply_adds = layer.weight_count // layer.time_taps * self.time_taps * (2 if layer.upsample else 1)
+        block = blocks.height * blocks.width * multiply_adds / blocks.sharing_pixels
+        return (ceil_div(count, blocks.at_once) * block + _LAUNCH) * blocks.at_once / chunk

@@ -14,15 +14,14 @@ from dataclasses import dataclass
 
 import torch
 
-from ...kernels.conv.layer import ConvLayer, Route
-from ...kernels.conv.winograd import Winograd
-from ...kernels.layout.frames import bytes_of, ceil_div, round_up
-from ..network.description import Description, Extent
+from ...kernels.conv.layer import ConvLayer
+from ...kernels.layout.frames import bytes_of, ceil_div
+from ..network.description import Extent
 from ..network.reach import needed_frames
 from ..network.stage import Stage
 from ..network.steps import Attention
+from .program import Program
 from .section import Pace, Section, Sections
-from .slots import ALIGNMENT
 
 HOST_BYTES = 3 * 2**30
 """The most that should wait in host memory."""
@@ -59,11 +58,6 @@ class Plan:
         return sum(len(section.winograd_stages) for section in self.sections)
 
 
-@functools.lru_cache(maxsize=8)
-def weight_bytes(description: Description, route: Route) -> int:
-    return sum(round_up(part, ALIGNMENT) for layer in description.layers for part in route.packed_bytes(layer))
-
-
 def _packing_bytes(layer: ConvLayer, dtype: torch.dtype) -> int:
     """While a layer is packed the device holds two more forms of it, and an upsampling is folded in fp32."""
     return layer.weight_count * (24 if layer.upsample else 3 * bytes_of(dtype))
@@ -78,18 +72,17 @@ def _cuts(stages: Sequence[Stage]) -> Iterator[int]:
 
 
 class Planner:
-    def __init__(
-        self, description: Description, latent_size: Extent, route: Route, winograd: Winograd | None = None
-    ) -> None:
+    def __init__(self, program: Program, latent_size: Extent) -> None:
         """For one batch item, whose latent is (T, h, w)."""
+        description, route = program.description, program.route
         self._stages, self._latent_size, self._dtype = description.stages, latent_size, route.dtype
-        self._sections = Sections(description, latent_size, route, winograd)
-        self._paces = _WINOGRAD_PACES + _DIRECT_PACES if winograd else _DIRECT_PACES
+        self._sections = Sections(program, latent_size)
+        self._paces = _WINOGRAD_PACES + _DIRECT_PACES if program.allows_winograd else _DIRECT_PACES
         self._section = functools.cache(self._sections.section)
         self._search = functools.lru_cache(maxsize=8)(self._fastest_plan)
         self._frames, *frame_shape = description.output_shape(latent_size)
         self._frame_bytes = math.prod(frame_shape) * bytes_of(torch.float32)
-        self._fixed_bytes = weight_bytes(description, route) + _CUDA_RESERVE * (route.device.type == "cuda")
+        self._fixed_bytes = program.weight_bytes + _CUDA_RESERVE * (route.device.type == "cuda")
         self._packing_bytes = max(_packing_bytes(layer, route.dtype) for layer in description.layers)
 
     @functools.cached_property
@@ -205,7 +198,5 @@ class Planner:
 
 
 @functools.lru_cache(maxsize=8)
-def planner_for(
-    description: Description, latent_size: Extent, route: Route, winograd: Winograd | None = None
-) -> Planner:
-    return Planner(description, latent_size, route, winograd)
+def planner_for(program: Program, latent_size: Extent) -> Planner:
+    return Planner(program, latent_size)

@@ -10,14 +10,15 @@ from typing import NamedTuple
 import torch
 
 from ...kernels.conv.attention import attention_scratch_bytes
-from ...kernels.conv.layer import MAX_FRAMES, Route
-from ...kernels.conv.winograd import Winograd
+from ...kernels.conv.layer import MAX_FRAMES
+from ...kernels.conv.method import ConvRoute
 from ...kernels.layout.frames import bytes_of, ceil_div
-from ..network.description import Description, Extent
+from ..network.description import Extent
 from ..network.reach import even_parts, held_pixels
 from ..network.stage import WHOLE_CLIP, Stage
 from ..network.steps import PIXELS, Attention, FirstFrame
 from .cost import Price, Size, StageCost
+from .program import Program
 from .slots import slot_size
 
 PARCELS = 4
@@ -74,19 +75,19 @@ class Section:
         return self.pool_bytes + self.parcel_bytes + self.scratch_bytes + self.winograd_bytes
 
 
-def output_dtype(stage: Stage, route: Route) -> torch.dtype:
+def output_dtype(stage: Stage, route: ConvRoute) -> torch.dtype:
     return torch.float32 if stage.step.target == PIXELS else route.dtype
 
 
 class Sections:
     """Works out the sections of one decode."""
 
-    def __init__(self, description: Description, latent_size: Extent, route: Route, winograd: Winograd | None) -> None:
-        self._stages, self._route = description.stages, route
-        extents = description.extents(latent_size)
+    def __init__(self, program: Program, latent_size: Extent) -> None:
+        self._stages, self._route = program.description.stages, program.route
+        extents = program.description.extents(latent_size)
         self.lengths, self.sizes = [extent[0] for extent in extents], [extent[1:] for extent in extents]
         """The whole clip before each stage and after the last."""
-        self._costs = [StageCost(*pair, route, winograd) for pair in zip(self._stages, self.lengths, strict=False)]
+        self._costs = list(map(StageCost, self._stages, program.methods, self.lengths))
         self._longest_sides: dict[tuple[range, int, int], list[int]] = {}
 
     def section(self, stages: range, grid: tuple[int, int], pace: Pace) -> Section:
@@ -185,6 +186,6 @@ class Sections:
         if isinstance(stage.step, Attention):
             pixels = self._costs[index].attended_pixels(size)
             return attention_scratch_bytes(pixels, stage.out_channels, route.device, route.dtype)
-        if (layer := self._costs[index].layer) is None:
+        if (method := self._costs[index].method) is None:
             return 2 * math.prod(size) * (stage.out_channels + 1) * bytes_of(torch.float32)
-        return route.scratch_bytes(layer, *size)
+        return method.scratch_bytes(*size, self._costs[index].time_taps)
