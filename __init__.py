@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .kernels.safe_gemm.mode import safe_gemm
     from .kernels.safe_gemm.quantised import int_mm, scaled_mm
     from .nodes import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
-    from .vae.decoder import Decoder, load_vae
+    from .vae.autoencoder import Decoder, load_vae
 
 WEB_DIRECTORY = "nodes/web"
 
@@ -35,11 +35,11 @@ __all__ = [
 _MODULE_OF = {
     "NODE_CLASS_MAPPINGS": ".nodes",
     "NODE_DISPLAY_NAME_MAPPINGS": ".nodes",
-    "Decoder": ".vae.decoder",
+    "Decoder": ".vae.autoencoder",
     "conv3d": ".kernels.conv3d.function",
     "int_mm": ".kernels.safe_gemm.quantised",
     "linear": ".kernels.gemm.operations",
-    "load_vae": ".vae.decoder",
+    "load_vae": ".vae.autoencoder",
     "matmul": ".kernels.gemm.operations",
     "safe_gemm": ".kernels.safe_gemm.mode",
     "scaled_mm": ".kernels.safe_gemm.quantised",

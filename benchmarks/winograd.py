@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from ..comfyui.host import VAE
+from ..vae.autoencoder import Decoder
 from ..vae.budget import GIB
-from ..vae.decoder import Decoder
 from ..vae.engine.algorithms import ALGORITHMS
 from ..vae.engine.memory import CPU
 from ..vae.families import wan22

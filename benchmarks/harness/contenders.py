@@ -10,7 +10,7 @@ import torch
 from ...comfyui.host import VAE
 from ...kernels.routes import open_route
 from ...nodes import TacitVAEDecode
-from ...vae.decoder import Decoder
+from ...vae.autoencoder import Decoder
 from ...vae.engine.algorithms import ALGORITHMS
 from ...vae.engine.memory import CPU
 from ...vae.engine.model import Model
