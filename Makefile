@@ -26,7 +26,7 @@ lint: .venv/installed-dev
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && ln -s "$(CURDIR)" "$$folder/comfyui_tacit" && cd "$$folder" \
-		&& "$(BIN)/lint-imports" --config comfyui_tacit/pyproject.toml --no-cache \
+		&& "$(BIN)/lint-imports" --no-cache --no-logo comfyui_tacit/pyproject.toml \
 		&& "$(BIN)/mypy" --config-file comfyui_tacit/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" -p comfyui_tacit
 
 .venv/installed: pyproject.toml install.py environment.py

@@ -4,7 +4,16 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from .errors import TacitError
+from .errors import (
+    BudgetError,
+    DeadContextError,
+    DecodeError,
+    InputError,
+    OutOfMemoryError,
+    RouteError,
+    TacitError,
+    UnknownVAEError,
+)
 
 if TYPE_CHECKING:
     from .kernels.conv3d.function import conv3d
@@ -12,7 +21,7 @@ if TYPE_CHECKING:
     from .kernels.safe_gemm.mode import safe_gemm
     from .kernels.safe_gemm.quantised import int_mm, scaled_mm
     from .nodes import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
-    from .vae.autoencoder import Decoder, load_vae
+    from .vae.autoencoder import Autoencoder, Decoder, load_vae
 
 WEB_DIRECTORY = "nodes/web"
 
@@ -20,8 +29,16 @@ __all__ = [
     "NODE_CLASS_MAPPINGS",
     "NODE_DISPLAY_NAME_MAPPINGS",
     "WEB_DIRECTORY",
+    "Autoencoder",
+    "BudgetError",
+    "DeadContextError",
+    "DecodeError",
     "Decoder",
+    "InputError",
+    "OutOfMemoryError",
+    "RouteError",
     "TacitError",
+    "UnknownVAEError",
     "conv3d",
     "int_mm",
     "linear",
@@ -35,6 +52,7 @@ __all__ = [
 _MODULE_OF = {
     "NODE_CLASS_MAPPINGS": ".nodes",
     "NODE_DISPLAY_NAME_MAPPINGS": ".nodes",
+    "Autoencoder": ".vae.autoencoder",
     "Decoder": ".vae.autoencoder",
     "conv3d": ".kernels.conv3d.function",
     "int_mm": ".kernels.safe_gemm.quantised",

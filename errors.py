@@ -33,6 +33,10 @@ class OutOfMemoryError(DecodeError):
     """A decode that did not fit on its device."""
 
 
+class DeadContextError(TacitError, RuntimeError):
+    """A CUDA error after which nothing runs on the card."""
+
+
 def first_line(error: BaseException) -> str:
     """torch and CUDA follow it with paragraphs of general advice."""
     return str(error).strip().partition("\n")[0]

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import torch
 
+from ..vae.autoencoder import Autoencoder
 from ..vae.budget import GIB
 from ..vae.engine.memory import CPU
-from ..vae.engine.model import Model
 from ..vae.families import wan21, wan22
 from ..vae.job import Job
+from ..vae.options import Options
 from .harness import rivals
-from .harness.contenders import DTYPE, tacit_model
+from .harness.contenders import DTYPE, tacit_decoder
 from .harness.measure import empty_the_gpu, error_against, measured_row, median_seconds, peaks, seconds_of
 from .harness.report import Report, Row, size_label
 from .seeded.weights import seeded_latent, seeded_wan21, seeded_wan22
@@ -61,12 +62,12 @@ def _plan_columns(job: Job) -> Row:
     return {"predicted GiB": job.plan.peak_bytes / GIB, "tiles": grids, "host GiB": job.plan.host_bytes / GIB}
 
 
-def _tacit_row(model: Model, latent: torch.Tensor, budget: int | None, unlimited: list[torch.Tensor]) -> Row:
+def _tacit_row(vae: Autoencoder, latent: torch.Tensor, budget: int | None, unlimited: list[torch.Tensor]) -> Row:
     """The run with no budget leaves its frames in `unlimited`."""
-    with allocator_capped_at(budget, model.device):
-        job = Job(model, latent, budget=budget)
+    with allocator_capped_at(budget, vae.device):
+        job = vae.job(latent, Options(budget=budget))
         frames = job.collect(CPU)
-        seconds = median_seconds(lambda: Job(model, latent, budget=budget).collect(CPU), _RUNS, _ENOUGH_SECONDS)
+        seconds = median_seconds(lambda: vae.decode(latent, vram_budget=budget), _RUNS, _ENOUGH_SECONDS)
     if budget is None:
         unlimited.append(frames)
     same_bits = {"same bits": torch.equal(frames, unlimited[0])} if budget and unlimited else {}
@@ -90,13 +91,13 @@ def _stock_row(weights: rivals.Weights, device: torch.device, latent: torch.Tens
 
 
 def _case_rows(weights: rivals.Weights, device: torch.device, case: _Case, with_comfyui: bool) -> list[Row]:
-    model = tacit_model(weights, device)
-    latent, rows = seeded_latent(*case.size, model.description), []
+    vae = tacit_decoder(weights, device)
+    latent, rows = seeded_latent(*case.size, vae.description), []
     unlimited: list[torch.Tensor] = []
     for budget in (None, *case.budgets):
         labels = {"decoder": "Tacit", "budget GiB": f"{budget:g}" if budget else "none"}
-        rows.append(measured_row(labels, _tacit_row, model, latent, budget and int(budget * GIB), unlimited))
-    del model
+        rows.append(measured_row(labels, _tacit_row, vae, latent, budget and int(budget * GIB), unlimited))
+    del vae
     stock = {"ComfyUI VAE.decode": False, f"ComfyUI tiled, {_STOCK_TILE} px": True} if with_comfyui else {}
     for name, tiled in stock.items():
         if case.with_stock_tiles or not tiled:
@@ -107,7 +108,7 @@ def _case_rows(weights: rivals.Weights, device: torch.device, case: _Case, with_
 def _long_clip_row(weights: rivals.Weights, device: torch.device, case: _Case) -> Row:
     budget = int(case.budgets[0] * GIB)
     with allocator_capped_at(budget, device):
-        job = Job(tacit_model(weights, device), seeded_latent(*case.size), budget=budget)
+        job = tacit_decoder(weights, device).job(seeded_latent(*case.size), Options(budget=budget))
         seconds = seconds_of(lambda: collections.deque(job.stream(CPU), maxlen=0))
     return {"seconds": seconds, **peaks(), **_plan_columns(job), "frames to a window": job.plan.window}
 
@@ -116,7 +117,7 @@ def _error_rows(weights: rivals.Weights, device: torch.device, with_comfyui: boo
     latent = seeded_latent(*_ERROR_CASE.size, wan22.describe())
     empty_the_gpu()
     reference = rivals.reference_frames(weights, latent.to(device)).cpu()
-    decoders = {"Tacit": lambda: Job(tacit_model(weights, device), latent).collect(CPU)}
+    decoders = {"Tacit": lambda: tacit_decoder(weights, device).decode(latent)}
     if with_comfyui:
         decoders["ComfyUI VAE.decode"] = lambda: rivals.comfyui_vae(weights, device, DTYPE).decode(latent)
     return [

@@ -78,7 +78,7 @@ def run(report: Report, sizes: Sequence[Size] | None, comfyui: Path | None) -> N
     clips = [(width, height, n) for width, height, frames in sizes if frames > 1 for n in (frames, 10 * frames + 3)]
     if clips:
         rows = [measured_row({"size": size_label(size)}, _streamed, weights, size, device) for size in clips]
-        report.add("Decoder.stream to the host, and ten times the frames", rows)
+        report.add("Autoencoder.stream to the host, and ten times the frames", rows)
     if importlib.util.find_spec("diffusers"):
         report.add("Error against diffusers in fp32", _error_rows(contenders, weights, sizes[0], device))
     empty_the_gpu()

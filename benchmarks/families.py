@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from ..comfyui.host import VAE
-from ..comfyui.host_model import model_of
+from ..comfyui.host_vae import autoencoder_of
 from ..errors import UnknownVAEError
 from ..kernels.runtime.launch import launch_counts
 from ..nodes import TacitVAEDecode
 from ..vae.budget import GIB
 from ..vae.devices import dtype_name
-from ..vae.job import Job
+from ..vae.options import Options
 from .budget import allocator_capped_at
 from .harness import rivals
 from .harness.measure import (
@@ -56,7 +56,7 @@ def _latent(vae: VAE, shape: Sequence[int]) -> torch.Tensor:
 
 def _runs_on_engine(vae: VAE) -> bool:
     try:
-        model_of(vae)
+        autoencoder_of(vae)
     except UnknownVAEError:
         return False
     return True
@@ -98,7 +98,7 @@ def _winograd_speed(vae: VAE, latent: torch.Tensor) -> Row:
 def _speed_within(vae: VAE, latent: torch.Tensor, budget: int, frames: list[torch.Tensor]) -> Row:
     """`frames` holds those of the run with no budget."""
     # If the budget is too small this says so, where the node would also save the latent.
-    Job(model_of(vae), latent, budget=budget)
+    autoencoder_of(vae).job(latent, Options(budget=budget))
     with allocator_capped_at(budget, vae.device):
         speed = _tacit_speed(vae, latent, budget, frames)
     return {**speed, "same bits": torch.equal(*frames)}

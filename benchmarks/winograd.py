@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from ..comfyui.host import VAE
-from ..vae.autoencoder import Decoder
+from ..vae.autoencoder import Autoencoder
 from ..vae.budget import GIB
 from ..vae.engine.algorithms import ALGORITHMS
 from ..vae.engine.memory import CPU
@@ -47,7 +47,7 @@ _RUNS = 2
 def _speed_rows(
     weights: rivals.Weights,
     host_vae: Callable[[], VAE],
-    decoder: Callable[[], Decoder],
+    decoder: Callable[[], Autoencoder],
     latent: torch.Tensor,
     device: torch.device,
 ) -> list[Row]:
@@ -61,7 +61,7 @@ def _speed_rows(
     return [*rows(others, _RUNS), *rows(on_sm80, 1), *rows(on_auto, _RUNS)]
 
 
-def _speed_within(decoder: Decoder, latent: torch.Tensor, device: torch.device, budget: int) -> Row:
+def _speed_within(decoder: Autoencoder, latent: torch.Tensor, device: torch.device, budget: int) -> Row:
     """One run, which includes the search for its plan. Earlier rows have packed the weights."""
     decode = functools.partial(decoder.decode, vram_budget=budget, algorithm="winograd")
     with allocator_capped_at(budget, device):

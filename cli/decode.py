@@ -16,14 +16,13 @@ from ..files.frame_files import FILE_SUFFIXES, MAX_FPS, MIN_FPS, Destination
 from ..files.hub import local_path
 from ..files.latent_file import load_latent
 from ..kernels.routes import ROUTE_NAMES
+from ..vae.autoencoder import Autoencoder, load_vae
 from ..vae.budget import parse_size
-from ..vae.checkpoint import load_model
 from ..vae.devices import DTYPES
 from ..vae.engine.algorithms import ALGORITHMS
-from ..vae.engine.model import Model
-from ..vae.engine.noise import check_seed
 from ..vae.families.recognition import SUPPORTED
 from ..vae.job import Job
+from ..vae.options import Options
 
 
 def _frame_rate(text: str) -> Fraction:
@@ -93,10 +92,10 @@ def _check_nothing_is_overwritten(destinations: Sequence[Destination], inputs: S
             raise InputError(f"The output {destination} is one of the inputs. Choose another name.")
 
 
-def _job_for(model: Model, path: Path, args: argparse.Namespace) -> Job:
+def _job_for(autoencoder: Autoencoder, path: Path, options: Options) -> Job:
     latent = load_latent(path)
     try:
-        return Job(model, latent, args.route, args.vram_budget, seed=args.seed, algorithm=args.algorithm)
+        return autoencoder.job(latent, options)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
 
@@ -113,14 +112,16 @@ def _write(job: Job, destination: Destination, fps: Fraction) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    check_seed(args.seed)
+    options = Options(args.route, args.vram_budget, args.seed, args.algorithm)
+    options.check()
     destinations = _destinations(args.output, args.latents)
     vae = local_path(args.vae)
     _check_nothing_is_overwritten(destinations, [vae, *(path.expanduser() for path in args.latents)])
-    model = load_model(vae, args.device, DTYPES.get(args.dtype))
+    autoencoder = load_vae(vae, args.device, DTYPES.get(args.dtype))
+    fps = args.fps or Fraction(autoencoder.description.frame_rate)
     # Everything is checked before anything is decoded. Latents are read twice so that only one is in memory.
     for path, destination in zip(args.latents, destinations, strict=True):
-        destination.check(_job_for(model, path, args).shape)
+        destination.check(_job_for(autoencoder, path, options).shape)
     for path, destination in zip(args.latents, destinations, strict=True):
-        _write(_job_for(model, path, args), destination, args.fps or Fraction(model.description.frame_rate))
+        _write(_job_for(autoencoder, path, options), destination, fps)
     return 0

@@ -5,7 +5,6 @@ when another node copies it again and gives that copy another device or patcher.
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,14 +13,12 @@ import torch
 from ..errors import OutOfMemoryError, UnknownVAEError
 from ..kernels.routes import first_ready
 from ..log import warn, warn_once
-from ..vae.budget import check_budget
+from ..vae.autoencoder import Autoencoder
 from ..vae.engine.memory import new_result
-from ..vae.engine.model import Model
-from ..vae.planner.plan import planner_for
+from ..vae.options import Options
 from . import host
-from .decode_options import DecodeOptions
 from .decoding import as_stock, decode_with, decoder_for
-from .host_model import model_of
+from .host_vae import autoencoder_of
 from .own_modules import OwnModules, own_modules, untouched
 from .safe_clones import class_keeping_guard
 
@@ -32,24 +29,24 @@ def _with_class(original: Any, cls: type) -> Any:
     return twin
 
 
-def _decoder_for_call(vae: host.VAE, route: str, latent: Any, has_more_arguments: bool) -> Model | OwnModules:
+def _decoder_for_call(vae: host.VAE, route: str, latent: Any, has_more_arguments: bool) -> Autoencoder | OwnModules:
     if torch.is_grad_enabled() and getattr(latent, "requires_grad", False):
         return OwnModules("its caller asks for gradients", "torch")
     decoder = decoder_for(vae, route)
-    if has_more_arguments and isinstance(decoder, Model):
+    if has_more_arguments and isinstance(decoder, Autoencoder):
         return own_modules(vae, "its caller gives options that the engine does not take", route)
     return decoder
 
 
 def _decode_as_network(
-    vae: host.VAE, options: DecodeOptions, latent: torch.Tensor, *args: Any, **kwargs: Any
+    vae: host.VAE, options: Options, latent: torch.Tensor, *args: Any, **kwargs: Any
 ) -> torch.Tensor:
     """Stands in for `first_stage_model.decode`, which other packs' nodes call: (B, C, F, H, W) in about -1..1."""
     decoder = _decoder_for_call(vae, options.route, latent, bool(args or kwargs.keys() - {"output_buffer"}))
     if isinstance(decoder, OwnModules):
         with decoder.decoding(warn_once):  # Such nodes call it for each tile.
             return vae.first_stage_model.decode(latent, *args, **kwargs)
-    job = options.job(decoder, latent, unit_range=False)
+    job = decoder.job(latent, options, unit_range=False)
     try:
         if (buffer := kwargs.get("output_buffer")) is None:
             # A network that writes its frames as it goes, as LTX's does, keeps them off the card.
@@ -63,14 +60,12 @@ def _decode_as_network(
         raise torch.cuda.OutOfMemoryError(str(error)) from None
 
 
-def _memory_used_decode(vae: host.VAE, options: DecodeOptions, shape: Sequence[int], dtype: torch.dtype) -> float:
+def _memory_used_decode(vae: host.VAE, options: Options, shape: Sequence[int], dtype: torch.dtype) -> float:
     try:
-        model = model_of(vae)
+        autoencoder = autoencoder_of(vae)
     except UnknownVAEError:
         return vae.memory_used_decode(shape, dtype)
-    frames = shape[2] if len(shape) == 5 else 1
-    planner = planner_for(model.program(options.route, model.dtype, options.algorithm), (frames, shape[-2], shape[-1]))
-    return planner.plan(options.budget or math.inf).peak_bytes
+    return autoencoder.decode_bytes(shape, options)
 
 
 def _shadow(name: str, view: Callable[[Any], Any]) -> property:
@@ -95,7 +90,7 @@ def _network_class(stock_class: type[torch.nn.Module]) -> type:
 class _Accelerated:
     """Comes before the VAE's own class."""
 
-    tacit_options: DecodeOptions
+    tacit_options: Options
     stock_class: type
 
     def without_tacit(self) -> host.VAE:
@@ -145,17 +140,15 @@ def _accelerated_class(stock_class: type) -> type:
     return type(f"Accelerated{stock_class.__name__}", (_Accelerated, stock_class), {"stock_class": stock_class})
 
 
-def _check_options(vae: host.VAE, decoder: Model | OwnModules, options: DecodeOptions) -> None:
+def _check_options(vae: host.VAE, decoder: Autoencoder | OwnModules, options: Options) -> None:
     """A forced route that cannot serve should fail now, not after minutes of sampling. So should a hopeless budget."""
-    if isinstance(decoder, Model):
-        description = decoder.description
-        program = decoder.program(options.route, decoder.dtype, "direct")
-        check_budget(options.budget, planner_for(program, (1, 1, 1)), f"any {description.family} latent")
+    if isinstance(decoder, Autoencoder):
+        decoder.check_options(options)
     elif options.route != "auto" and hasattr(vae, "vae_dtype"):
         first_ready(options.route, torch.device(vae.device), vae.vae_dtype, lambda _: None)
 
 
-def accelerated(vae: host.VAE, options: DecodeOptions) -> host.VAE:
+def accelerated(vae: host.VAE, options: Options) -> host.VAE:
     """The accelerated copy, or `vae` itself if it has to decode the stock way."""
     stock = as_stock(vae)
     decoder = decoder_for(stock, options.route)

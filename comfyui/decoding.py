@@ -13,14 +13,15 @@ from ..files.latent_file import save_latent
 from ..kernels.layout.frames import bytes_of
 from ..kernels.routes import check_route_name
 from ..log import warn
+from ..vae.autoencoder import Autoencoder
 from ..vae.budget import size_text
 from ..vae.engine.memory import ResultTooLargeError
-from ..vae.engine.model import Model
 from ..vae.job import Job
 from ..vae.latent import check_finite, checked_latent
+from ..vae.options import Options
 from . import host
-from .decode_options import DecodeOptions
-from .host_model import model_of
+from .decode_options import inheriting
+from .host_vae import autoencoder_of
 from .own_modules import OwnModules, own_modules
 
 
@@ -29,27 +30,27 @@ def as_stock(vae: host.VAE) -> host.VAE:
     return vae.without_tacit() if hasattr(vae, "without_tacit") else vae
 
 
-def decoder_for(vae: host.VAE, route: str) -> Model | OwnModules:
-    """The engine's model of `vae`, or else how its own modules are to run."""
+def decoder_for(vae: host.VAE, route: str) -> Autoencoder | OwnModules:
+    """`vae` on the engine, or else how its own modules are to run."""
     check_route_name(route)
     stock = as_stock(vae)
     try:
-        return model_of(stock)
+        return autoencoder_of(stock)
     except UnknownVAEError as reason:
         return own_modules(stock, str(reason), route)
 
 
-def decode(vae: host.VAE, latent: Any, options: DecodeOptions) -> torch.Tensor:
+def decode(vae: host.VAE, latent: Any, options: Options) -> torch.Tensor:
     """What `vae.decode(latent)` returns, through the engine where it can."""
     decoder = decoder_for(vae, options.route)
     return decode_with(decoder, vae, latent, options, lambda: as_stock(vae).decode(latent))
 
 
 def decode_with(
-    decoder: Model | OwnModules, vae: host.VAE, latent: Any, options: DecodeOptions, by_host: Callable[[], torch.Tensor]
+    decoder: Autoencoder | OwnModules, vae: host.VAE, latent: Any, options: Options, by_host: Callable[[], torch.Tensor]
 ) -> torch.Tensor:
-    if isinstance(decoder, Model):
-        options = options.inheriting(vae)
+    if isinstance(decoder, Autoencoder):
+        options = inheriting(options, vae)
         with _rescued_job(decoder, latent, options) as job:
             # Only the host's blended tiles can make a long clip's attention smaller.
             host_may_fit = job.grows_with_the_clip and options.budget is None
@@ -70,9 +71,7 @@ def _collect(job: Job, vae: host.VAE, must_fit: bool) -> torch.Tensor:
     return job.collect(output_device, dtype, host.progress_bar(job.frame_count))
 
 
-def _without_engine(
-    modules: OwnModules, latent: Any, options: DecodeOptions
-) -> contextlib.AbstractContextManager[None]:
+def _without_engine(modules: OwnModules, latent: Any, options: Options) -> contextlib.AbstractContextManager[None]:
     """Around a decode by the VAE's own modules."""
     check_finite(latent)
     if options.budget is not None:
@@ -83,7 +82,7 @@ def _without_engine(
 
 
 @contextlib.contextmanager
-def streamed(vae: host.VAE, latent: Any, options: DecodeOptions) -> Iterator[tuple[Chunks, tuple[int, ...]]]:
+def streamed(vae: host.VAE, latent: Any, options: Options) -> Iterator[tuple[Chunks, tuple[int, ...]]]:
     """The frames of `decode` a few at a time, and the (B, F, H, W, C) shape of them all."""
     decoder = decoder_for(vae, options.route)
     if isinstance(decoder, OwnModules):
@@ -92,19 +91,19 @@ def streamed(vae: host.VAE, latent: Any, options: DecodeOptions) -> Iterator[tup
         clips = images if images.ndim == 5 else images[None]
         yield (frame[None].float().cpu().clamp(0, 1) for clip in clips for frame in clip), tuple(clips.shape)
         return
-    with _rescued_job(decoder, latent, options.inheriting(vae)) as job:
+    with _rescued_job(decoder, latent, inheriting(options, vae)) as job:
         _make_room(job)
         with contextlib.closing(job.stream(torch.device("cpu"), host.progress_bar(job.frame_count))) as chunks:
             yield chunks, job.shape
 
 
 @contextlib.contextmanager
-def _rescued_job(model: Model, latent: Any, options: DecodeOptions) -> Iterator[Job]:
+def _rescued_job(autoencoder: Autoencoder, latent: Any, options: Options) -> Iterator[Job]:
     """If the decode cannot finish or the budget falls short, here or in the block, the latent is saved."""
     try:
-        yield options.job(model, latent)
+        yield autoencoder.job(latent, options)
     except (DecodeError, BudgetError) as error:
-        raise type(error)(f"{error} {_rescue(checked_latent(latent, model.description))}") from None
+        raise type(error)(f"{error} {_rescue(checked_latent(latent, autoencoder.description))}") from None
 
 
 def _rescue(latent: torch.Tensor) -> str:

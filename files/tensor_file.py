@@ -40,10 +40,13 @@ class TensorFile:
         if _is_safetensors(start):
             self.shapes = self._read_header(int.from_bytes(start[:_HEADER_LENGTH_BYTES], "little"))
         elif start.startswith((_ZIP_MAGIC, _PICKLE_MAGIC)):
-            self._unpickled = _tensors_in(self._unpickle(zipped=start.startswith(_ZIP_MAGIC)))
+            self._unpickled = tensors_in(self._unpickle(zipped=start.startswith(_ZIP_MAGIC)))
             self.shapes = {key: tuple(tensor.shape) for key, tensor in self._unpickled.items()}
         else:
             raise InputError(f"{self.path} {_what_else(start)}")
+
+    def __str__(self) -> str:
+        return str(self.path)
 
     def read(self, keys: Iterable[str]) -> dict[str, torch.Tensor]:
         """Copies, so that nothing keeps the file mapped and it can be replaced."""
@@ -102,14 +105,14 @@ def _is_safetensors(start: bytes) -> bool:
     return start[_HEADER_LENGTH_BYTES:].startswith(b"{") and header_bytes <= _MAX_HEADER_BYTES
 
 
-def _tensors_in(stored: Any, key: str = "") -> dict[str, torch.Tensor]:
+def tensors_in(stored: Any, key: str = "") -> dict[str, torch.Tensor]:
     """Flatten nested dictionaries, such as a trainer's {"state_dict": ...}, into dotted keys."""
     if isinstance(stored, torch.Tensor):
         return {key: stored}
     tensors: dict[str, torch.Tensor] = {}
     if isinstance(stored, Mapping):
         for name, value in stored.items():
-            tensors |= _tensors_in(value, f"{key}.{name}" if key else str(name))
+            tensors |= tensors_in(value, f"{key}.{name}" if key else str(name))
     return tensors
 
 

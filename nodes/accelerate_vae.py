@@ -4,7 +4,7 @@ from typing import Any
 
 from ..comfyui import host
 from ..comfyui.accelerated_vae import accelerated
-from ..comfyui.decode_options import DECODE_INPUTS, DecodeOptions
+from ..comfyui.decode_options import DECODE_INPUTS, options_from_inputs
 from ..comfyui.inputs import CATEGORY
 
 
@@ -34,5 +34,5 @@ class TacitAccelerateVAE:
         decoder_seed: int = 0,
         algorithm: str = "direct",
     ) -> tuple[host.VAE]:
-        options = DecodeOptions.from_inputs(route, vram_budget, decoder_seed, algorithm)
+        options = options_from_inputs(route, vram_budget, decoder_seed, algorithm)
         return (accelerated(vae, options),)

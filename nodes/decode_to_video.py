@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from ..comfyui import host
-from ..comfyui.decode_options import DECODE_INPUTS, DecodeOptions
+from ..comfyui.decode_options import DECODE_INPUTS, options_from_inputs
 from ..comfyui.decoding import streamed
 from ..comfyui.inputs import CATEGORY
 from ..errors import InputError
@@ -97,7 +97,7 @@ class TacitDecodeToVideo:
             raise InputError(fault)
         if format not in _FORMATS:
             raise InputError(f"There is no format {format!r}. Choose one of: {', '.join(_FORMATS)}.")
-        options = DecodeOptions.from_inputs(route, vram_budget, decoder_seed, algorithm)
+        options = options_from_inputs(route, vram_budget, decoder_seed, algorithm)
         with streamed(vae, video_member(samples["samples"]), options) as (chunks, shape):
             clips, frames, height, width, _ = shape
             sound = None if audio is None else _soundtrack(audio, clips, frames / rate)

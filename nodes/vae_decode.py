@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ..comfyui import host
-from ..comfyui.decode_options import DECODE_INPUTS, DecodeOptions
+from ..comfyui.decode_options import DECODE_INPUTS, options_from_inputs
 from ..comfyui.decoding import decode
 from ..comfyui.inputs import CATEGORY
 from ..vae.latent import video_member
@@ -41,6 +41,6 @@ class TacitVAEDecode:
         decoder_seed: int = 0,
         algorithm: str = "direct",
     ) -> tuple[torch.Tensor]:
-        options = DecodeOptions.from_inputs(route, vram_budget, decoder_seed, algorithm)
+        options = options_from_inputs(route, vram_budget, decoder_seed, algorithm)
         images = decode(vae, video_member(samples["samples"]), options)
         return (images.flatten(0, 1) if images.ndim == 5 else images,)

@@ -11,15 +11,14 @@ from PIL.PngImagePlugin import PngInfo
 
 from ..atomic import replacing
 from ..comfyui import host
-from ..comfyui.decode_options import DecodeOptions
 from ..comfyui.decoding import decode
 from ..comfyui.reports import with_report
 from ..errors import InputError
 from ..files.latent_file import load_latent
 from ..files.tensor_file import TensorFile
-from ..vae.checkpoint import load_model
-from ..vae.engine.model import Model
+from ..vae.autoencoder import Autoencoder, load_vae
 from ..vae.latent import video_member
+from ..vae.options import Options
 from .folders import Folders
 from .output_names import OutputNames
 
@@ -33,12 +32,12 @@ class FileVAE:
 
     output_device = "cpu"
 
-    def __init__(self, model: Model) -> None:
-        self.tacit_model, self.device, self.vae_dtype = model, model.device, model.dtype
+    def __init__(self, autoencoder: Autoencoder) -> None:
+        self.tacit_autoencoder, self.device, self.vae_dtype = autoencoder, autoencoder.device, autoencoder.dtype
         self.first_stage_model = torch.nn.Module()  # The engine holds the weights.
 
     def decode(self, latent: torch.Tensor) -> torch.Tensor:
-        return decode(self, latent, DecodeOptions())
+        return decode(self, latent, Options())
 
 
 class _UntrustedFile(TensorFile):
@@ -102,7 +101,7 @@ class VAELoader(StockNode):
         return _UntrustedFile(self._folders.model_file("vae", name)).path
 
     def run(self, vae_name: str) -> tuple[FileVAE]:
-        return (FileVAE(load_model(self.find(vae_name), host.compute_device())),)
+        return (FileVAE(load_vae(self.find(vae_name), host.compute_device())),)
 
 
 class VAEDecode(StockNode):

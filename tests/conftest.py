@@ -126,14 +126,14 @@ def engine_calls(monkeypatch):
 
 
 def _given_to_jobs(monkeypatch, keyword):
-    """Grows with that argument of each Job that is made."""
+    """Grows with that option of each Job that is made."""
     from comfyui_tacit.vae.job import Job
 
     values, construct = [], Job.__init__
 
-    def recorded(*args, **kwargs):
-        values.append(kwargs.get(keyword))
-        construct(*args, **kwargs)
+    def recorded(job, model, latent, options, *rest):
+        values.append(getattr(options, keyword))
+        construct(job, model, latent, options, *rest)
 
     monkeypatch.setattr(Job, "__init__", recorded)
     return values

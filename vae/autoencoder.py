@@ -1,15 +1,22 @@
-"""The public way to decode."""
+"""The one way to a VAE on the engine. The library, the command, the runner and the nodes all come through here."""
 
 import contextlib
-import os
-from collections.abc import Generator, Iterator
+import functools
+import math
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
-from .checkpoint import load_model
-from .devices import choose_device
+from ..errors import InputError
+from .budget import check_budget
+from .checkpoint import Checkpoint, Source, read_checkpoint
+from .devices import choose_device, choose_dtype
 from .engine.model import Model
-from .job import Job
+from .job import Job, Progress
+from .network.description import Extent
+from .options import Options
+from .planner.plan import Planner, planner_for
 
 
 def _with_batch_axis(chunks: Generator[torch.Tensor, None, None]) -> Iterator[torch.Tensor]:
@@ -18,11 +25,35 @@ def _with_batch_axis(chunks: Generator[torch.Tensor, None, None]) -> Iterator[to
         yield from (chunk[None] for chunk in chunks)
 
 
-class Decoder:
-    """A VAE's decoder on one device. `load_vae` makes one."""
+def _checked(progress: Progress | None) -> Progress | None:
+    if progress is not None and not callable(progress):
+        raise InputError(f"progress must be a function of (done, total), or None; not a {type(progress).__name__}.")
+    return progress
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+
+class Autoencoder:
+    """A VAE on one device. `load_vae` makes one. Its weights are packed for the device when they are first used."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        resident: bool = True,
+    ) -> None:
+        """Unless `resident`, the packed weights leave the GPU between decodes."""
+        self._checkpoint, self._requested = checkpoint, (device, dtype)
+        self.description, self.device = checkpoint.description, choose_device(device)
+        self.dtype = choose_dtype(dtype, self.device)
+        self._decoder = Model(self.description, checkpoint.weights, self.device, self.dtype, resident)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds what `load_vae` was given, so a device or dtype left open is chosen where it is loaded."""
+        load = functools.partial(load_vae, metadata=self._checkpoint.metadata)
+        return load, (self._checkpoint.weights, *self._requested)
+
+    def __repr__(self) -> str:
+        return f"<Autoencoder: {self.description.family} in {self.dtype} on {self.device}>"
 
     def decode(
         self,
@@ -33,6 +64,7 @@ class Decoder:
         route: str = "auto",
         seed: int = 0,
         algorithm: str = "direct",
+        progress: Progress | None = None,
     ) -> torch.Tensor:
         """(B, C, T, h, w) as ComfyUI's sampler leaves it -> (B, F, H, W, channels) float32 in 0..1.
 
@@ -42,9 +74,11 @@ class Decoder:
 
         `algorithm="winograd"` is faster on wide decoders, for more memory and more rounding error. Its last
         bits do depend on the budget and on free memory. Where it cannot run, it warns once and decodes directly.
+
+        `progress(done, total)` is called with counts of frames as the work advances. Raising in it cancels the decode.
         """
-        job = Job(self._model, latent, route, vram_budget, seed=seed, algorithm=algorithm)
-        return job.collect(choose_device(output_device))
+        job = self.job(latent, Options(route, vram_budget, seed, algorithm))
+        return job.collect(choose_device(output_device), progress=_checked(progress))
 
     def stream(
         self,
@@ -55,17 +89,45 @@ class Decoder:
         route: str = "auto",
         seed: int = 0,
         algorithm: str = "direct",
+        progress: Progress | None = None,
     ) -> Iterator[torch.Tensor]:
         """The frames of `decode`, as (1, f, H, W, channels) chunks: all of one batch item, then all of the next."""
-        job = Job(self._model, latent, route, vram_budget, seed=seed, algorithm=algorithm)
-        return _with_batch_axis(job.stream(choose_device(output_device)))
+        job = self.job(latent, Options(route, vram_budget, seed, algorithm))
+        return _with_batch_axis(job.stream(choose_device(output_device), _checked(progress)))
+
+    # The rest serves the pack's own command and nodes, which need a decode's shape and memory before it starts.
+
+    def job(self, latent: Any, options: Options, unit_range: bool = True) -> Job:
+        return Job(self._decoder, latent, options, unit_range)
+
+    def decode_bytes(self, latent_shape: Sequence[int], options: Options) -> int:
+        """The device memory that the fastest plan within the budget takes."""
+        frames = latent_shape[2] if len(latent_shape) == 5 else 1
+        planner = self._planner((frames, latent_shape[-2], latent_shape[-1]), options)
+        return planner.plan(options.budget or math.inf).peak_bytes
+
+    def check_options(self, options: Options) -> None:
+        """Raise if the route cannot run, or if the budget is too small for any latent."""
+        check_budget(options.budget, self._planner((1, 1, 1), options), f"any {self.description.family} latent")
+
+    def _planner(self, latent_size: Extent, options: Options) -> Planner:
+        return planner_for(self._decoder.program(options.route, self.dtype, options.algorithm), latent_size)
+
+
+Decoder = Autoencoder
 
 
 def load_vae(
-    path: str | os.PathLike[str], device: torch.device | str | None = None, dtype: torch.dtype | None = None
-) -> Decoder:
-    """Open a Wan 2.1, Wan 2.2, Qwen-Image, LTX or HunyuanVideo 1.5 VAE.
+    path: Source,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    *,
+    metadata: Mapping[str, str] | None = None,
+) -> Autoencoder:
+    """Open a Wan 2.1, Wan 2.2, Qwen-Image, LTX or HunyuanVideo 1.5 VAE, from a file or from a state dict.
 
-    By default it runs on the GPU in bf16, or on the CPU in fp32.
+    By default it runs on the GPU in bf16, or on the CPU in fp32. A state dict is copied. LTX keeps its structure in
+    its file's `metadata`, so pass that along with a state dict.
     """
-    return Decoder(load_model(path, device, dtype))
+    choose_dtype(dtype, choose_device(device))  # A wrong one is refused before gigabytes are read.
+    return Autoencoder(read_checkpoint(path, metadata), device, dtype)

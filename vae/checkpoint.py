@@ -1,63 +1,91 @@
-"""Reads a decoder from a VAE file or a full checkpoint."""
+"""Finds a decoder among the weights of a VAE or a full checkpoint, in a file or a state dict."""
 
 import json
 import os
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 
 from ..errors import InputError, UnknownVAEError
+from ..files.state_dict import StateDict
 from ..files.tensor_file import TensorFile
-from .devices import choose_device, choose_dtype
-from .engine.model import Model
 from .families.recognition import SUPPORTED, recognise
+from .network.description import Description
 
 _LORA_KEY = re.compile(r"lora_(up|down|A|B)\b|\.lora\.(up|down)\b|\.(lokr|hada)_w\d")
 PLAIN_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
+Source = str | os.PathLike[str] | Mapping[str, Any]
+_Tensors = TensorFile | StateDict
 
-def _what_instead(file: TensorFile) -> str | None:
-    if any(_LORA_KEY.search(key) for key in file.shapes):
+
+class Checkpoint(NamedTuple):
+    description: Description
+    weights: dict[str, torch.Tensor]
+    """On the host, under the description's names."""
+    config: Mapping[str, Any] | None = None
+    """What the weights do not show of the VAE's structure."""
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """With it, `read_checkpoint` makes this checkpoint again from its weights."""
+        return {} if self.config is None else {"config": json.dumps({"vae": self.config})}
+
+
+def _opened(source: Source, metadata: Mapping[str, str] | None) -> _Tensors:
+    if not isinstance(metadata, Mapping | None) or not isinstance((metadata or {}).get("config", ""), str):
+        raise InputError("metadata must map names to text, as the metadata of a safetensors file does.")
+    if isinstance(source, Mapping):
+        return StateDict(source, metadata or {})
+    if not isinstance(source, str | os.PathLike):
+        hint = " Pass its state_dict()." if hasattr(source, "state_dict") else ""
+        raise InputError(f"A VAE is loaded from a path or a state dict, not from a {type(source).__name__}.{hint}")
+    file = TensorFile(source)
+    file.metadata.update(metadata or {})
+    return file
+
+
+def _what_instead(tensors: _Tensors) -> str | None:
+    if any(_LORA_KEY.search(key) for key in tensors.shapes):
         return "is a LoRA, not a VAE"
-    if "latent_tensor" in file.shapes:
+    if "latent_tensor" in tensors.shapes:
         return "is a latent, not a VAE"
-    if not any("decoder" in key for key in file.shapes):
+    if not any("decoder" in key for key in tensors.shapes):
         return "holds no VAE decoder; it may be a diffusion model or a text encoder"
     return None
 
 
-def _config_of(file: TensorFile) -> dict[str, Any] | None:
+def _config_of(tensors: _Tensors) -> dict[str, Any] | None:
     """Other tools use the same metadata key for their own ends."""
-    text = file.metadata.get("config", "")
+    text = tensors.metadata.get("config", "")
     try:
         config = json.loads(text)["vae"]
     except (ValueError, RecursionError):
         if '"vae"' in text:
-            raise InputError(
-                f"The configuration in the metadata of {file.path} is damaged. Download it again."
-            ) from None
+            raise InputError(f"The configuration in the metadata of {tensors} is damaged. Download it again.") from None
         return None
     except (LookupError, TypeError):
         return None
     return config if isinstance(config, dict) else None
 
 
-def load_model(
-    path: str | os.PathLike[str], device: torch.device | str | None = None, dtype: torch.dtype | None = None
-) -> Model:
-    device = choose_device(device)
-    dtype = choose_dtype(dtype, device)
-    file = TensorFile(path)
+def read_checkpoint(source: Source, metadata: Mapping[str, str] | None = None) -> Checkpoint:
+    tensors = _opened(source, metadata)
+    config, subject = _config_of(tensors), "The state dict" if isinstance(tensors, StateDict) else tensors
     try:
-        description, stored_keys = recognise(file.shapes, _config_of(file))
+        description, stored_keys = recognise(tensors.shapes, config)
     except UnknownVAEError as reason:
-        if instead := _what_instead(file):
-            raise UnknownVAEError(f"{file.path} {instead}. Use a VAE file: Tacit decodes {SUPPORTED}.") from None
-        raise UnknownVAEError(f"Cannot decode with {file.path}: {reason}. Check that it is the right file.") from None
+        if instead := _what_instead(tensors):
+            raise UnknownVAEError(f"{subject} {instead}. Use a VAE file: Tacit decodes {SUPPORTED}.") from None
+        advice = "Check that it is the right file."
+        if isinstance(tensors, StateDict):
+            advice = "Check that it holds the whole VAE. For LTX, also pass its file's metadata."
+        raise UnknownVAEError(f"Cannot decode with {tensors}: {reason}. {advice}") from None
 
-    stored = file.read(stored_keys.values())
+    stored = tensors.read(stored_keys.values())
     for key, weight in stored.items():
         if weight.dtype not in PLAIN_DTYPES:
-            raise InputError(f"{file.path} is quantised: {key} is {weight.dtype}. Use its fp32, bf16 or fp16 version.")
-    return Model(description, {name: stored[key] for name, key in stored_keys.items()}, device, dtype)
+            raise InputError(f"{subject} is quantised: {key} is {weight.dtype}. Use its fp32, bf16 or fp16 version.")
+    return Checkpoint(description, {name: stored[key] for name, key in stored_keys.items()}, config)

@@ -14,15 +14,14 @@ from ..kernels.runtime.out_of_memory import is_out_of_memory
 from ..log import decode_logger, warn
 from .budget import check_budget, size_text
 from .devices import dtype_name, wider_dtype
-from .engine.algorithms import check_algorithm
 from .engine.delivery import Delivery, deliver
 from .engine.engine import Engine, Piece
 from .engine.memory import CPU, free_bytes, new_buffer, new_result, release_cache_beyond
 from .engine.model import Model
-from .engine.noise import check_seed
 from .latent import checked_latent
 from .network.reach import within
 from .network.stage import WHOLE_CLIP
+from .options import Options
 from .planner.plan import HOST_BYTES, planner_for
 
 Progress = Callable[[int, int], None]
@@ -45,38 +44,28 @@ def _part_of(frames: torch.Tensor, first: int, piece: Piece) -> torch.Tensor:
 
 
 class Job:
-    def __init__(
-        self,
-        model: Model,
-        latent: Any,
-        route: str = "auto",
-        budget: int | None = None,
-        unit_range: bool = True,
-        seed: int = 0,
-        algorithm: str = "direct",
-    ) -> None:
+    def __init__(self, model: Model, latent: Any, options: Options, unit_range: bool = True) -> None:
         """Check the latent and the budget, and get the route ready; no frame is decoded yet.
 
         Pixels are clamped to 0..1, or without `unit_range` left as the network gives them, in about -1..1.
         """
-        check_seed(seed)
-        check_algorithm(algorithm)
-        self._model, self._route_name, self._unit_range, self._seed = model, route, unit_range, seed
+        options.check()
+        self._model, self._options, self._unit_range = model, options, unit_range
         self.latent = checked_latent(latent, model.description)
         items, _, frames, height, width = self.latent.shape
         self._latent_size = frames, height, width
         self.shape = (items, *model.description.output_shape(self._latent_size))
         """(B, F, H, W, C) of the whole result."""
-        self._use(model.dtype, algorithm)
-        check_budget(budget, self._planner, f"{model.description.family} at {self.shape[3]}x{self.shape[2]}")
-        self._budget = math.inf if budget is None else budget
+        self._use(model.dtype, options.algorithm)
+        check_budget(options.budget, self._planner, f"{model.description.family} at {self.shape[3]}x{self.shape[2]}")
+        self._budget = math.inf if options.budget is None else options.budget
         self.plan = self._planner.unlimited
         """Once the decode has started, the plan that it follows."""
         self.granted_bytes = math.inf
         """For a host that wants some of the free memory left alone. Unlike a budget, it yields to the minimum."""
 
     def _use(self, dtype: torch.dtype, algorithm: str) -> None:
-        self._program = self._model.program(self._route_name, dtype, algorithm)
+        self._program = self._model.program(self._options.route, dtype, algorithm)
         self.route, self._planner = self._program.route, planner_for(self._program, self._latent_size)
 
     @property
@@ -202,7 +191,7 @@ class Job:
 
     def _queued(self, first_frame: int, spare: float) -> Generator[Delivery | None, None, None]:
         release_cache_beyond(spare, self.route.device)
-        engine = Engine(self._model, self._program, self.plan, spare, self._seed)
+        engine = Engine(self._model, self._program, self.plan, spare, self._options.seed)
         first_item, start = divmod(first_frame, self.shape[1])
         for item in range(first_item, len(self.latent)):
             wanted = range(start if item == first_item else 0, self.shape[1])

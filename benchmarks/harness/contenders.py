@@ -10,11 +10,9 @@ import torch
 from ...comfyui.host import VAE
 from ...kernels.routes import open_route
 from ...nodes import TacitVAEDecode
-from ...vae.autoencoder import Decoder
+from ...vae.autoencoder import Autoencoder, load_vae
 from ...vae.engine.algorithms import ALGORITHMS
 from ...vae.engine.memory import CPU
-from ...vae.engine.model import Model
-from ...vae.families.recognition import recognise
 from . import rivals
 from .measure import Decode, speed_columns, with_winograd_column
 from .report import Row
@@ -40,17 +38,12 @@ class Contender:
         return speed_columns(lambda: with_winograd_column(decode, latent), runs)
 
 
-def tacit_model(weights: rivals.Weights, device: torch.device, dtype: torch.dtype = DTYPE) -> Model:
-    description, stored_keys = recognise({key: tuple(weight.shape) for key, weight in weights.items()})
-    return Model(description, {name: weights[key] for name, key in stored_keys.items()}, device, dtype)
-
-
-def tacit_decoder(weights: rivals.Weights, device: torch.device) -> Decoder:
-    return Decoder(tacit_model(weights, device))
+def tacit_decoder(weights: rivals.Weights, device: torch.device) -> Autoencoder:
+    return load_vae(weights, device, DTYPE)
 
 
 def tacit_contender(
-    decoder: Callable[[], Decoder], output_device: torch.device, route: str = "auto", algorithm: str = "direct"
+    decoder: Callable[[], Autoencoder], output_device: torch.device, route: str = "auto", algorithm: str = "direct"
 ) -> Contender:
     name = (
         "Tacit" + (f", {algorithm}" if algorithm != "direct" else "") + (f", route {route}" if route != "auto" else "")

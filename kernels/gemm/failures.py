@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...errors import RouteError, TacitError, UnsuitedRouteError, first_line
+from ...errors import DeadContextError, RouteError, UnsuitedRouteError, first_line
 from ...log import warn_once
 from ..runtime.cuda_errors import blas_fault_in, killed_the_context
 from ..runtime.fallback import first_working, forced_route_error
@@ -14,10 +14,6 @@ from ..runtime.out_of_memory import is_out_of_memory
 
 Attempts = Mapping[str, Callable[[], torch.Tensor]]
 """The same call on each route, in the order to try them."""
-
-
-class DeadContextError(TacitError, RuntimeError):
-    """A CUDA error after which nothing runs on the card."""
 
 
 class Kind(NamedTuple):

@@ -5,7 +5,6 @@ import contextlib
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from comfyui_tacit import Decoder
 from comfyui_tacit.benchmarks.harness import rivals
 from comfyui_tacit.benchmarks.harness.measure import error_against
 
@@ -18,7 +17,7 @@ def assert_no_worse_than_stock(weights, latent, way, algorithm="direct"):
     dtype = way.dtype
     opened(way, [])
     with on_route(way.name), poisoned_allocations():
-        frames = Decoder(model_of(weights, GPU, dtype)).decode(latent, route=way.name, algorithm=algorithm)
+        frames = model_of(weights, GPU, dtype).decode(latent, route=way.name, algorithm=algorithm)
     # With one pixel to a frame, diffusers' strides make torch's fused attention raise.
     with sdpa_kernel(SDPBackend.MATH) if latent.shape[-2:] == (1, 1) else contextlib.nullcontext():
         reference = rivals.reference_frames(weights, latent.to(GPU)).cpu()
@@ -38,7 +37,7 @@ def assert_no_worse_than_stock(weights, latent, way, algorithm="direct"):
 def assert_emulation_no_worse_than_stock(weights, latent, way):
     """Emulation takes only a few pixels, which is too few to compare the worst of them."""
     with on_route(way.name), poisoned_allocations():
-        frames = Decoder(model_of(weights, dtype=way.dtype)).decode(latent, route=way.name)
+        frames = model_of(weights, dtype=way.dtype).decode(latent, route=way.name)
     reference = rivals.reference_frames(weights, latent)
     if way.dtype == torch.float32:
         assert_same_pixels(frames, reference)

@@ -3,13 +3,14 @@
 import torch
 from safetensors.torch import save_file
 
-from comfyui_tacit.benchmarks.harness.contenders import tacit_model
+from comfyui_tacit import Autoencoder, load_vae
 from comfyui_tacit.benchmarks.seeded.weights import seeded_weights
 from comfyui_tacit.demo.files import LATENT_FILE
 from comfyui_tacit.files.latent_file import load_latent
-from comfyui_tacit.vae.engine.model import Model
+from comfyui_tacit.vae.checkpoint import Checkpoint
 from comfyui_tacit.vae.families import hunyuan15, ltx
 from comfyui_tacit.vae.families.ltx_config import Block, Config
+from comfyui_tacit.vae.options import Options
 
 CPU = torch.device("cpu")
 
@@ -35,11 +36,15 @@ def demo_latent_crop(frames, height, width):
 
 
 def model_of(weights, device=CPU, dtype=torch.float32):
-    return tacit_model(weights, device, dtype)
+    return load_vae(weights, device, dtype)
 
 
 def seeded_model(description, device=CPU, dtype=torch.float32):
-    return Model(description, seeded_weights(description.weight_shapes), device, dtype)
+    return Autoencoder(Checkpoint(description, seeded_weights(description.weight_shapes)), device, dtype)
+
+
+def job_of(model, latent, *options, **named_options):
+    return model.job(latent, Options(*options, **named_options))
 
 
 def latent_for(model, frames, height, width, batch=1):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from comfyui_tacit import Decoder, conv3d
+from comfyui_tacit import conv3d
 from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21, seeded_wan22
 from comfyui_tacit.kernels.conv.layer import ConvLayer, ConvWeights, new_output
 from comfyui_tacit.kernels.conv.method import ConvCall
@@ -44,17 +44,17 @@ def decode_every_family(route, dtype):
     Pool.take = take_apart
     # The first is just too wide for the route to fuse every norm.
     for width, channels, size in [(56 if route == "sm90" else 32, 3, (2, 1, 3)), (12, 4, (2, 3, 5))]:
-        Decoder(model_of(seeded_wan21(width, channels), GPU, dtype)).decode(latent_of(*size), route=route)
+        model_of(seeded_wan21(width, channels), GPU, dtype).decode(latent_of(*size), route=route)
     # 576x352x33, whose sides are multiples of 16 but not of 32; then tiles and windows.
     model = model_of(seeded_wan22(256 if route == "sm90" else 16), GPU, dtype)
-    Decoder(model).decode(latent_of(9, 22, 36, channels=48), route=route)
+    model.decode(latent_of(9, 22, 36, channels=48), route=route)
     with planned_as(Layout((cuts_of(model.description)[1],), ((1, 1), (2, 2)), window=3)):
-        Decoder(model).decode(latent_of(2, 17, 19, channels=48), route=route)
+        model.decode(latent_of(2, 17, 19, channels=48), route=route)
     for family in (EVERY_LTX_BLOCK, NARROW_HUNYUAN_15):
         model = seeded_model(family, GPU, dtype)
-        Decoder(model).decode(latent_for(model, 1, 1, 1), route=route)
+        model.decode(latent_for(model, 1, 1, 1), route=route)
         with planned_as(Layout((cuts_of(family)[1],), ((1, 1), (2, 2)), window=3)):
-            Decoder(model).decode(latent_for(model, 2, 5, 9), route=route)
+            model.decode(latent_for(model, 2, 5, 9), route=route)
 
 
 def run_each_kind_of_layer(route, dtype, noise):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from comfyui_tacit import Decoder, int_mm, safe_gemm, scaled_mm
+from comfyui_tacit import int_mm, safe_gemm, scaled_mm
 from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21
 from comfyui_tacit.doctor.cublas import check_cublas
 from comfyui_tacit.kernels.runtime.card import card_of
@@ -47,7 +47,7 @@ def check_quantised_products_and_the_doctor(device):
 
 def check_our_decoder(device):
     weights, latent = seeded_wan21(width=8), latent_of(2, 3, 5)
-    expected = Decoder(model_of(weights)).decode(latent)
+    expected = model_of(weights).decode(latent)
     for route in ("auto", "torch"):
         print("route", route)
-        assert_same_pixels(Decoder(model_of(weights, device)).decode(latent, route=route), expected, 1e-3)
+        assert_same_pixels(model_of(weights, device).decode(latent, route=route), expected, 1e-3)

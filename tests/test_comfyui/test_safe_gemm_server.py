@@ -27,7 +27,7 @@ class SeededCheckpoint:
     def load(self, break_cublas):
         from comfy.sd1_clip import SD1Tokenizer
 
-        seeded, cpu = module(".benchmarks.seeded_sd15"), torch.device("cpu")
+        seeded, cpu = module(".benchmarks.seeded.sd15"), torch.device("cpu")
         for name in ("mm", "addmm", "bmm", "baddbmm", "_convolution") * break_cublas:
             library.impl(name, fail, "CPU")
         clip = seeded.seeded_clip(cpu, narrow=True)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from comfyui_tacit.benchmarks.seeded.weights import seeded_weights
 from comfyui_tacit.kernels.conv.divisor import divisor_of
 from comfyui_tacit.kernels.conv.layer import MAX_FRAMES, ConvLayer, new_output
 from comfyui_tacit.kernels.conv.method import ConvCall
@@ -16,7 +17,7 @@ from comfyui_tacit.vae.families import wan21
 
 from support.checks import assert_within_rounding, on_route, poisoned_allocations
 from support.fused_conv import check, expected_frames, in_kernel_layout, layers, random_problem
-from support.models import EVERY_LTX_BLOCK, NARROW_HUNYUAN_15, seeded_model
+from support.models import EVERY_LTX_BLOCK, NARROW_HUNYUAN_15
 from support.routes import GPU, GPU_WAYS, ONE_GPU_WAY_EACH, WAYS, opened
 
 WAN_LAYERS = sorted(set(wan21.describe().layers), key=repr)
@@ -78,7 +79,7 @@ def test_a_divisor_is_exact_on_both_sides_of_a_multiple(value, number):
 
 @pytest.mark.parametrize("family", [wan21.describe(8), EVERY_LTX_BLOCK, NARROW_HUNYUAN_15], ids=lambda d: d.family)
 def test_a_layer_promises_a_zero_shift_exactly_where_it_has_one(family):
-    weights = seeded_model(family).weights
+    weights = seeded_weights(family.weight_shapes)
     zeros = [(stage.layer, not stage.norm.affine.read(weights)[1].any()) for stage in family.stages if stage.norm]
     assert any(is_zero for _, is_zero in zeros)
     assert all(layer.zero_shift == is_zero for layer, is_zero in zeros)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from comfyui_tacit import Decoder, conv3d, matmul, safe_gemm
+from comfyui_tacit import conv3d, matmul, safe_gemm
 from comfyui_tacit.errors import InputError, RouteError
 from comfyui_tacit.kernels.conv import attention, unfolded
 from comfyui_tacit.kernels.safe_gemm.primitives import opened
@@ -199,7 +199,7 @@ def test_our_decoder_survives(monkeypatch, weights):
 
     monkeypatch.setattr(attention, "_without_cudnn", lambda: sdpa_kernel(SDPBackend.MATH))
     latent = latent_of(2, 3, 2)
-    expected = Decoder(model_of(weights)).decode(latent)
+    expected = model_of(weights).decode(latent)
     with failing_cublas(convolutions=True) as refused:
-        assert_same_pixels(Decoder(model_of(weights)).decode(latent), expected)
+        assert_same_pixels(model_of(weights).decode(latent), expected)
     assert {"_convolution", "bmm"} <= {call.name for call in refused}

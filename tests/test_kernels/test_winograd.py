@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from comfyui_tacit import Autoencoder
 from comfyui_tacit.benchmarks.budget import allocator_capped_at
 from comfyui_tacit.benchmarks.harness.measure import empty_the_gpu, error_against
 from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21, seeded_wan22, seeded_weights
@@ -23,9 +24,8 @@ from comfyui_tacit.kernels.gemm.routes import GEMM_ROUTES
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES, trusted_route, trusted_winograd
 from comfyui_tacit.kernels.runtime.card import Card
 from comfyui_tacit.vae.budget import GIB
-from comfyui_tacit.vae.engine.model import Model
+from comfyui_tacit.vae.checkpoint import Checkpoint
 from comfyui_tacit.vae.families import hunyuan15, ltx, wan21, wan22
-from comfyui_tacit.vae.job import Job
 from comfyui_tacit.vae.planner import cost
 from comfyui_tacit.vae.planner.plan import Planner, planner_for
 from comfyui_tacit.vae.planner.program import program_of
@@ -34,7 +34,16 @@ from support.accuracy import assert_no_worse_than_stock
 from support.checks import by_winograd, poisoned_allocations, tacit_warnings
 from support.emulator import emulating
 from support.fused_conv import check, layers, random_problem
-from support.models import CPU, EVERY_LTX_BLOCK, NARROW_HUNYUAN_15, latent_for, latent_of, model_of, seeded_model
+from support.models import (
+    CPU,
+    EVERY_LTX_BLOCK,
+    NARROW_HUNYUAN_15,
+    job_of,
+    latent_for,
+    latent_of,
+    model_of,
+    seeded_model,
+)
 from support.plans import Layout, cuts_of, planned_as
 from support.routes import BF16, FP16, GPU, GPU_WAYS, WAYS, opened
 
@@ -115,10 +124,10 @@ def test_the_self_test_passes_and_catches_a_transform_that_writes_nothing(monkey
 def test_tiles_and_windows_agree_with_the_direct_algorithm(in_every_layer, family, way):
     model = seeded_model(family, way.device, way.dtype)
     latent = latent_for(model, 5, 7, 9)
-    exact = Job(seeded_model(family), latent).collect(CPU)
+    exact = job_of(seeded_model(family), latent).collect(CPU)
     layout = Layout((cuts_of(family)[-1],), ((1, 1), (2, 3)), window=7, winograd_frames=4)
     with by_winograd(way.name), planned_as(layout), poisoned_allocations():
-        error = error_against(exact, Job(model, latent, way.name, algorithm="winograd").collect(CPU))
+        error = error_against(exact, job_of(model, latent, way.name, algorithm="winograd").collect(CPU))
     assert error.worst_frame < 0.02
     assert error.worst_pixel < 0.15
 
@@ -128,8 +137,8 @@ def by_both_algorithms(way, loudness):
     family = ltx.describe(ltx.Config((ltx.Block("res_x"),), patch=1), width=8)
     weights = seeded_weights(family.weight_shapes)
     weights |= {key: weight * loudness for key, weight in weights.items() if ".conv_in." in key}
-    model = Model(family, weights, way.device, way.dtype)
-    decode = functools.partial(Job, model, latent_for(model, 2, 2, 3), way.name)
+    model = Autoencoder(Checkpoint(family, weights), way.device, way.dtype)
+    decode = functools.partial(job_of, model, latent_for(model, 2, 2, 3), way.name)
     with by_winograd(way.name), planned_as(Layout((), ((1, 2),), window=1, winograd_frames=2)):
         frames = decode(algorithm="winograd").collect(CPU)
     return decode().collect(CPU), frames
@@ -153,11 +162,11 @@ def test_an_overflow_of_fp16_goes_on_by_the_direct_algorithm(in_every_layer, way
 
 def test_without_tensor_cores_it_says_so_and_decodes(weights, caplog):
     model, latent = model_of(weights), latent_of(1, 2, 2)
-    assert torch.equal(Job(model, latent, algorithm="winograd").collect(CPU), Job(model, latent).collect(CPU))
+    assert torch.equal(job_of(model, latent, algorithm="winograd").collect(CPU), job_of(model, latent).collect(CPU))
     [warning] = tacit_warnings(caplog)
     assert "winograd cannot run: it needs 16-bit weights and a tensor-core route" in warning
     with pytest.raises(InputError, match="no algorithm 'fft'"):
-        Job(model, latent, algorithm="fft")
+        job_of(model, latent, algorithm="fft")
 
 
 @pytest.mark.parametrize(
@@ -203,7 +212,7 @@ def test_on_trained_weights_too(in_every_layer, way):
 @pytest.mark.parametrize("budget", [1.5, 3])
 def test_a_budget_is_never_exceeded(way, budget):
     model = seeded_model(wan22.describe(128), GPU, way.dtype)
-    decode = Job(model, latent_for(model, 6, 44, 80), way.name, int(budget * GIB), algorithm="winograd")
+    decode = job_of(model, latent_for(model, 6, 44, 80), way.name, int(budget * GIB), algorithm="winograd")
     empty_the_gpu()
     before = torch.cuda.memory_reserved()
     with by_winograd(way.name), allocator_capped_at(before + budget * GIB, GPU):

@@ -90,10 +90,10 @@ def test_a_decode_nodes_own_seed_and_algorithm_come_first(host_vae, job_seeds, j
 
 @torch.inference_mode()
 def test_a_tiled_decode_recognises_the_vae_once(host_vae, monkeypatch):
-    accelerated, model_of = run(host_vae), Mock(wraps=decoding.model_of)
-    monkeypatch.setattr(decoding, "model_of", model_of)
+    accelerated, recognising = run(host_vae), Mock(wraps=decoding.autoencoder_of)
+    monkeypatch.setattr(decoding, "autoencoder_of", recognising)
     stock_tiled_node(accelerated)
-    model_of.assert_called_once()
+    recognising.assert_called_once()
 
 
 def test_a_hopeless_budget_fails_here_and_not_after_sampling(host_vae):

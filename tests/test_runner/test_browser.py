@@ -82,7 +82,7 @@ def test_a_drawn_graph_converts_as_the_browser_exports_it(browser, catalog, scre
     browser.open(saved)
     exported = browser.export()
     screenshot(name)
-    if name in BUILT_IN and (folder := os.environ.get("SAVE_GRAPHS")):  # Renews tests/graphs.
+    if name in BUILT_IN and (folder := os.environ.get("SAVE_GRAPHS")):  # Renews graphs/.
         graph = json.dumps({"saved": saved, "exported": exported})
         Path(folder, f"{name.replace(' ', '_')}.json").write_text(graph + "\n")
     assert to_api(from_ui(saved, catalog)) == without_browser_widgets(exported)

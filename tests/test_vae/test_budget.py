@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from comfyui_tacit import Decoder
 from comfyui_tacit.benchmarks.budget import allocator_capped_at
 from comfyui_tacit.benchmarks.harness.measure import empty_the_gpu
 from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21, seeded_wan22
@@ -29,6 +28,7 @@ from support.models import (
     CPU,
     EVERY_LTX_BLOCK,
     NARROW_HUNYUAN_15,
+    job_of,
     latent_for,
     latent_of,
     model_of,
@@ -103,8 +103,8 @@ def test_every_budget_from_the_least_up_has_a_plan(planner_on_a_card):
 def test_the_measured_peak_is_within_the_budget_and_near_the_prediction(seeded, frames, share):
     model = model_of(seeded(width=8))
     latent = latent_for(model, frames, 10, 12)
-    budget = int(share * Job(model, latent[:, :, :3]).wanted_bytes)
-    decode = Job(model, latent, budget=budget)
+    budget = int(share * job_of(model, latent[:, :, :3]).wanted_bytes)
+    decode = job_of(model, latent, budget=budget)
     with working_memory() as allocations:
         decode.collect(CPU)
     assert allocations.peak <= decode.plan.peak_bytes <= budget
@@ -116,8 +116,8 @@ def test_the_measured_peak_is_within_the_budget_and_near_the_prediction(seeded, 
 def test_look_ahead_noise_and_whole_clip_attention_are_counted(description, share):
     model = seeded_model(description)
     latent = latent_for(model, 10, 6, 7)
-    roomy = Job(model, latent)
-    decode = Job(model, latent, budget=roomy.least_bytes + share * (roomy.wanted_bytes - roomy.least_bytes))
+    roomy = job_of(model, latent)
+    decode = job_of(model, latent, budget=roomy.least_bytes + share * (roomy.wanted_bytes - roomy.least_bytes))
     # The scaled latent is the host's, as the latent itself is.
     with working_memory() as allocations:
         decode.collect(CPU)
@@ -131,10 +131,10 @@ def test_look_ahead_takes_no_more_memory_in_a_longer_clip(planner_on_a_card):
 
 def test_a_long_stream_holds_a_window_on_the_host_and_not_the_clip(weights, monkeypatch):
     model, latent = model_of(weights), latent_of(24, 6, 8)
-    roomy = Job(model, latent)
+    roomy = job_of(model, latent)
     expected = roomy.collect(CPU)[0]
     monkeypatch.setattr(job, "HOST_BYTES", expected.nbytes * 2 // 3)
-    decode = Job(model, latent, budget=roomy.least_bytes + (roomy.wanted_bytes - roomy.least_bytes) // 6)
+    decode = job_of(model, latent, budget=roomy.least_bytes + (roomy.wanted_bytes - roomy.least_bytes) // 6)
     with host_buffers() as buffers:
         frames = torch.cat(list(decode.stream(CPU)))
     assert decode.plan.sections[-1].tiles > 1
@@ -144,10 +144,10 @@ def test_a_long_stream_holds_a_window_on_the_host_and_not_the_clip(weights, monk
 
 def test_attention_that_stores_its_scores_goes_in_blocks_that_the_plan_counts(weights, monkeypatch):
     model, latent = model_of(weights), latent_of(1, 9, 11)
-    expected = Job(model, latent).collect(CPU)
+    expected = job_of(model, latent).collect(CPU)
     monkeypatch.setattr(attention, "_is_fused", lambda *_: False)
     monkeypatch.setattr(attention, "_UNFUSED_QUERIES", 40)
-    assert_same_pixels(Job(model, latent).collect(CPU), expected, tolerance=1e-5)
+    assert_same_pixels(job_of(model, latent).collect(CPU), expected, tolerance=1e-5)
 
     qkv, output = torch.randn(900, 24).chunk(3, dim=1), torch.empty(900, 8)
     monkeypatch.setattr(attention, "_without_cudnn", lambda: sdpa_kernel(SDPBackend.MATH))
@@ -158,7 +158,7 @@ def test_attention_that_stores_its_scores_goes_in_blocks_that_the_plan_counts(we
 
 def test_with_no_budget_it_takes_what_is_free(weights, monkeypatch):
     model, latent = model_of(weights), latent_of(2, 16, 16)
-    decode = Job(model, latent)
+    decode = job_of(model, latent)
     free = decode.wanted_bytes // 2
     monkeypatch.setattr(job, "_ALWAYS_FREE", 0)
     monkeypatch.setattr(memory, "_free_host_bytes", lambda: free)
@@ -170,30 +170,30 @@ def test_with_no_budget_it_takes_what_is_free(weights, monkeypatch):
 @pytest.mark.parametrize("method", ["decode", "stream"])
 def test_a_budget_below_the_minimum_is_refused_at_once_with_the_minimum(weights, engine_calls, method):
     model, latent = model_of(weights), latent_of(1, 3, 3)
-    least = Job(model, latent).least_bytes
+    least = job_of(model, latent).least_bytes
     with pytest.raises(BudgetError, match=rf"Wan 2\.1 at 24x24 needs at least 0\.01 GiB \({least:,} bytes\)"):
-        getattr(Decoder(model), method)(latent, vram_budget=least - 1)
+        getattr(model, method)(latent, vram_budget=least - 1)
     assert not engine_calls
-    assert_same_pixels(Decoder(model).decode(latent, vram_budget=least), Decoder(model).decode(latent), tolerance=1e-5)
+    assert_same_pixels(model.decode(latent, vram_budget=least), model.decode(latent), tolerance=1e-5)
 
 
 @pytest.mark.parametrize("budget", ["2GiB", True, math.nan, [2]])
 def test_a_budget_that_is_no_number(weights, budget):
     with pytest.raises(InputError, match="number of bytes"):
-        Decoder(model_of(weights)).decode(latent_of(1, 1, 1), vram_budget=budget)
+        model_of(weights).decode(latent_of(1, 1, 1), vram_budget=budget)
 
 
 def test_an_overflow_does_not_break_the_budget(weights):
     model, latent = model_of(overflowing_fp16(weights), dtype=torch.float16), latent_of(1, 2, 3)
     with pytest.raises(OutOfMemoryError, match=r"overflowed fp16, and in fp32 it needs"):
-        Decoder(model).decode(latent, vram_budget=Job(model, latent).least_bytes)
+        model.decode(latent, vram_budget=job_of(model, latent).least_bytes)
 
 
 @pytest.mark.parametrize("streaming", [False, True], ids=["collected", "streamed"])
 @pytest.mark.parametrize("failure", ["memory", "overflow"])
 def test_a_failure_in_any_tile_neither_repeats_nor_loses_a_frame(weights, monkeypatch, failure, streaming):
     model, latent = model_of(weights, dtype=torch.float16), latent_of(3, 1, 2, batch=2)
-    expected, finished = Job(model_of(weights), latent).collect(CPU).flatten(0, 1), Job._finished
+    expected, finished = job_of(model_of(weights), latent).collect(CPU).flatten(0, 1), Job._finished
 
     def failing(decode, item, piece):
         if (item, piece.window.start, piece.tile, piece.place.frames.stop) == spots[0]:
@@ -208,7 +208,7 @@ def test_a_failure_in_any_tile_neither_repeats_nor_loses_a_frame(weights, monkey
     for tile in (0, 1):
         spots = [(1, 5, tile, 9), None]
         with planned_as(Layout((), ((1, 2),), chunk_elements=1, window=5)):
-            decode = Job(model, latent)
+            decode = job_of(model, latent)
             frames = torch.cat(list(decode.stream(CPU))) if streaming else decode.collect(CPU).flatten(0, 1)
         assert spots == [None]
         assert_same_pixels(frames, expected, tolerance=0.03)
@@ -216,7 +216,7 @@ def test_a_failure_in_any_tile_neither_repeats_nor_loses_a_frame(weights, monkey
 
 def test_a_retry_does_not_count_the_written_frames_twice(weights, monkeypatch):
     decode, finished, plan, allowances = (
-        Job(model_of(weights), latent_of(2, 4, 4, batch=2)),
+        job_of(model_of(weights), latent_of(2, 4, 4, batch=2)),
         Job._finished,
         Planner.plan,
         [],
@@ -238,14 +238,14 @@ def test_a_retry_does_not_count_the_written_frames_twice(weights, monkeypatch):
 def test_closing_a_stream_ends_the_decode(weights, monkeypatch):
     kept, stream = [], Job.stream  # As Python 3.12 keeps a closed generator's variables.
     monkeypatch.setattr(Job, "stream", lambda *args: kept.append(stream(*args)) or kept[0])
-    chunks = Decoder(model_of(weights)).stream(latent_of(12, 1, 1))
+    chunks = model_of(weights).stream(latent_of(12, 1, 1))
     next(chunks)
     chunks.close()
     assert next(kept[0], None) is None
 
 
 def test_tiles_that_ram_cannot_hold_are_refused(weights, monkeypatch):
-    decode = Job(model_of(weights), latent_of(2, 16, 16), budget=4 * MIB)
+    decode = job_of(model_of(weights), latent_of(2, 16, 16), budget=4 * MIB)
     monkeypatch.setattr(memory, "_free_host_bytes", lambda: 1000)
     with pytest.raises(OutOfMemoryError, match=r"in tiles needs another .* of RAM"):
         next(decode.stream(CPU))
@@ -287,8 +287,8 @@ def test_on_the_gpu_the_allocator_stays_within_the_budget(monkeypatch, seeded, w
     weights, budget = seeded(width), int(budget * GIB)
     model = model_of(weights, GPU, torch.bfloat16)
     latent = latent_for(model, *size)
-    expected = Job(model, latent, "sm80").collect(CPU)[0]
-    decode = Job(model_of(weights, GPU, torch.bfloat16), latent, "sm80", budget)
+    expected = job_of(model, latent, "sm80").collect(CPU)[0]
+    decode = job_of(model_of(weights, GPU, torch.bfloat16), latent, "sm80", budget)
     del model
     empty_the_gpu()
     before = torch.cuda.memory_reserved()

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from comfyui_tacit import Decoder, TacitError, load_vae
+from comfyui_tacit import TacitError, load_vae
 from comfyui_tacit.benchmarks.harness.measure import error_against
 from comfyui_tacit.benchmarks.harness.rivals import as_frames, diffusers_vae, reference_frames
 from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21
@@ -19,11 +19,10 @@ from comfyui_tacit.kernels.conv.torch_route import TorchMethod
 from comfyui_tacit.kernels.runtime.card import Card
 from comfyui_tacit.vae import devices
 from comfyui_tacit.vae.engine import memory, pool
-from comfyui_tacit.vae.job import Job
 
 from support.accuracy import assert_emulation_no_worse_than_stock
 from support.checks import assert_same_pixels, tacit_warnings
-from support.models import CPU, latent_of, model_of, overflowing_fp16
+from support.models import CPU, job_of, latent_of, model_of, overflowing_fp16
 from support.routes import CPU_WAYS
 
 
@@ -65,7 +64,7 @@ def test_odd_latent_sides(decoder, weights, size):
 @pytest.mark.parametrize(("width", "image_channels"), [(96, 3), (12, 3), (24, 4)])
 def test_full_width_narrow_and_rgba(width, image_channels, record_property):
     weights, latent = seeded_wan21(width, image_channels), latent_of(3, 4, 6)
-    frames, reference = Decoder(model_of(weights)).decode(latent), reference_frames(weights, latent)
+    frames, reference = model_of(weights).decode(latent), reference_frames(weights, latent)
     record_property("worst pixel", error_against(reference, frames).worst_pixel)
     assert_same_pixels(frames, reference)
 
@@ -106,7 +105,7 @@ def test_bf16_is_no_further_from_fp32_than_stock(weights):
     latent = latent_of(3, 4, 6)
     reference = reference_frames(weights, latent)
     stock = torch.nn.Module.to(diffusers_vae(weights), torch.bfloat16).decode(latent.bfloat16()).sample
-    ours = error_against(reference, Decoder(model_of(weights, dtype=torch.bfloat16)).decode(latent))
+    ours = error_against(reference, model_of(weights, dtype=torch.bfloat16).decode(latent))
     assert ours.whole <= error_against(reference, as_frames(stock)).whole
 
 
@@ -117,20 +116,20 @@ def test_the_emulated_kernels_decode(weights, way):
 
 def test_cancel_stops_within_a_chunk_and_frees_its_frames(weights, live_pools):
     model, latent, seen = model_of(weights), latent_of(12, 2, 2), []
-    expected = Job(model, latent).collect(CPU)
+    expected = job_of(model, latent).collect(CPU)
 
     def cancel(done, total):
         seen.append((done, total))
         raise InterruptedError
 
     with pytest.raises(InterruptedError) as held:
-        Job(model, latent).collect(CPU, progress=cancel)
+        job_of(model, latent).collect(CPU, progress=cancel)
     gc.collect()
     [(done, total)] = seen
     assert done <= 16 < total == 45
     assert held.tb is not None
     assert not live_pools
-    assert torch.equal(Job(model, latent).collect(CPU), expected)
+    assert torch.equal(job_of(model, latent).collect(CPU), expected)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
@@ -160,7 +159,7 @@ def test_unusable_latents(decoder, latent, message):
 
 def test_fp16_overflow_is_redone_in_a_wider_type(weights, caplog):
     weights, latent = overflowing_fp16(weights), latent_of(2, 2, 3)
-    frames = Decoder(model_of(weights, dtype=torch.float16)).decode(latent)
+    frames = model_of(weights, dtype=torch.float16).decode(latent)
     [warning] = tacit_warnings(caplog)
     assert "overflowed fp16" in warning
     assert_same_pixels(frames, reference_frames(weights, latent))
@@ -169,7 +168,7 @@ def test_fp16_overflow_is_redone_in_a_wider_type(weights, caplog):
 def test_a_late_overflow_neither_repeats_nor_loses_a_frame(weights, caplog):
     latent = latent_of(10, 1, 2, batch=2)
     latent[1, :, -1] *= 1e6
-    frames = torch.cat(list(Decoder(model_of(weights, dtype=torch.float16)).stream(latent)), dim=1)
+    frames = torch.cat(list(model_of(weights, dtype=torch.float16).stream(latent)), dim=1)
     assert len(tacit_warnings(caplog)) == 1
     assert_same_pixels(frames[0], reference_frames(weights, latent).flatten(0, 1), tolerance=0.03)
 
@@ -177,7 +176,7 @@ def test_a_late_overflow_neither_repeats_nor_loses_a_frame(weights, caplog):
 def test_damaged_weights_are_named(weights):
     damaged = weights | {"decoder.conv1.bias": weights["decoder.conv1.bias"] * torch.nan}
     with pytest.raises(DecodeError, match=r"decoder\.conv1\.bias holds NaN"):
-        Decoder(model_of(damaged)).decode(latent_of(1, 2, 2))
+        model_of(damaged).decode(latent_of(1, 2, 2))
 
 
 def fail_convolutions(monkeypatch, error, when):
@@ -204,7 +203,7 @@ def fail_convolutions(monkeypatch, error, when):
 )
 def test_out_of_memory_is_redone_in_less_with_the_same_pixels(weights, monkeypatch, caplog, error):
     model, latent = model_of(weights), latent_of(3, 6, 8)
-    roomy, retried = Job(model, latent), Job(model, latent)
+    roomy, retried = job_of(model, latent), job_of(model, latent)
     expected = roomy.collect(CPU)
     fail_convolutions(monkeypatch, error, lambda call, _: call == 30)
     assert_same_pixels(retried.collect(CPU), expected, tolerance=1e-5)
@@ -215,11 +214,11 @@ def test_out_of_memory_is_redone_in_less_with_the_same_pixels(weights, monkeypat
 
 def test_a_late_retry_neither_repeats_nor_loses_a_frame_and_can_be_cancelled(weights, monkeypatch, engine_calls):
     model, latent, reports = model_of(weights), latent_of(10, 4, 5, batch=2), []
-    expected = Job(model, latent).collect(CPU)
+    expected = job_of(model, latent).collect(CPU)
     last_call = len(engine_calls) - 1
     fail_convolutions(monkeypatch, torch.cuda.OutOfMemoryError(), lambda call, _: call == last_call)
     engine_calls.clear()
-    chunks = list(Job(model, latent).stream(CPU, lambda *_: reports.append(len(engine_calls))))
+    chunks = list(job_of(model, latent).stream(CPU, lambda *_: reports.append(len(engine_calls))))
     assert all(len(chunk) for chunk in chunks)
     assert_same_pixels(torch.cat(chunks), expected.flatten(0, 1), tolerance=1e-5)
     assert max(b - a for a, b in itertools.pairwise(reports)) < 2 * len(model.description.layers)

@@ -7,18 +7,16 @@ import threading
 import pytest
 import torch
 
-from comfyui_tacit import Decoder
 from comfyui_tacit.benchmarks.budget import allocator_capped_at
 from comfyui_tacit.benchmarks.harness import rivals
 from comfyui_tacit.benchmarks.harness.measure import error_against
 from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21, seeded_wan22
 from comfyui_tacit.errors import OutOfMemoryError
 from comfyui_tacit.kernels.runtime.compiler import cubin_of
-from comfyui_tacit.vae.job import Job
 
 from support.accuracy import assert_no_worse_than_stock
 from support.checks import on_route, tacit_warnings
-from support.models import CPU, latent_of, model_of, overflowing_fp16
+from support.models import CPU, job_of, latent_of, model_of, overflowing_fp16
 from support.routes import GPU, GPU_WAYS, ONE_GPU_WAY_EACH, Way
 
 pytestmark = pytest.mark.gpu("sm80")
@@ -33,7 +31,7 @@ def full_weights():
 
 @pytest.fixture(scope="module")
 def decoder(full_weights):
-    return Decoder(model_of(full_weights, GPU, torch.bfloat16))
+    return model_of(full_weights, GPU, torch.bfloat16)
 
 
 def allocated():
@@ -116,7 +114,7 @@ def test_a_new_resolution_compiles_nothing(decoder):
 def test_fp16_overflow_is_redone_in_bf16(full_weights, caplog):
     weights, latent = overflowing_fp16(full_weights), latent_of(3, 5, 7)
     with on_route(BEST):
-        frames = Decoder(model_of(weights, GPU, torch.float16)).decode(latent)
+        frames = model_of(weights, GPU, torch.float16).decode(latent)
     [warning] = tacit_warnings(caplog)
     assert "redone in bf16" in warning
     assert error_against(rivals.reference_frames(weights, latent.to(GPU)), frames).worst_frame < 0.03
@@ -125,7 +123,7 @@ def test_fp16_overflow_is_redone_in_bf16(full_weights, caplog):
 @pytest.mark.parametrize("route", [BEST, "torch"])
 @pytest.mark.parametrize("size", [(1, 166, 166), (9, 60, 104), (30, 20, 32)], ids=str)
 def test_the_memory_request_covers_the_peak(full_weights, size, route):
-    job = Job(model_of(full_weights, GPU, torch.bfloat16), latent_of(*size), route)
+    job = job_of(model_of(full_weights, GPU, torch.bfloat16), latent_of(*size), route)
     before = allocated()
     torch.cuda.reset_peak_memory_stats()
     with on_route(route):
@@ -137,18 +135,18 @@ def test_the_memory_request_covers_the_peak(full_weights, size, route):
 def test_cancelling_frees_the_memory(full_weights):
     model, latent = model_of(full_weights, GPU, torch.bfloat16), latent_of(9, 30, 52)
     with on_route(BEST):
-        expected = Job(model, latent).collect(CPU)
+        expected = job_of(model, latent).collect(CPU)
     before = allocated()
 
     def cancel(done, total):
         raise InterruptedError
 
     with pytest.raises(InterruptedError) as held:
-        Job(model, latent).collect(CPU, progress=cancel)
+        job_of(model, latent).collect(CPU, progress=cancel)
     # The traceback is still alive, as it is while ComfyUI reports it.
     assert held.tb is not None
     assert allocated() - before < 2**25
-    assert torch.equal(Job(model, latent).collect(CPU), expected)
+    assert torch.equal(job_of(model, latent).collect(CPU), expected)
 
 
 def test_on_a_nearly_full_card_it_tiles_and_on_a_full_one_it_says_how_much_is_needed(decoder):

@@ -7,23 +7,22 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from comfyui_tacit import Decoder, load_vae
+from comfyui_tacit import load_vae
 from comfyui_tacit.benchmarks.harness.measure import error_against
 from comfyui_tacit.benchmarks.seeded.host_vae import zero_noise
 from comfyui_tacit.cli import main
 from comfyui_tacit.comfyui import host
-from comfyui_tacit.comfyui.host_model import model_of
+from comfyui_tacit.comfyui.host_vae import autoencoder_of
 from comfyui_tacit.errors import InputError, OutOfMemoryError, UnknownVAEError
 from comfyui_tacit.kernels.conv.attention import check_key_count
 from comfyui_tacit.nodes import TacitAccelerateVAE, TacitVAEDecode
 from comfyui_tacit.vae.engine import running_torch
 from comfyui_tacit.vae.engine.noise import seeded_noise
 from comfyui_tacit.vae.families.recognition import recognise
-from comfyui_tacit.vae.job import Job
 
 from support.checks import assert_same_pixels, on_route, poisoned_allocations, tacit_warnings
 from support.host_families import FAMILIES, narrow_vae
-from support.models import CPU, EVERY_LTX_BLOCK, latent_for, latent_of, save_latent, seeded_model
+from support.models import CPU, EVERY_LTX_BLOCK, job_of, latent_for, latent_of, save_latent, seeded_model
 from support.routes import GPU, GPU_WAYS, opened
 
 pytestmark = pytest.mark.usefixtures("comfyui")
@@ -59,7 +58,7 @@ def with_config(name, **changes):
 def test_matches_the_hosts_fp32_decode(name, size, batch):
     vae, latent = quiet_vae(name), latent_in(name, *size, batch=batch)
     with poisoned_allocations():
-        frames = Decoder(model_of(vae)).decode(latent)
+        frames = autoencoder_of(vae).decode(latent)
     # The host cannot condition a batch on the timestep.
     assert_same_pixels(frames, torch.cat([vae.decode(item) for item in latent.split(1)]), tolerance=2e-5)
 
@@ -73,7 +72,7 @@ def test_the_files_metadata_decides_what_the_weights_do_not_show(tmp_path, chang
     latent = latent_in(name, 2, 2, 2)
     expected = loaded.decode(latent)
     assert (expected - quiet_vae(name).decode(latent)).abs().max() > 0.1
-    assert_same_pixels(Decoder(model_of(loaded)).decode(latent), expected)
+    assert_same_pixels(autoencoder_of(loaded).decode(latent), expected)
     checkpoint = saved(tmp_path / "whole.safetensors", name, metadata, prefix="vae.")
     assert_same_pixels(load_vae(checkpoint, "cpu").decode(latent), expected)
 
@@ -83,7 +82,7 @@ def test_versions_that_need_no_metadata(tmp_path, name):
     vae, latent = quiet_vae(name), latent_in(name, 1, 2, 2)
     vae.first_stage_model.decode_noise_scale = 0.025
     path = saved(tmp_path / "vae.safetensors", name, {"config": "another tool's"})
-    assert_same_pixels(load_vae(path, "cpu").decode(latent), Decoder(model_of(vae)).decode(latent))
+    assert_same_pixels(load_vae(path, "cpu").decode(latent), autoencoder_of(vae).decode(latent))
 
 
 def test_hunyuan_15_under_diffusers_names():
@@ -163,24 +162,24 @@ def test_a_clip_too_long_for_exact_attention_goes_to_the_host_unless_there_is_a_
 
 def test_another_nodes_timestep_is_followed_and_its_padding_noticed():
     vae, latent = quiet_vae("LTX 0.9.5"), latent_in("LTX 0.9.5", 1, 2, 2)
-    before = Decoder(model_of(vae)).decode(latent)
+    before = autoencoder_of(vae).decode(latent)
     vae.first_stage_model.decode_timestep = 0.3
     assert (vae.decode(latent) - before).abs().max() > 0.01
-    assert_same_pixels(Decoder(model_of(vae)).decode(latent), vae.decode(latent))
+    assert_same_pixels(autoencoder_of(vae).decode(latent), vae.decode(latent))
 
     vae.first_stage_model.decode_noise_scale, vae.first_stage_model.timestep_conditioning = 0.5, False
-    assert_same_pixels(Decoder(model_of(vae)).decode(latent), vae.decode(latent))
+    assert_same_pixels(autoencoder_of(vae).decode(latent), vae.decode(latent))
 
     vae.first_stage_model.decoder.conv_out.conv.padding_mode = "zeros"
     with pytest.raises(UnknownVAEError, match=r"changed its decoder\.conv_out"):
-        model_of(vae)
+        autoencoder_of(vae)
 
 
 def test_given_the_same_noise_the_host_gives_the_same_pixels(monkeypatch):
     vae, latent, seed = narrow_vae("LTX 0.9.1"), latent_in("LTX 0.9.1", 2, 2, 3), 7
-    model = model_of(vae)
-    frames = Job(model, latent, seed=seed).collect(CPU)
-    assert (frames - Job(model, latent).collect(CPU)).abs().max() > 0.05
+    model = autoencoder_of(vae)
+    frames = job_of(model, latent, seed=seed).collect(CPU)
+    assert (frames - job_of(model, latent).collect(CPU)).abs().max() > 0.05
 
     stages = zip(model.description.stages, model.description.extents((2, 2, 3)), strict=False)
     planes = [seeded_noise(seed, stage.noise, extent[1:]) for stage, extent in stages if stage.noise]
@@ -195,14 +194,14 @@ def test_noise_depends_on_the_whole_seed_and_on_nothing_else():
     model = seeded_model(EVERY_LTX_BLOCK)
     latent, state = latent_for(model, 2, 2, 2, batch=2), torch.get_rng_state()
     given = latent.clone()
-    frames = Job(model, latent, seed=5).collect(CPU)
+    frames = job_of(model, latent, seed=5).collect(CPU)
     assert torch.equal(torch.get_rng_state(), state)
     assert torch.equal(latent, given)
-    assert torch.equal(Job(model, latent[1:], seed=5).collect(CPU), frames[1:])
-    assert not torch.equal(Job(model, latent, seed=5 + 2**32).collect(CPU), frames)
+    assert torch.equal(job_of(model, latent[1:], seed=5).collect(CPU), frames[1:])
+    assert not torch.equal(job_of(model, latent, seed=5 + 2**32).collect(CPU), frames)
     for seed in (-1, 2**64, 1.5, None, True):
         with pytest.raises(InputError, match="seed must be a whole number"):
-            Job(model, latent, seed=seed)
+            job_of(model, latent, seed=seed)
 
 
 @ON_THE_ENGINE
@@ -215,7 +214,7 @@ def test_no_further_from_fp32_than_stock(name, way):
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             reference = exact.decode(latent)
         with on_route(way.name), poisoned_allocations():
-            ours = error_against(reference, Decoder(model_of(stock)).decode(latent, route=way.name))
+            ours = error_against(reference, autoencoder_of(stock).decode(latent, route=way.name))
         theirs = error_against(reference, stock.decode(latent))
         if way.dtype == torch.float32:
             assert ours.worst_pixel <= 1e-4

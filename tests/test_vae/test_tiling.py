@@ -12,14 +12,22 @@ from comfyui_tacit.errors import DecodeError
 from comfyui_tacit.vae.engine import engine
 from comfyui_tacit.vae.engine.running_stage import RunningStage
 from comfyui_tacit.vae.families import hunyuan15, ltx, ltx_config, wan21, wan22
-from comfyui_tacit.vae.job import Job
 from comfyui_tacit.vae.network import reach
 from comfyui_tacit.vae.network.steps import LATENT
 from comfyui_tacit.vae.planner.plan import planner_for
 from comfyui_tacit.vae.planner.program import program_of
 
 from support.checks import assert_same_pixels, on_route, poisoned_allocations
-from support.models import CPU, EVERY_LTX_BLOCK, LTX_BLOCKS, NARROW_HUNYUAN_15, latent_for, model_of, seeded_model
+from support.models import (
+    CPU,
+    EVERY_LTX_BLOCK,
+    LTX_BLOCKS,
+    NARROW_HUNYUAN_15,
+    job_of,
+    latent_for,
+    model_of,
+    seeded_model,
+)
 from support.plans import Layout, cuts_of, layouts, planned_as
 from support.routes import CPU_WAYS, GPU, GPU_WAYS
 
@@ -41,8 +49,8 @@ def sizes(frames, side):
 def decoded(model, latent, streaming=False, **options):
     with poisoned_allocations():
         if streaming:
-            return torch.cat(list(Job(model, latent, **options).stream(CPU))).unflatten(0, (len(latent), -1))
-        return Job(model, latent, **options).collect(CPU)
+            return torch.cat(list(job_of(model, latent, **options).stream(CPU))).unflatten(0, (len(latent), -1))
+        return job_of(model, latent, **options).collect(CPU)
 
 
 @FAMILIES
@@ -68,7 +76,7 @@ def test_any_budget_gives_the_untiled_pixels(family):
     @given(st.tuples(st.integers(1, 3), st.integers(4, 20), st.integers(4, 20)), st.floats(0.1, 1), st.booleans())
     def run(size, share, streaming):
         latent = latent_for(model, *size)
-        roomy = Job(model, latent)
+        roomy = job_of(model, latent)
         budget = int(roomy.least_bytes + share * (roomy.wanted_bytes - roomy.least_bytes))
         tile_counts.add(planner_for(program_of(model.description, roomy.route), size).plan(budget).sections[-1].tiles)
         assert_same_pixels(decoded(model, latent, streaming, budget=budget), roomy.collect(CPU), tolerance=1e-5)
@@ -115,7 +123,7 @@ def spoilt_by_nan(model, latent, layout, monkeypatch, point):
     with monkeypatch.context() as patch, planned_as(layout):
         patch.setattr(engine.Shelf, "fetch", fetch_spoilt)
         patch.setattr("comfyui_tacit.vae.job.math.isfinite", lambda _: True)
-        return Job(model, latent).collect(CPU).isnan()
+        return job_of(model, latent).collect(CPU).isnan()
 
 
 def with_reach_cut_short(stage, **reaches):
@@ -255,7 +263,7 @@ def test_a_stream_that_starts_in_inference_mode_goes_on_outside_it(weights):
     model = model_of(weights)
     latent = latent_for(model, 3, 1, 2)
     with planned_as(Layout((), ((1, 2),), chunk_elements=1)):
-        chunks = Job(model, latent).stream(CPU)
+        chunks = job_of(model, latent).stream(CPU)
         with torch.inference_mode():
             first = next(chunks)
         frames = torch.cat([first, *chunks])
@@ -266,7 +274,7 @@ def test_progress_rises_steadily_through_tiles_and_cancel_works_in_the_first_sec
     model, seen = model_of(weights), []
     latent = latent_for(model, 4, 4, 4, batch=2)
     with planned_as(Layout((cuts_of(model.description)[1],), ((1, 1), (2, 2)), chunk_elements=1)):
-        Job(model, latent).collect(CPU, progress=lambda done, total: seen.append(done))
+        job_of(model, latent).collect(CPU, progress=lambda done, total: seen.append(done))
     assert seen[:4] == [0] * 4
     assert seen == sorted(seen)
     assert set(seen) == set(range(27))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from comfyui_tacit import NODE_CLASS_MAPPINGS, Decoder, load_vae
+from comfyui_tacit import NODE_CLASS_MAPPINGS, load_vae
 from comfyui_tacit.benchmarks.harness.rivals import comfyui_vae, diffusers_vae, reference_frames
 from comfyui_tacit.benchmarks.seeded.weights import seeded_wan22
 from comfyui_tacit.errors import InputError, UnknownVAEError
@@ -28,7 +28,7 @@ def weights():
 def test_equals_diffusers(weights, size):
     latent = latent_22(*size)
     with poisoned_allocations():
-        frames = Decoder(model_of(weights)).decode(latent)
+        frames = model_of(weights).decode(latent)
     assert frames.shape == (1, 4 * size[0] - 3, 16 * size[1], 16 * size[2], 3)
     assert_same_pixels(frames, reference_frames(weights, latent))
 
@@ -71,4 +71,4 @@ def test_a_vae_that_only_shares_its_keys_is_refused(weights):
 
 def test_a_wan_21_latent_is_refused_with_the_vae_that_fits(weights):
     with pytest.raises(InputError, match=r"16 channels.*Wan 2\.2 VAE takes 48.*Wan 2\.1"):
-        Decoder(model_of(weights)).decode(latent_of(1, 2, 2))
+        model_of(weights).decode(latent_of(1, 2, 2))

@@ -42,7 +42,7 @@ def new_result(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
         raise ResultTooLargeError(
             f"The decoded frames need {math.prod(shape) * bytes_of(dtype) / 2**30:.1f} GiB "
             f"{'of RAM' if device.type == 'cpu' else f'on {device}'}, and that much is not free. Stream them to a "
-            "file instead, with the node VAE Decode to Video File, `tacit decode` or Decoder.stream."
+            "file instead, with the node VAE Decode to Video File, `tacit decode` or Autoencoder.stream."
         )
     return result
 

@@ -1,4 +1,4 @@
-"""Makes a Model of a ComfyUI VAE, provided that the engine would compute what the VAE does."""
+"""Makes an Autoencoder of a ComfyUI VAE, provided that the engine would compute what the VAE does."""
 
 import copy
 import weakref
@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import UnknownVAEError
-from ..vae.checkpoint import PLAIN_DTYPES
-from ..vae.devices import DTYPES, choose_device, choose_dtype
-from ..vae.engine.model import Model
+from ..vae.autoencoder import Autoencoder
+from ..vae.checkpoint import PLAIN_DTYPES, Checkpoint
+from ..vae.devices import DTYPES
 from ..vae.families.recognition import Recognised, recognise
 from . import host
 
@@ -19,7 +19,7 @@ _LTX_SETTINGS = ("decode_timestep", "decode_noise_scale")
 class _Known(NamedTuple):
     version: object
     recognised: Recognised
-    model: Model
+    autoencoder: Autoencoder
 
 
 # Packing outlasts a run, and goes when the host drops the VAE's network.
@@ -68,10 +68,10 @@ def _check_unaltered(vae: host.VAE, stored_keys: dict[str, str], padding_mode: s
         raise UnknownVAEError("another node has changed how it scales its pixels")
 
 
-def model_of(vae: host.VAE) -> Model:
+def autoencoder_of(vae: host.VAE) -> Autoencoder:
     """Raises UnknownVAEError, whose text completes "... because"."""
-    if hasattr(vae, "tacit_model"):  # The headless runner's VAE.
-        return vae.tacit_model
+    if hasattr(vae, "tacit_autoencoder"):  # The headless runner's VAE.
+        return vae.tacit_autoencoder
     if not host.is_stock_vae(vae):
         raise UnknownVAEError("another pack provides its decoding")
     network = vae.first_stage_model
@@ -94,8 +94,7 @@ def model_of(vae: host.VAE) -> Model:
     if known is None:
         stored = host.effective_weights(vae, stored_keys.values())
         weights = {name: stored[key] for name, key in stored_keys.items()}
-        device = choose_device(vae.device)
         # The host cannot see or evict our packed weights, so they leave the GPU between runs.
-        model = Model(description, weights, device, choose_dtype(vae.vae_dtype, device), resident=False)
-        known = _known[network] = _Known(version, recognised, model)
-    return known.model
+        autoencoder = Autoencoder(Checkpoint(description, weights, config), vae.device, vae.vae_dtype, resident=False)
+        known = _known[network] = _Known(version, recognised, autoencoder)
+    return known.autoencoder
