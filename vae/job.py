@@ -14,8 +14,8 @@ from ..kernels.runtime.out_of_memory import is_out_of_memory
 from ..log import decode_logger, warn
 from .budget import check_budget, size_text
 from .devices import dtype_name, wider_dtype
-from .engine.delivery import Delivery, deliver
-from .engine.engine import Engine, Piece
+from .engine.copy_out import FinishedPart, copied_out
+from .engine.engine import Engine, ResultPart
 from .engine.memory import CPU, free_bytes, new_buffer, new_result, release_cache_beyond
 from .engine.model import Model
 from .latent import checked_latent
@@ -37,9 +37,9 @@ class _NotFiniteError(Exception):
     """A chunk came out with NaN or infinity in it."""
 
 
-def _part_of(frames: torch.Tensor, first: int, piece: Piece) -> torch.Tensor:
-    """Where a piece belongs in (F, H, W, C) frames that start with frame `first`."""
-    own, rows, columns = piece.place
+def _part_of(frames: torch.Tensor, first: int, part: ResultPart) -> torch.Tensor:
+    """Where a part belongs in (F, H, W, C) frames that start with frame `first`."""
+    own, rows, columns = part.place
     return frames[own.start - first : own.stop - first, rows.start : rows.stop, columns.start : columns.stop]
 
 
@@ -102,16 +102,16 @@ class Job:
         """Yield (f, H, W, C) fp32 chunks that are the caller's to keep, one batch item after another."""
         unfinished = torch.empty(0)
 
-        def finished_by(item: int, piece: Piece) -> torch.Tensor | None:
+        def finished_by(item: int, part: ResultPart) -> torch.Tensor | None:
             nonlocal unfinished
-            if piece.tiles == 1:
-                return piece.pixels.to(output_device, copy=True)
-            if len(unfinished) < len(piece.window):
-                unfinished = new_buffer((len(piece.window), *self.shape[2:]), torch.float32)
-            _part_of(unfinished, piece.window.start, piece).copy_(piece.pixels)
-            if piece.tile < piece.tiles - 1:
+            if part.tiles == 1:
+                return part.pixels.to(output_device, copy=True)
+            if len(unfinished) < len(part.window):
+                unfinished = new_buffer((len(part.window), *self.shape[2:]), torch.float32)
+            _part_of(unfinished, part.window.start, part).copy_(part.pixels)
+            if part.tile < part.tiles - 1:
                 return None
-            return unfinished[within(piece.place.frames, piece.window)].to(output_device, copy=True)
+            return unfinished[within(part.place.frames, part.window)].to(output_device, copy=True)
 
         yield from self._run(finished_by, output_device, progress, streaming=True)
 
@@ -126,40 +126,40 @@ class Job:
         if result.shape != self.shape:
             raise InputError(f"The output has shape {tuple(result.shape)}, but the frames have {self.shape}.")
 
-        def place(item: int, piece: Piece) -> None:
-            _part_of(result[item], 0, piece).copy_(piece.pixels)
+        def place(item: int, part: ResultPart) -> None:
+            _part_of(result[item], 0, part).copy_(part.pixels)
 
         # The system counts host memory as free until it is written.
         frame_bytes = math.prod(self.shape[2:]) * bytes_of(result.dtype) if result.device.type == "cpu" else 0
-        collections.deque(self._run(place, result.device, progress, ram_to_a_frame=frame_bytes), maxlen=0)
+        collections.deque(self._run(place, result.device, progress, ram_per_frame=frame_bytes), maxlen=0)
         return result
 
     def _run(
         self,
-        take: Callable[[int, Piece], torch.Tensor | None],
+        take: Callable[[int, ResultPart], torch.Tensor | None],
         output_device: torch.device,
         progress: Progress | None,
         streaming: bool = False,
-        ram_to_a_frame: int = 0,
+        ram_per_frame: int = 0,
     ) -> Generator[torch.Tensor, None, None]:
-        """Give every piece to `take`, and yield what that returns. After a failure, go on from the last whole frame."""
+        """Give every part to `take`, and yield what that returns. After a failure, go on from the last whole frame."""
         whole = shown = 0
         to_host = output_device.type == "cpu"
         while True:
-            spare = self._make_plan(streaming, unwritten=(self.frame_count - whole) * ram_to_a_frame)
+            spare = self._make_plan(streaming, unwritten=(self.frame_count - whole) * ram_per_frame)
             try:
                 with (
                     contextlib.closing(self._queued(whole, spare)) as queued,
-                    contextlib.closing(deliver(queued, self.route.device, to_host)) as deliveries,
+                    contextlib.closing(copied_out(queued, self.route.device, to_host)) as arriving,
                 ):
-                    for delivery in deliveries:
-                        if delivery:
-                            if not math.isfinite(delivery.total):
+                    for finished in arriving:
+                        if finished:
+                            if not math.isfinite(finished.total):
                                 raise _NotFiniteError
-                            frames = take(delivery.item, delivery.piece)
-                            earlier = delivery.item * self.shape[1]
-                            whole = earlier + delivery.piece.whole_frames
-                            shown = max(shown, earlier + delivery.piece.progress)
+                            frames = take(finished.item, finished.part)
+                            earlier = finished.item * self.shape[1]
+                            whole = earlier + finished.part.whole_frames
+                            shown = max(shown, earlier + finished.part.progress)
                             if frames is not None:
                                 yield frames
                         if progress:
@@ -172,7 +172,7 @@ class Job:
                     raise
                 recover = self._shrink
             finally:
-                delivery = None  # It holds the parcels.
+                finished = None  # It holds the output buffers.
             # Outside the handlers, so that no traceback keeps the failed attempt's tensors alive.
             recover()
 
@@ -189,22 +189,22 @@ class Job:
         decode_logger.info("[Tacit] Decoding %s.", self)
         return limit - self.plan.peak_bytes
 
-    def _queued(self, first_frame: int, spare: float) -> Generator[Delivery | None, None, None]:
+    def _queued(self, first_frame: int, spare: float) -> Generator[FinishedPart | None, None, None]:
         release_cache_beyond(spare, self.route.device)
         engine = Engine(self._model, self._program, self.plan, spare, self._options.seed)
         first_item, start = divmod(first_frame, self.shape[1])
         for item in range(first_item, len(self.latent)):
             wanted = range(start if item == first_item else 0, self.shape[1])
             # Python 3.12 keeps a closed generator's variables, and so the pool, unless it had a block to leave.
-            with contextlib.closing(engine.run(self.latent[item], wanted)) as pieces:
-                for piece in pieces:
-                    yield piece and self._finished(item, piece)
+            with contextlib.closing(engine.run(self.latent[item], wanted)) as parts:
+                for part in parts:
+                    yield part and self._finished(item, part)
 
-    def _finished(self, item: int, piece: Piece) -> Delivery:
-        total = piece.pixels.sum()
+    def _finished(self, item: int, part: ResultPart) -> FinishedPart:
+        total = part.pixels.sum()
         if self._unit_range:
-            piece.pixels.add_(1).mul_(0.5).clamp_(0, 1)
-        return Delivery(item, piece, total)
+            part.pixels.add_(1).mul_(0.5).clamp_(0, 1)
+        return FinishedPart(item, part, total)
 
     def _shrink(self) -> None:
         if self.plan.peak_bytes <= self.least_bytes:

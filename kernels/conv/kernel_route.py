@@ -46,7 +46,7 @@ def _check_counts(problem: Problem, tile: Tile) -> None:
     frames, pixels = problem.items * problem.time.input, problem.y.input * problem.x.input
     counts = (*reaches, frames, pixels, tile.count(problem), tile.weights_in_tile(problem) // 32)
     if max(counts) > _MAX_COUNT:
-        raise UnsuitedRouteError("the problem has more than 2^30 tiles, frames or pixels to a frame; split it")
+        raise UnsuitedRouteError("the problem has more than 2^30 tiles, frames or pixels per frame; split it")
 
 
 class KernelRoute(Hardware):

@@ -12,7 +12,7 @@ from ..runtime.launch import MAX_GRID_HEIGHT, fields, load_kernel
 from ..runtime.target import Target
 from .problem import Problem, Tile
 
-_THREADS, _RUNS_TO_A_THREAD = 128, 4
+_THREADS, _RUNS_PER_THREAD = 128, 4
 
 
 class StepLayout(NamedTuple):
@@ -75,8 +75,8 @@ def pack_weights(
         weight.data_ptr(), packed.data_ptr(), *weight.stride(), problem.out_channels, problem.in_channels,
         problem.y.taps, problem.x.taps, packed_layout(problem, tile, layout),
     )  # fmt: skip
-    blocks_to_a_column = ceil_div(weights_in_tile // tile.channels, RUN * _THREADS * _RUNS_TO_A_THREAD)
-    grid = (weight_tiles * tile.channels, min(MAX_GRID_HEIGHT, blocks_to_a_column))
+    blocks_per_column = ceil_div(weights_in_tile // tile.channels, RUN * _THREADS * _RUNS_PER_THREAD)
+    grid = (weight_tiles * tile.channels, min(MAX_GRID_HEIGHT, blocks_per_column))
     load_kernel(pack_variant(target), weight.device).launch(grid, _THREADS, params)
     return packed
 

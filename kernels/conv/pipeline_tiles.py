@@ -21,7 +21,7 @@ class Pipeline:
     """The tiles that one kernel can run."""
 
     shapes: tuple[tuple[int, int], ...]
-    """(rows of pixels to a warp, channels to a step), fastest first. Registers bound the rows."""
+    """(rows of pixels per warp, channels per step), fastest first. Registers bound the rows."""
     slot_bytes: int
     """What a run of channels takes in shared memory."""
 

@@ -46,7 +46,7 @@ class Problem:
     x: Axis
     in_channels: int
     out_channels: int
-    """To a group, as `in_channels` is."""
+    """Per group, as `in_channels` is."""
     items: int = 1
     groups: int = 1
     padding_mode: str = "zeros"

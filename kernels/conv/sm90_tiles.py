@@ -8,7 +8,7 @@ from .problem import Problem, Storage, Tile, cheapest_channels
 HOPPER_SHARED_BYTES = 227 * 1024
 
 _BLOCK_K, _TILE_HEIGHT = 32, 16
-# Tile width by tile channels: as wide as 192 sums to a thread allow.
+# Tile width by tile channels: as wide as 192 sums per thread allow.
 _TILE_WIDTHS = {32: 32, 64: 32, 96: 32, 128: 24, 160: 16, 192: 16}
 _NARROW_CHANNELS, _NARROW_WIDTH = 8, 32
 _MAX_STRIDE = 4

@@ -35,7 +35,7 @@ TRANSFORMED_DTYPE = torch.float16
 # Tiles go in bands of this much scratch memory. One product's share of it stays in the L2 cache for its time taps.
 _BAND_BYTES = 512 * 2**20
 # What a card multiplies in the time that it moves a byte, and our product's speed beside our direct convolution's.
-_MULTIPLY_ADDS_TO_A_BYTE = {"sm90": 125, "sm80": 90, "sm75": 60}
+_MULTIPLY_ADDS_PER_BYTE = {"sm90": 125, "sm80": 90, "sm75": 60}
 _PRODUCT_SPEED = 0.8
 
 
@@ -69,12 +69,12 @@ class _Sizes:
         return PRODUCTS * self.columns * self.time_taps * self.slab
 
     @property
-    def to_a_tile(self) -> int:
+    def per_tile(self) -> int:
         return PRODUCTS * (self.inputs * self.slab + self.frames * self.columns)
 
     @property
-    def most_tiles_to_a_band(self) -> int:
-        return min(self.tiles, max(1, _BAND_BYTES // bytes_of(TRANSFORMED_DTYPE) // self.to_a_tile))
+    def most_tiles_per_band(self) -> int:
+        return min(self.tiles, max(1, _BAND_BYTES // bytes_of(TRANSFORMED_DTYPE) // self.per_tile))
 
 
 def _tile_count(height: int, width: int) -> int:
@@ -108,7 +108,7 @@ class WinogradMethod(KernelMethod):
     def winograd_bytes(self, height: int, width: int, frames: int, time_taps: int) -> int:
         """Scratch memory for up to `frames` new frames of up to this size, before they are split."""
         sizes = _Sizes(self.layer, _tile_count(height, width), frames, time_taps)
-        band = min(sizes.tiles * sizes.to_a_tile, max(_BAND_BYTES // bytes_of(TRANSFORMED_DTYPE), sizes.to_a_tile))
+        band = min(sizes.tiles * sizes.per_tile, max(_BAND_BYTES // bytes_of(TRANSFORMED_DTYPE), sizes.per_tile))
         return (sizes.weights + band) * bytes_of(TRANSFORMED_DTYPE)
 
     def winograd_cost(self, height: int, width: int, frames: int, time_taps: int) -> float:
@@ -117,11 +117,11 @@ class WinogradMethod(KernelMethod):
         sizes, tile = _Sizes(layer, _tile_count(height, width), frames, time_taps), self.gemm.tile
         padded = round_up(frames * sizes.tiles, tile.rows) * round_up(sizes.columns, tile.columns)
         multiplying = PRODUCTS * padded * sizes.time_taps * sizes.slab / _PRODUCT_SPEED
-        to_an_element = _MULTIPLY_ADDS_TO_A_BYTE[self.route.name] * bytes_of(TRANSFORMED_DTYPE)
+        per_element = _MULTIPLY_ADDS_PER_BYTE[self.route.name] * bytes_of(TRANSFORMED_DTYPE)
         # Each is moved once by a transform, and once by the products.
-        transformed = (sizes.weights + sizes.tiles * sizes.to_a_tile) * to_an_element
+        transformed = (sizes.weights + sizes.tiles * sizes.per_tile) * per_element
         pixels = height * width * (sizes.inputs * layer.in_channels + 2 * frames * layer.filters)
-        return max(multiplying, transformed) + transformed + (pixels + layer.weight_count) * to_an_element
+        return max(multiplying, transformed) + transformed + (pixels + layer.weight_count) * per_element
 
     def convolve(self, weights: ConvWeights, call: ConvCall) -> None:
         if call.winograd_scratch is None:
@@ -144,7 +144,7 @@ class WinogradMethod(KernelMethod):
 
         scratch = scratch.view(TRANSFORMED_DTYPE)
         weights = self._transformed_weights(scratch, packed, sizes)
-        bands = ceil_div(sizes.tiles, sizes.most_tiles_to_a_band)
+        bands = ceil_div(sizes.tiles, sizes.most_tiles_per_band)
         for first in range(0, sizes.tiles, step := ceil_div(sizes.tiles, bands)):
             tiles = min(step, sizes.tiles - first)
             band = Band(tuple(problem.y), tuple(problem.x), first, tiles)

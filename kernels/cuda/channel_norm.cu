@@ -1,5 +1,5 @@
 // Channel norm and SiLU in one pass, for layers too wide for the convolution's epilogue. May run in place.
-// The host defines MAX_FRAMES, THREADS, PIXEL_LANES (threads to a pixel) and PARAMS_BYTES.
+// The host defines MAX_FRAMES, THREADS, PIXEL_LANES (threads per pixel) and PARAMS_BYTES.
 #include "numerics.cuh"
 
 struct Params {
@@ -7,7 +7,7 @@ struct Params {
   StoredRun* output[MAX_FRAMES];
   const float *gain, *shift;
   i64 pixels;
-  int runs;  // to a pixel, padding included
+  int runs;  // per pixel, padding included
   int silu;
   float epsilon;
 };

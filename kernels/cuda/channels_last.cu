@@ -1,5 +1,5 @@
 // Copies a tensor of any strides to [item][time][y][x][group][run], padding each group's channels with zeros.
-// The host defines THREADS, PIXEL_LANES (threads to a pixel) and PARAMS_BYTES.
+// The host defines THREADS, PIXEL_LANES (threads per pixel) and PARAMS_BYTES.
 #include "basics.cuh"
 
 struct Params {

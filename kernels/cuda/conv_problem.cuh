@@ -31,7 +31,7 @@ struct Geometry {
   int groups;
   Divisor frame_split, scale;  // a position gives a square of side `scale` in each of `frame_split` frames: its phases
   Divisor weight_tiles, output_frames, tiles_x, tiles_y;
-  Divisor channel_tiles;  // to a group, as the next three are
+  Divisor channel_tiles;  // per group, as the next three are
   int in_runs, k_blocks, out_channels;
   int listed;         // 1 if each frame has its own address, 0 if all follow the first
   PaddingMode padding_mode;

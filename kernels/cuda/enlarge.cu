@@ -6,7 +6,7 @@ struct Params {
   const StoredRun* small;
   StoredRun* large;
   i64 row_stride;        // of `small`, in runs
-  u32 small_runs, runs;  // to a pixel, padding included
+  u32 small_runs, runs;  // per pixel, padding included
   u32 height, width;     // of the part of `small` that is read
   int halves;            // 1 if `large` has half the channels, 0 if it has as many
 };

@@ -6,7 +6,7 @@ struct Params {
   const u32* input[MAX_INPUTS];  // null for a frame of zeros
   u32* transformed;
   Band band;
-  u32 input_words, words;        // to a pixel, before and after padding with zeros
+  u32 input_words, words;        // per pixel, before and after padding with zeros
   PaddingMode padding_mode;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES, "the host lays out Params differently");

@@ -11,7 +11,7 @@ from ..runtime.target import Target
 from .frames import RUN, ceil_div
 
 # A warp reads 16 neighbouring pixels and writes two neighbouring runs of each: whole 32-byte sectors both ways.
-_THREADS, _PIXEL_LANES, _RUNS_TO_A_THREAD = 256, 2, 4
+_THREADS, _PIXEL_LANES, _RUNS_PER_THREAD = 256, 2, 4
 
 
 class _Params(ctypes.Structure):
@@ -41,7 +41,7 @@ def channels_last(target: Target, clip: torch.Tensor, groups: int) -> torch.Tens
         clip.data_ptr(), copy.data_ptr(), *clip.stride(), pixels,
         frames, height, width, groups, group_channels, group_runs,
     )  # fmt: skip
-    run_blocks = min(MAX_GRID_HEIGHT, ceil_div(groups * group_runs, _PIXEL_LANES * _RUNS_TO_A_THREAD))
+    run_blocks = min(MAX_GRID_HEIGHT, ceil_div(groups * group_runs, _PIXEL_LANES * _RUNS_PER_THREAD))
     kernel = load_kernel(channels_last_variant(target), clip.device)
     kernel.launch((ceil_div(pixels, _THREADS // _PIXEL_LANES), run_blocks), _THREADS, params)
     return copy

@@ -14,7 +14,7 @@ from ..runtime.once import Once
 from ..runtime.target import Target
 from .frames import ceil_div
 
-_THREADS, _BYTES_TO_A_THREAD = 256, 16
+_THREADS, _BYTES_PER_THREAD = 256, 16
 _MAX_SIDE = 2**31
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -48,7 +48,7 @@ def _resized_by(kernel: Kernel, matrices: torch.Tensor, rows: int, columns: int)
     params = _Params(
         matrices.data_ptr(), result.data_ptr(), *matrices.stride(), size, input_rows, input_columns, rows, columns
     )
-    kernel.launch((ceil_div(size * matrices.element_size(), _THREADS * _BYTES_TO_A_THREAD), 1), _THREADS, params)
+    kernel.launch((ceil_div(size * matrices.element_size(), _THREADS * _BYTES_PER_THREAD), 1), _THREADS, params)
     return result
 
 

@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from comfyui_tacit.vae import job
-from comfyui_tacit.vae.engine import memory, shelf
+from comfyui_tacit.vae.engine import host_frames, memory
 from comfyui_tacit.vae.engine.engine import Engine
 from comfyui_tacit.vae.planner.plan import Planner, _cuts
-from comfyui_tacit.vae.planner.section import Pace
+from comfyui_tacit.vae.planner.section import Chunking
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,7 @@ def planned_as(layout):
     def plan(planner, *_):
         edges = itertools.pairwise((0, *layout.cuts, len(planner._stages)))
         sections = [
-            planner._section(range(*pair), grid, Pace(layout.chunk_elements, layout.winograd_frames))
+            planner._section(range(*pair), grid, Chunking(layout.chunk_elements, layout.winograd_frames))
             for pair, grid in zip(edges, layout.grids, strict=True)
         ]
         whole = planner.plan_of(sections)
@@ -80,7 +80,7 @@ class Live:
 def host_buffers():
     live = Live()
     with pytest.MonkeyPatch.context() as patch:
-        for module in (job, shelf):
+        for module in (job, host_frames):
             patch.setattr(module, "new_buffer", lambda *args: live.add(memory.new_buffer(*args)))
         yield live
 

@@ -195,13 +195,13 @@ def test_a_failure_in_any_tile_neither_repeats_nor_loses_a_frame(weights, monkey
     model, latent = model_of(weights, dtype=torch.float16), latent_of(3, 1, 2, batch=2)
     expected, finished = job_of(model_of(weights), latent).collect(CPU).flatten(0, 1), Job._finished
 
-    def failing(decode, item, piece):
-        if (item, piece.window.start, piece.tile, piece.place.frames.stop) == spots[0]:
+    def failing(decode, item, part):
+        if (item, part.window.start, part.tile, part.place.frames.stop) == spots[0]:
             spots.pop(0)
             if failure == "memory":
                 raise torch.cuda.OutOfMemoryError
-            piece.pixels.fill_(torch.inf)
-        return finished(decode, item, piece)
+            part.pixels.fill_(torch.inf)
+        return finished(decode, item, part)
 
     monkeypatch.setattr(Job, "_finished", failing)
     monkeypatch.setattr(Job, "least_bytes", 0)
@@ -223,11 +223,11 @@ def test_a_retry_does_not_count_the_written_frames_twice(weights, monkeypatch):
     )
     item_bytes = math.prod(decode.shape[1:]) * 4
 
-    def failing(decode, item, piece):
+    def failing(decode, item, part):
         if item and len(allowances) == 1:
             monkeypatch.setattr(memory, "_free_host_bytes", lambda: GIB + item_bytes)
             raise torch.cuda.OutOfMemoryError
-        return finished(decode, item, piece)
+        return finished(decode, item, part)
 
     monkeypatch.setattr(Job, "_finished", failing)
     monkeypatch.setattr(Planner, "plan", lambda *args: allowances.append(args[-1]) or plan(*args))

@@ -111,17 +111,17 @@ def test_the_halo_in_latent_pixels_and_frames(family):
 
 def spoilt_by_nan(model, latent, layout, monkeypatch, point):
     """The pixels that turn NaN if one value does between the sections. That shows reach, however faint."""
-    fetch = engine.Shelf.fetch
+    fetch = engine.HostFrames.fetch
 
-    def fetch_spoilt(shelf, frame, values, held):
+    def fetch_spoilt(host_frames, frame, values, held):
         if LATENT not in values:
-            for clip in shelf._clips.values():
-                if point[0] in shelf._frames:
-                    clip[(point[0] - shelf._frames.start, *point[1:])] = torch.nan
-        fetch(shelf, frame, values, held)
+            for clip in host_frames._clips.values():
+                if point[0] in host_frames._frames:
+                    clip[(point[0] - host_frames._frames.start, *point[1:])] = torch.nan
+        fetch(host_frames, frame, values, held)
 
     with monkeypatch.context() as patch, planned_as(layout):
-        patch.setattr(engine.Shelf, "fetch", fetch_spoilt)
+        patch.setattr(engine.HostFrames, "fetch", fetch_spoilt)
         patch.setattr("comfyui_tacit.vae.job.math.isfinite", lambda _: True)
         return job_of(model, latent).collect(CPU).isnan()
 

@@ -14,7 +14,8 @@ from ..network.recipes import Pair
 from ..network.steps import LATENT, PIXELS
 from ..planner.plan import Plan
 from ..planner.program import Program
-from ..planner.section import PARCELS, Section, output_dtype
+from ..planner.section import OUTPUT_BUFFERS, Section, output_dtype
+from .host_frames import HostFrames
 from .memory import plain_empty, release_cache_beyond
 from .model import Model
 from .noise import scaled_latent, seeded_noise
@@ -22,14 +23,13 @@ from .pool import Pool
 from .running_conv import RunningConv
 from .running_stage import Place, Region, RunningStage, Values, miscount
 from .running_torch import running_in_torch
-from .shelf import Shelf
 
 
-class Piece(NamedTuple):
+class ResultPart(NamedTuple):
     """A few frames of one tile of the result."""
 
     pixels: torch.Tensor
-    """(f, h, w, C) in fp32 and about -1..1. It is overwritten PARCELS pieces later."""
+    """(f, h, w, C) in fp32 and about -1..1. It is overwritten OUTPUT_BUFFERS parts later."""
     place: Region
     window: range
     tile: int
@@ -37,7 +37,7 @@ class Piece(NamedTuple):
 
     @property
     def whole_frames(self) -> int:
-        """How many of the clip's frames have all their tiles once this piece is there."""
+        """How many of the clip's frames have all their tiles once this part is there."""
         return self.place.frames.stop if self.tile == self.tiles - 1 else self.window.start
 
     @property
@@ -62,9 +62,9 @@ class Engine:
         self._model, self._description, self._packed = model, model.description, model.packed_for(program)
         self._route, self._plan, self._spare, self._seed = program.route, plan, spare, seed
         self._extents = self._description.extents(plan.latent_size)
-        self._parcels: Iterator[torch.Tensor] | None = None
+        self._output_buffers: Iterator[torch.Tensor] | None = None
 
-    def run(self, latent: torch.Tensor, wanted: range) -> Generator[Piece | None, None, None]:
+    def run(self, latent: torch.Tensor, wanted: range) -> Generator[ResultPart | None, None, None]:
         """The `wanted` frames of a (C, T, h, w) latent, queued on the route's device.
 
         It yields None now and then while it has no pixels to show, so that the caller can cancel.
@@ -75,30 +75,32 @@ class Engine:
         for start in wanted[:: self._plan.window]:
             yield from self._run_window(frames, range(start, min(start + self._plan.window, wanted.stop)))
             if len(self._plan.sections) > 1:
-                # Only the last section has room for parcels, so the caller must let go of them now.
-                self._parcels = None
+                # Only the last section has room for output buffers, so the caller must let go of them now.
+                self._output_buffers = None
                 yield None
 
-    def _run_window(self, latent: torch.Tensor, window: range) -> Generator[Piece | None, None, None]:
+    def _run_window(self, latent: torch.Tensor, window: range) -> Generator[ResultPart | None, None, None]:
         stages = self._description.stages
         frames = needed_frames(stages, window, [extent[0] for extent in self._extents])
-        shelf = Shelf({LATENT: latent}, range(len(latent)))
+        host_frames = HostFrames({LATENT: latent}, range(len(latent)))
         for section in self._plan.sections:
             end = section.stages.stop
             _, height, width = self._extents[end]
-            chunks = self._run_section(section, shelf, frames, (height, width))
+            chunks = self._run_section(section, host_frames, frames, (height, width))
             if end == len(stages):
-                yield from (self._piece(chunk, window, section) if chunk.values else None for chunk in chunks)
+                yield from (self._result_part(chunk, window, section) if chunk.values else None for chunk in chunks)
                 return
-            shelf = Shelf.empty(stages[end].inputs, Region(frames[end], range(height), range(width)), self._route.dtype)
+            host_frames = HostFrames.empty(
+                stages[end].inputs, Region(frames[end], range(height), range(width)), self._route.dtype
+            )
             for chunk in chunks:
                 for offset, frame in enumerate(chunk.exact.frames):
-                    shelf.put(frame, chunk.values[offset], chunk.held, chunk.exact)
+                    host_frames.put(frame, chunk.values[offset], chunk.held, chunk.exact)
                 yield None
-            shelf.wait()
+            host_frames.wait()
 
     def _run_section(
-        self, section: Section, shelf: Shelf, frames: Sequence[range], size: tuple[int, int]
+        self, section: Section, host_frames: HostFrames, frames: Sequence[range], size: tuple[int, int]
     ) -> Iterator[_Chunk]:
         device, (first, end) = self._route.device, (section.stages.start, section.stages.stop)
         stages = self._description.stages[first:end]
@@ -109,14 +111,14 @@ class Engine:
             spans = held_pixels(stages, rows, size[0]), held_pixels(stages, columns, size[1])
             regions = list(map(Region, frames[first : end + 1], *spans))
             done = frames[end].start
-            for values in self._run_tile(section, shelf, regions, pool, scratch):
+            for values in self._run_tile(section, host_frames, regions, pool, scratch):
                 exact = Region(range(done, done := done + len(values)), rows, columns)
                 yield _Chunk(values, regions[-1], exact, tile)
             if done != frames[end].stop:
                 raise miscount(done - frames[end].start, len(frames[end]))
 
     def _run_tile(
-        self, section: Section, shelf: Shelf, regions: Sequence[Region], pool: Pool, scratch: torch.Tensor
+        self, section: Section, host_frames: HostFrames, regions: Sequence[Region], pool: Pool, scratch: torch.Tensor
     ) -> Iterator[list[Values]]:
         """Depth first: a chunk reaches the last stage before the next starts, so memory does not grow with the clip."""
         scratches = [scratch if index in section.winograd_stages else None for index in section.stages]
@@ -124,7 +126,7 @@ class Engine:
         running = [self._start_stage(pool, index, slot, own, *pair) for index, slot, own, pair in places]
         incoming = regions[0].frames
         for part in even_parts(len(incoming), ceil_div(len(incoming), section.chunk_lengths[0])):
-            frames = [self._fetch(section, shelf, incoming[offset], regions[0], pool) for offset in part]
+            frames = [self._fetch(section, host_frames, incoming[offset], regions[0], pool) for offset in part]
             waiting = [(0, running[0].lengthened(frames))]
             while waiting:
                 index, frames = waiting.pop()
@@ -159,24 +161,26 @@ class Engine:
         device, dtype = self._route.device, self._route.dtype
         return plane.to(device, dtype), self._model.weights[key].flatten().to(device, dtype)
 
-    def _fetch(self, section: Section, shelf: Shelf, frame: int, held: Region, pool: Pool) -> Values:
+    def _fetch(self, section: Section, host_frames: HostFrames, frame: int, held: Region, pool: Pool) -> Values:
         inputs = self._description.stages[section.stages.start].inputs
         values = {
             name: pool.take(slot, (len(held.rows), len(held.columns), channels), self._route.dtype)
             for (name, channels), slot in zip(inputs, section.input_slots, strict=True)
         }
-        shelf.fetch(frame, values, held)
+        host_frames.fetch(frame, values, held)
         return values
 
-    def _piece(self, chunk: _Chunk, window: range, section: Section) -> Piece:
-        if self._parcels is None:
-            self._parcels = itertools.cycle(
-                plain_empty((PARCELS, section.parcel_elements), torch.float32, self._route.device).unbind()
+    def _result_part(self, chunk: _Chunk, window: range, section: Section) -> ResultPart:
+        if self._output_buffers is None:
+            self._output_buffers = itertools.cycle(
+                plain_empty(
+                    (OUTPUT_BUFFERS, section.output_buffer_elements), torch.float32, self._route.device
+                ).unbind()
             )
         patch, (frames, rows, columns) = self._description.pixel_patch, chunk.exact
         height, width, channels = chunk.values[0][PIXELS].tensor.shape
-        pixels = next(self._parcels)[: len(frames) * height * width * channels]
+        pixels = next(self._output_buffers)[: len(frames) * height * width * channels]
         for target, values in zip(pixels.view(len(frames), height, patch, width, patch, -1), chunk.values, strict=True):
             target.copy_(values[PIXELS].tensor.view(height, width, -1, patch, patch).permute(0, 4, 1, 3, 2))
         place = Region(frames, *(range(span.start * patch, span.stop * patch) for span in (rows, columns)))
-        return Piece(pixels.view(*map(len, place), -1), place, window, chunk.tile, section.tiles)
+        return ResultPart(pixels.view(*map(len, place), -1), place, window, chunk.tile, section.tiles)

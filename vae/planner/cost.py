@@ -39,7 +39,7 @@ class StageCost:
         return size[0] * size[1] * (self._length if self._stage.look_ahead else 1)
 
     def price(self, output_size: Size, chunk: int, may_use_winograd: bool) -> Price:
-        """By the better algorithm, for `chunk` frames to a call."""
+        """By the better algorithm, for `chunk` frames per call."""
         height, width = output_size[0] // self._stage.scale, output_size[1] // self._stage.scale
         chunk = min(chunk, self._length)
         direct = self._direct(height, width, chunk)

@@ -21,15 +21,15 @@ from ..network.reach import needed_frames
 from ..network.stage import Stage
 from ..network.steps import Attention
 from .program import Program
-from .section import Pace, Section, Sections
+from .section import Chunking, Section, Sections
 
 HOST_BYTES = 3 * 2**30
 """The most that should wait in host memory."""
 
 # The first fills a large card. More would cost memory and gain nothing.
-_DIRECT_PACES = (Pace(18_000_000), Pace(9_000_000), Pace(4_500_000), Pace(1))
-_WINOGRAD_PACES = (Pace(18_000_000, 4), Pace(9_000_000, 2))
-_MOST_TILES_TO_A_SIDE = 16
+_DIRECT_CHUNKINGS = (Chunking(18_000_000), Chunking(9_000_000), Chunking(4_500_000), Chunking(1))
+_WINOGRAD_CHUNKINGS = (Chunking(18_000_000, 4), Chunking(9_000_000, 2))
+_MOST_TILES_PER_SIDE = 16
 # Shorter windows would spend nearly all their time on the frames before them.
 _SHORTEST_WINDOW = 32
 # A frame beyond any halo's reach of the start, and the last of those that one latent frame gives.
@@ -77,7 +77,7 @@ class Planner:
         description, route = program.description, program.route
         self._stages, self._latent_size, self._dtype = description.stages, latent_size, route.dtype
         self._sections = Sections(program, latent_size)
-        self._paces = _WINOGRAD_PACES + _DIRECT_PACES if program.allows_winograd else _DIRECT_PACES
+        self._chunkings = _WINOGRAD_CHUNKINGS + _DIRECT_CHUNKINGS if program.allows_winograd else _DIRECT_CHUNKINGS
         self._section = functools.cache(self._sections.section)
         self._search = functools.lru_cache(maxsize=8)(self._fastest_plan)
         self._frames, *frame_shape = description.output_shape(latent_size)
@@ -128,7 +128,7 @@ class Planner:
 
         def waiting(window: int) -> int:
             unfinished = window * self._frame_bytes if streaming and sections[-1].tiles > 1 else 0
-            return unfinished + self._shelved_bytes(sections, self._most_needed(window))
+            return unfinished + self._host_frame_bytes(sections, self._most_needed(window))
 
         lengths = range(min(_SHORTEST_WINDOW, self._frames), self._frames + 1)
         longest = lengths[max(0, bisect.bisect_right(lengths, host_bytes, key=waiting) - 1)]
@@ -147,26 +147,29 @@ class Planner:
 
     def _finest_grid(self, stages: range) -> tuple[int, int]:
         height, width = self._sections.sizes[stages.start]
-        return min(height, _MOST_TILES_TO_A_SIDE), min(width, _MOST_TILES_TO_A_SIDE)
+        return min(height, _MOST_TILES_PER_SIDE), min(width, _MOST_TILES_PER_SIDE)
 
     def _smallest(self, stages: range) -> Section:
-        return self._section(stages, self._finest_grid(stages), self._paces[-1])
+        return self._section(stages, self._finest_grid(stages), self._chunkings[-1])
 
     def _largest(self, stages: range) -> Section:
-        return self._section(stages, (1, 1), self._paces[0])
+        return self._section(stages, (1, 1), self._chunkings[0])
 
     def _fastest_section(self, stages: range, room: float) -> Section:
         if self._largest(stages).working_bytes <= room:
             return self._largest(stages)
         lengths = self._sections.lengths[stages.start : stages.stop]
-        fitting = [self._smallest(stages), *(s for pace in self._paces for s in self._coarsest(stages, pace, room))]
+        fitting = [
+            self._smallest(stages),
+            *(s for chunking in self._chunkings for s in self._coarsest(stages, chunking, room)),
+        ]
         return min(fitting, key=lambda section: sum(map(math.prod, zip(section.frame_costs, lengths, strict=True))))
 
-    def _coarsest(self, stages: range, pace: Pace, room: float) -> Iterator[Section]:
+    def _coarsest(self, stages: range, chunking: Chunking, room: float) -> Iterator[Section]:
         """For each number of rows, the grids that fit with fewer columns than any before."""
         most_rows, columns = self._finest_grid(stages)
         for rows in range(1, most_rows + 1):
-            while columns and (section := self._section(stages, (rows, columns), pace)).working_bytes <= room:
+            while columns and (section := self._section(stages, (rows, columns), chunking)).working_bytes <= room:
                 yield section
                 columns -= 1
 
@@ -181,7 +184,7 @@ class Planner:
         unbounded = self._needed_lengths(range(_FAR, _FAR + window), [2 * _FAR] * len(self._stages))
         return list(map(min, unbounded, self._sections.lengths))
 
-    def _shelved_bytes(self, sections: Sequence[Section], needed: Sequence[int]) -> int:
+    def _host_frame_bytes(self, sections: Sequence[Section], needed: Sequence[int]) -> int:
         return bytes_of(self._dtype) * sum(
             needed[cut] * math.prod(self._sections.sizes[cut]) * channels
             for cut in (section.stages.start for section in sections[1:])
@@ -191,7 +194,7 @@ class Planner:
     def _cost(self, sections: Sequence[Section], window: int) -> float:
         def cost_of(needed: Sequence[int]) -> float:
             costs = (cost for section in sections for cost in section.frame_costs)
-            return sum(map(operator.mul, costs, needed)) + _BYTE_COST * self._shelved_bytes(sections, needed)
+            return sum(map(operator.mul, costs, needed)) + _BYTE_COST * self._host_frame_bytes(sections, needed)
 
         first = cost_of(self._needed_lengths(range(window), self._sections.lengths))
         return first + (ceil_div(self._frames, window) - 1) * cost_of(self._most_needed(window))

@@ -21,18 +21,20 @@ from .cost import Price, Size, StageCost
 from .program import Program
 from .slots import slot_size
 
-PARCELS = 4
+OUTPUT_BUFFERS = 4
 """Chunks of pixels on their way to the host: enough to hide the host's copy, and few enough for a prompt Cancel."""
 
 # torch's allocator keeps what it has freed, and scratch memory comes in many sizes.
 _SCRATCH_SLACK = 1.25
 
 
-class Pace(NamedTuple):
+class Chunking(NamedTuple):
+    """How many frames a stage takes in one call."""
+
     chunk_elements: int
     """Small frames go several at a time, until a launch has this many."""
     winograd_frames: int = 0
-    """Winograd transforms a call's history anew, so it needs this many frames to a call. With 0 it is not used."""
+    """Winograd transforms a call's history anew, so it needs this many frames per call. With 0 it is not used."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Section:
     """Slot sizes: for each of the first stage's inputs, and for each stage's outputs."""
     slot_counts: tuple[tuple[int, int], ...]
     """The pool, as (size, count)."""
-    parcel_elements: int
+    output_buffer_elements: int
     """In the largest chunk of pixels. It is 0 unless this is the last section."""
     scratch_bytes: int
     frame_costs: tuple[float, ...]
@@ -67,12 +69,12 @@ class Section:
         return sum(size * count for size, count in self.slot_counts)
 
     @property
-    def parcel_bytes(self) -> int:
-        return PARCELS * self.parcel_elements * bytes_of(torch.float32)
+    def output_buffer_bytes(self) -> int:
+        return OUTPUT_BUFFERS * self.output_buffer_elements * bytes_of(torch.float32)
 
     @property
     def working_bytes(self) -> int:
-        return self.pool_bytes + self.parcel_bytes + self.scratch_bytes + self.winograd_bytes
+        return self.pool_bytes + self.output_buffer_bytes + self.scratch_bytes + self.winograd_bytes
 
 
 def output_dtype(stage: Stage, route: ConvRoute) -> torch.dtype:
@@ -90,18 +92,18 @@ class Sections:
         self._costs = list(map(StageCost, self._stages, program.methods, self.lengths))
         self._longest_sides: dict[tuple[range, int, int], list[int]] = {}
 
-    def section(self, stages: range, grid: tuple[int, int], pace: Pace) -> Section:
+    def section(self, stages: range, grid: tuple[int, int], chunking: Chunking) -> Section:
         (height, width), (rows, columns) = self.sizes[stages.stop], grid
         sizes = list(zip(self._longest(stages, height, rows), self._longest(stages, width, columns), strict=True))
-        chunks = self._chunk_lengths(stages, sizes, pace)
-        prices = self._prices(stages, sizes, chunks, pace)
+        chunks = self._chunk_lengths(stages, sizes, chunking)
+        prices = self._prices(stages, sizes, chunks, chunking)
         first, last = self._stages[stages[0]], self._stages[stages[-1]]
         inputs = {name: slot_size((*sizes[0], channels), self._route.dtype) for name, channels in first.inputs}
         outputs = [
             slot_size((*size, stage.out_channels), output_dtype(stage, self._route), stage.step.target == PIXELS)
             for stage, size in zip(self._stages[stages.start : stages.stop], sizes[1:], strict=True)
         ]
-        parcel = chunks[-1] * last.frame_split * math.prod(sizes[-1]) * last.out_channels
+        output_buffer = chunks[-1] * last.frame_split * math.prod(sizes[-1]) * last.out_channels
         scratch = max(map(self._scratch_bytes, stages, sizes)) + sum(map(self._held_bytes, stages, sizes))
         return Section(
             stages,
@@ -110,7 +112,7 @@ class Sections:
             tuple(inputs.values()),
             tuple(outputs),
             tuple(self._slot_counts(stages, chunks, inputs, outputs).items()),
-            parcel if stages.stop == len(self._stages) else 0,
+            output_buffer if stages.stop == len(self._stages) else 0,
             int(_SCRATCH_SLACK * scratch),
             tuple(math.prod(grid) * price.frame_cost for price in prices.values()),
             frozenset(index for index, price in prices.items() if price.winograd_bytes),
@@ -124,21 +126,29 @@ class Sections:
             self._longest_sides[key] = [max(map(len, spans)) for spans in zip(*tiles, strict=True)]
         return self._longest_sides[key]
 
-    def _prices(self, stages: range, sizes: Sequence[Size], chunks: Sequence[int], pace: Pace) -> dict[int, Price]:
+    def _prices(
+        self, stages: range, sizes: Sequence[Size], chunks: Sequence[int], chunking: Chunking
+    ) -> dict[int, Price]:
         calls = zip(stages, sizes[1:], chunks, strict=True)
-        return {index: self._costs[index].price(size, chunk, pace.winograd_frames > 0) for index, size, chunk in calls}
+        return {
+            index: self._costs[index].price(size, chunk, chunking.winograd_frames > 0) for index, size, chunk in calls
+        }
 
-    def _chunk_lengths(self, stages: range, sizes: Sequence[Size], pace: Pace) -> list[int]:
+    def _chunk_lengths(self, stages: range, sizes: Sequence[Size], chunking: Chunking) -> list[int]:
         # A stage gets no more frames at once than those before it give.
-        prices = self._prices(stages, sizes, [pace.winograd_frames] * len(stages), pace) if pace.winograd_frames else {}
+        prices = (
+            self._prices(stages, sizes, [chunking.winograd_frames] * len(stages), chunking)
+            if chunking.winograd_frames
+            else {}
+        )
         last_winograd = max((index for index, price in prices.items() if price.winograd_bytes), default=-1)
         lengths, arriving = [], MAX_FRAMES
         for index, (height, width) in zip(stages, sizes[1:], strict=True):
             stage = self._stages[index]
             # A layer that widens or narrows the frames should not set the chunk for those after it.
             channels = min(stage.layer.in_channels, stage.out_channels) if stage.layer else stage.out_channels
-            filling = ceil_div(pace.chunk_elements, height * width * channels)
-            filling = max(filling, pace.winograd_frames) if index <= last_winograd else filling
+            filling = ceil_div(chunking.chunk_elements, height * width * channels)
+            filling = max(filling, chunking.winograd_frames) if index <= last_winograd else filling
             lengths.append(min(arriving, MAX_FRAMES, self.lengths[index], filling))
             arriving = lengths[-1] * stage.frame_split
         return lengths

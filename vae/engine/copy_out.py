@@ -1,4 +1,4 @@
-"""Hands finished pieces to their destination while the GPU works on the next ones."""
+"""Hands finished parts to their destination while the GPU works on the next ones."""
 
 import collections
 from collections.abc import Generator, Iterable
@@ -6,32 +6,32 @@ from typing import NamedTuple
 
 import torch
 
-from ..planner.section import PARCELS
-from .engine import Piece
+from ..planner.section import OUTPUT_BUFFERS
+from .engine import ResultPart
 
 
-class Delivery(NamedTuple):
+class FinishedPart(NamedTuple):
     item: int
-    piece: Piece
+    part: ResultPart
     total: torch.Tensor
     """The sum of the pixels before clamping. It is finite only if they all were."""
 
 
 class _Transfer(NamedTuple):
-    source: Delivery
+    source: FinishedPart
     """Held until the copy ends, or the allocator would reuse its memory."""
-    copy: Delivery
+    copy: FinishedPart
     done: torch.cuda.Event
 
-    def wait(self) -> Delivery:
+    def wait(self) -> FinishedPart:
         self.done.synchronize()
         return self.copy
 
 
-def deliver(
-    queued: Iterable[Delivery | None], device: torch.device, to_host: bool
-) -> Generator[Delivery | None, None, None]:
-    """Yield each delivery once it is complete, and each None after all that came before it.
+def copied_out(
+    queued: Iterable[FinishedPart | None], device: torch.device, to_host: bool
+) -> Generator[FinishedPart | None, None, None]:
+    """Yield each part once it is complete, and each None after all that came before it.
 
     With `to_host`, a GPU's pixels arrive in pinned memory. Copy them out and drop them: torch then reuses the same few
     buffers as a ring.
@@ -43,22 +43,22 @@ def deliver(
     copy_stream = torch.cuda.Stream(device)
     transfers: collections.deque[_Transfer] = collections.deque()
 
-    def start(source: Delivery) -> _Transfer:
-        item, piece, total = source
+    def start(source: FinishedPart) -> _Transfer:
+        item, part, total = source
         copy_stream.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(copy_stream):
-            pixels = piece.pixels.to("cpu", non_blocking=True) if to_host else piece.pixels
-            copy = Delivery(item, piece._replace(pixels=pixels), total.to("cpu", non_blocking=True))
+            pixels = part.pixels.to("cpu", non_blocking=True) if to_host else part.pixels
+            copy = FinishedPart(item, part._replace(pixels=pixels), total.to("cpu", non_blocking=True))
         return _Transfer(source, copy, copy_stream.record_event())
 
     try:
-        for delivery in queued:
-            if delivery:
-                transfers.append(start(delivery))
-            # The engine fills one more parcel before this loop runs again.
-            while len(transfers) > (PARCELS - 1 if delivery else 0):
+        for finished in queued:
+            if finished:
+                transfers.append(start(finished))
+            # The engine fills one more output buffer before this loop runs again.
+            while len(transfers) > (OUTPUT_BUFFERS - 1 if finished else 0):
                 yield transfers.popleft().wait()
-            if not delivery:
+            if not finished:
                 yield None
         while transfers:
             yield transfers.popleft().wait()

@@ -13,14 +13,14 @@ from .running_stage import Region, Values
 _COPIES_IN_FLIGHT = 8
 
 
-class Shelf:
+class HostFrames:
     def __init__(self, clips: Mapping[str, torch.Tensor], frames: range) -> None:
         """Each clip is (F, H, W, C), and holds `frames`."""
         self._clips, self._frames = clips, frames
         self._arriving: collections.deque[tuple[torch.cuda.Event, torch.Tensor, torch.Tensor]] = collections.deque()
 
     @classmethod
-    def empty(cls, values: Iterable[tuple[str, int]], whole: Region, dtype: torch.dtype) -> "Shelf":
+    def empty(cls, values: Iterable[tuple[str, int]], whole: Region, dtype: torch.dtype) -> "HostFrames":
         return cls({name: new_buffer((*map(len, whole), channels), dtype) for name, channels in values}, whole.frames)
 
     def _place(self, name: str, frame: int, part: Region) -> torch.Tensor:
