@@ -24,6 +24,10 @@ hypothesis.settings.load_profile("seeded")
 CAPABILITIES = {"sm90": ((9, 0), (9, 0)), "sm80": ((8, 0), (99, 0)), "sm75": ((7, 5), (99, 0))}
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-kernel", action="store_true", help="compile every variant, and not a sample of them")
+
+
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("gpu"):
         if not torch.cuda.is_available():

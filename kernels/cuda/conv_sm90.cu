@@ -3,7 +3,7 @@
 // A block computes one tile after another. A producer thread has the copy engine bring in each step's patch, whose
 // out-of-range fill is the zero padding. Two consumer warpgroups then take every spatial tap from that one patch by
 // shifting their operand by whole pixels. A step's weights are [tap y][tap x][column][k], swizzled.
-// For any other padding, the patch first goes per warp that mends its border.
+// For any other padding, the patch first goes to a warp that mends its border.
 //
 // The host defines PATCH_STAGES, WEIGHT_STAGES and SHARED_BYTES, and all that conv_problem.cuh lists.
 #include "conv_epilogue.cuh"

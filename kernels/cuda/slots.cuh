@@ -6,7 +6,7 @@
 //   Copies<COUNT>     a thread's copies in flight: start(i, slot, source, as_zeros), then finish<PENDING>(), which
 //                     may leave the copies of the last PENDING calls in flight. Unless they are IN_REGISTERS, finish
 //                     also waits for those that other Copies started
-//   multiply<Shape>   adds per warp's sums, which are in the tensor cores' layout on every route
+//   multiply<Shape>   adds to a warp's sums, which are in the tensor cores' layout on every route
 //
 // A Shape says what a warp multiplies: ROWS tiles of 16 rows by COLUMNS, RUNS deep. It does so SHIFTS times (a
 // convolution's taps), each with new columns and with the rows moved on by a tile. It also says where the slots are:

@@ -10,7 +10,7 @@ struct Params {
   const u32* products;
   const float2 *bias, *affine;       // [phase][channel], and gains then shifts
   Band band;
-  u32 words, constant_words;         // per pixel, and to a row of constants
+  u32 words, constant_words;         // per pixel, and per row of constants
   u32 frame_split, scale;
   int silu;
   float epsilon;

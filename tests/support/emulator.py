@@ -6,6 +6,7 @@ Only the two headers of inline PTX are replaced. This shows nothing about timing
 import contextlib
 import ctypes
 import functools
+import os
 import shutil
 import subprocess
 import tempfile
@@ -57,7 +58,7 @@ def forget_routes():
 def emulating(card=RTX_4090, self_test=False):
     """Within the block, a forced route runs on CPU tensors as it would on `card`."""
     if not shutil.which("g++"):
-        pytest.skip("needs g++")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs g++")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(launch, "Kernel", EmulatedKernel)
         patch.setattr(launch, "compile_all", lambda variants: None)

@@ -1,5 +1,9 @@
-"""Every kernel compiles for every card that its route serves, and fits there. None of it needs a GPU."""
+"""Every kernel compiles for every card that its route serves, and fits there. None of it needs a GPU.
 
+A sample of the variants is compiled. `make test-every-kernel` compiles them all.
+"""
+
+import functools
 import itertools
 import os
 import re
@@ -44,6 +48,7 @@ KINDS = [
 ]
 
 
+@functools.cache
 def every_tile(route):
     tiles = set()
     for (taps, upsample, storage, shifts), channels in itertools.product(KINDS, range(1, 800)):
@@ -53,6 +58,7 @@ def every_tile(route):
     return sorted(tiles, key=repr)
 
 
+@functools.cache
 def routes_of(name, card):
     try:
         return [KERNEL_ROUTES[name](card, GPU, dtype) for dtype in KERNEL_ROUTES[name].dtypes]
@@ -74,12 +80,45 @@ def variants_of(routes):
     return variants
 
 
+def features_of(variant):
+    """What a sample must cover: each kernel on each architecture, and with each value of each of its options."""
+    return {(variant.name, feature) for feature in (variant.architecture, *variant.defines)}
+
+
+def covering_sample(variants):
+    # Among equals the largest tile is taken, since it is the first to spill.
+    candidates = {variant: features_of(variant) for variant in sorted(variants, key=lambda v: -v.shared_bytes)}
+    sample, covered = [], set()
+    while gain := (best := max(candidates.items(), key=lambda item: len(item[1] - covered)))[1] - covered:
+        sample.append(best[0])
+        covered |= gain
+    return sample
+
+
+@pytest.fixture(scope="module")
+def sampled(request):
+    return list if request.config.getoption("--every-kernel") else covering_sample
+
+
 def on_all_cores(work, items):
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return zip(items, list(pool.map(work, items)), strict=True)
 
 
 SERVED = [(name, card) for name in KERNEL_ROUTES for card in CARDS if routes_of(name, card)]
+
+
+@pytest.fixture(scope="module")
+def to_compile(sampled):
+    return set(sampled([variant for served in SERVED for variant in variants_of(routes_of(*served))]))
+
+
+def test_the_sample_covers_every_source_architecture_and_option():
+    variants = [variant for served in SERVED for variant in variants_of(routes_of(*served))]
+    sample = covering_sample(variants)
+    assert len(sample) < len(set(variants)) / 4
+    assert set().union(*map(features_of, sample)) == set().union(*map(features_of, variants))
+    assert {variant.file or variant.name for variant in sample} == {p.stem for p in compiler.SOURCE_FOLDER.glob("*.cu")}
 
 
 def test_which_cards_each_route_serves():
@@ -89,12 +128,16 @@ def test_which_cards_each_route_serves():
 
 
 @pytest.mark.parametrize(("name", "card"), SERVED, ids=lambda value: getattr(value, "name", value))
-def test_every_kernel_compiles_to_fast_code_that_fits(name, card):
+def test_every_kernel_compiles_to_fast_code_that_fits(name, card, to_compile):
     own_limit = {"sm80": 99, "sm75": 64, "simt": 48}.get(name, CARDS[card])
-    for variant, (cubin, report) in on_all_cores(compiler.run_nvrtc, variants_of(routes_of(name, card))):
+    variants = variants_of(routes_of(name, card))
+    for variant in variants:
         assert variant.architecture.rstrip("a") == "sm_{}{}".format(*card.capability)
-        assert cubin.startswith(b"\x7fELF"), variant
         assert variant.shared_bytes <= min(CARDS[card], own_limit) * 1024, variant
+    chosen = to_compile.intersection(variants)
+    assert any(variant.name == f"conv_{name}" for variant in chosen)
+    for variant, (cubin, report) in on_all_cores(compiler.run_nvrtc, list(chosen)):
+        assert cubin.startswith(b"\x7fELF"), variant
         # Static shared memory would come on top. ptxas warns when it runs wgmma one at a time.
         assert not re.search("smem|Performance Loss|warning", report), report
         # A few addresses spill; spilled sums, or a copy of the argument, would show as hundreds of bytes.
@@ -110,15 +153,15 @@ def cuda12_nvrtc():
     return libraries[0]
 
 
-def test_simt_compiles_for_gtx_10_and_needs_nothing_that_zluda_lacks(cuda12_nvrtc, monkeypatch):
+def test_simt_compiles_for_gtx_10_and_needs_nothing_that_zluda_lacks(cuda12_nvrtc, sampled, monkeypatch):
     # The installed NVRTC may be too new to know the card.
     monkeypatch.setattr(compiler.cupy_cuda().nvrtc, "getSupportedArchs", lambda: (61,))
     variants = variants_of(routes_of("simt", Card("GTX 1080", (6, 1), 20)))
-    for variant, (cubin, ptx) in on_all_cores(lambda variant: compile_with(cuda12_nvrtc, variant), variants):
+    assert all(variant.shared_bytes <= 48 * 1024 for variant in variants)
+    for variant, (cubin, ptx) in on_all_cores(functools.partial(compile_with, cuda12_nvrtc), sampled(variants)):
         assert cubin.startswith(b"\x7fELF")
         assert ".target sm_61" in ptx
         assert not re.search(r"mma\.|ldmatrix|cp\.async|bf16|tanh", ptx), variant
-        assert variant.shared_bytes <= 48 * 1024
 
 
 def test_sm75_needs_no_async_copy():
