@@ -1,7 +1,9 @@
 """Guards against tests that pass for the wrong reason."""
 
 import contextlib
+import os
 
+import pytest
 import torch
 
 from comfyui_tacit.kernels.runtime.launch import launch_counts
@@ -55,3 +57,8 @@ def tacit_warnings(caplog):
 
 def _is_tacit_warning(record):
     return record.name == "comfyui_tacit" and record.levelname == "WARNING"
+
+
+def skip_outside_ci(reason):
+    """In CI a missing tool would silently leave the tests that need it unrun."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

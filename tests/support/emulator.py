@@ -6,7 +6,6 @@ Only the two headers of inline PTX are replaced. This shows nothing about timing
 import contextlib
 import ctypes
 import functools
-import os
 import shutil
 import subprocess
 import tempfile
@@ -20,6 +19,8 @@ from comfyui_tacit.kernels.gemm import self_test as gemm_self_test
 from comfyui_tacit.kernels.layout import resize
 from comfyui_tacit.kernels.runtime import launch, trust
 from comfyui_tacit.kernels.runtime.card import Card
+
+from .checks import skip_outside_ci
 
 STAND_INS = Path(__file__).parent / "emulated"
 RTX_4090 = Card("NVIDIA GeForce RTX 4090", (8, 9), 128)
@@ -58,7 +59,7 @@ def forget_routes():
 def emulating(card=RTX_4090, self_test=False):
     """Within the block, a forced route runs on CPU tensors as it would on `card`."""
     if not shutil.which("g++"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs g++")
+        skip_outside_ci("needs g++")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(launch, "Kernel", EmulatedKernel)
         patch.setattr(launch, "compile_all", lambda variants: None)

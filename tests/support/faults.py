@@ -8,13 +8,14 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-import pytest
 import torch
 
 from comfyui_tacit.benchmarks.harness.cublas_shim import can_break_cublas, environment_with_broken_cublas
 from comfyui_tacit.kernels.gemm.failures import failed
 from comfyui_tacit.kernels.runtime.launch import launch_counts
 from comfyui_tacit.kernels.safe_gemm.cublas_check import cublas_fails_on
+
+from .checks import skip_outside_ci
 
 NOT_SUPPORTED = "CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling `cublasSgemm( handle, opa, opb, m, n, k)`"
 _PRODUCTS = (
@@ -90,7 +91,7 @@ def routes_taken(prefix="gemm_"):
 def with_real_broken_cublas(folder, statement, without_cupy=False):
     """Runs `statement` in a Python whose every cuBLAS product fails, while the block runs."""
     if not can_break_cublas():
-        pytest.skip("needs Linux and gcc")
+        skip_outside_ci("needs Linux and gcc")
     environment, log = environment_with_broken_cublas(folder), folder / "log.txt"
     code = [
         f"import sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r})",
