@@ -2,7 +2,7 @@
 
 
 class TacitError(Exception):
-    """Base of every error that the pack raises on purpose."""
+    """Base of the pack's own errors."""
 
 
 class InputError(TacitError):

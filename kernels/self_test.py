@@ -16,7 +16,6 @@ _NORM_TOLERANCE = 0.02
 
 def check_known_answer(route: KernelRoute) -> None:
     """Raise RouteError unless `route` convolves correctly. The answer comes from the CPU, not from cuDNN or cuBLAS."""
-    route.prepare([])
     _check_convolution(route.method(route.self_test_layer), raw_tolerance=0, norm_tolerance=_NORM_TOLERANCE)
 
 

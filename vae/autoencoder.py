@@ -48,7 +48,7 @@ class Autoencoder:
         self._decoder = Model(self.description, checkpoint.weights, self.device, self.dtype, resident)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds what `load_vae` was given, so a device or dtype left open is chosen where it is loaded."""
+        """A pickle holds the weights as they were read. A device or dtype left open is chosen where it is loaded."""
         load = functools.partial(load_vae, metadata=self._checkpoint.metadata)
         return load, (self._checkpoint.weights, *self._requested)
 

@@ -144,7 +144,7 @@ class Job:
     ) -> Generator[torch.Tensor, None, None]:
         """Give every part to `take`, and yield what that returns. After a failure, go on from the last whole frame."""
         whole = shown = 0
-        to_host = output_device.type == "cpu"
+        to_host, reporting = output_device.type == "cpu", False
         while True:
             spare = self._make_plan(streaming, unwritten=(self.frame_count - whole) * ram_per_frame)
             try:
@@ -163,12 +163,14 @@ class Job:
                             if frames is not None:
                                 yield frames
                         if progress:
+                            reporting = True  # Whatever the caller raises is no failure of the decode.
                             progress(shown, self.frame_count)
+                            reporting = False
                 return
             except _NotFiniteError:
                 recover = self._leave_winograd if self.plan.winograd_layers else self._widen
             except RuntimeError as error:
-                if not is_out_of_memory(error):
+                if reporting or not is_out_of_memory(error):
                     raise
                 recover = self._shrink
             finally:

@@ -70,6 +70,9 @@ class KernelRoute(Hardware):
     def launcher(self, problem: Problem, tile: Tile, listed: bool) -> Launcher:
         """It takes the addresses of a list of frames, or of one whole clip, as `listed` says."""
 
+    def load(self) -> None:
+        self.prepare([])
+
     def method(self, layer: ConvLayer) -> "KernelMethod":
         return _method(self, layer)
 

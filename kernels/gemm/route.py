@@ -60,7 +60,7 @@ class GemmRoute(Hardware):
     def launch(self, a: torch.Tensor, b: torch.Tensor, params: ProductParams) -> None:
         """`a` and `b` are as `product` takes them, but with one item where that serves them all."""
 
-    def prepare(self) -> None:
+    def load(self) -> None:
         load_all(frozenset({*self.variants(), channels_last_variant(self.target)}), self.device)
 
     def aligned(self, lines: torch.Tensor) -> torch.Tensor:

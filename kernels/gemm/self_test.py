@@ -6,7 +6,6 @@ from .route import GemmRoute
 
 def check_known_product(route: GemmRoute) -> None:
     """Raise RouteError unless `route` multiplies correctly, with B stored either way."""
-    route.prepare()
     trits = trit_source(route)
     a, b, bias = trits(2, 35, 136), trits(2, 136, 40), trits(40)
     expected = a @ b + bias

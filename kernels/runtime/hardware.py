@@ -28,6 +28,10 @@ class Hardware(abc.ABC):
     @abc.abstractmethod
     def check_card(self, card: Card) -> None: ...
 
+    @abc.abstractmethod
+    def load(self) -> None:
+        """Compile and load what the self-test needs, or raise RouteError."""
+
     def architecture(self) -> str:
         return architecture_for(self.card)
 

@@ -52,6 +52,7 @@ def _tested(
         with contextlib.suppress(Exception):
             ahead(route)
     try:
+        route.load()
         self_test(route)
     except TacitError:
         raise

@@ -40,7 +40,6 @@ def machine(monkeypatch):
             raise error
 
     def check_known_answer(route):
-        route.prepare([])
         Machine.tested.append((route.name, route.device))
         time.sleep(0.01)
         reach("check", route.name)

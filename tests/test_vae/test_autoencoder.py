@@ -30,10 +30,6 @@ LTX_METADATA = {"config": json.dumps({"vae": LTX_CONFIG})}
 LTX = ltx.describe(parse_config(LTX_CONFIG), width=8)
 
 
-class CancelledError(Exception):
-    pass
-
-
 def test_a_state_dict_decodes_as_its_file_does_and_is_copied(vae_file):
     latent, state = latent_of(2, 2, 3), {key: torch.nn.Parameter(x) for key, x in load_file(vae_file).items()}
     vae = load_vae({"state_dict": {f"vae.{key}": weight for key, weight in state.items()}, "epoch": 3}, "cpu")
@@ -90,10 +86,10 @@ def test_progress_counts_every_frame_and_raising_in_it_cancels(weights, engine_c
 
     def cancel_half_way(done, total):
         if 2 * done >= total:
-            raise CancelledError
+            raise torch.cuda.OutOfMemoryError  # The one error that a decode would otherwise retry.
 
     whole_decode = len(engine_calls)
-    with pytest.raises(CancelledError):
+    with pytest.raises(torch.cuda.OutOfMemoryError):
         run(vae, latent, progress=cancel_half_way)
     assert len(engine_calls) == 1.5 * whole_decode
     torch.testing.assert_close(run(vae, latent), expected, rtol=0, atol=0)
