@@ -6,6 +6,7 @@ Only the two headers of inline PTX are replaced. This shows nothing about timing
 import contextlib
 import ctypes
 import functools
+import importlib.util
 import shutil
 import subprocess
 import tempfile
@@ -24,6 +25,7 @@ from .checks import skip_outside_ci
 
 STAND_INS = Path(__file__).parent / "emulated"
 RTX_4090 = Card("NVIDIA GeForce RTX 4090", (8, 9), 128)
+_HAS_CUPY = importlib.util.find_spec("cupy") is not None
 
 
 @functools.cache
@@ -60,6 +62,8 @@ def emulating(card=RTX_4090, self_test=False):
     """Within the block, a forced route runs on CPU tensors as it would on `card`."""
     if not shutil.which("g++"):
         skip_outside_ci("needs g++")
+    if not _HAS_CUPY:
+        skip_outside_ci("needs CuPy, through which an emulated route asks NVRTC for its target")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(launch, "Kernel", EmulatedKernel)
         patch.setattr(launch, "compile_all", lambda variants: None)

@@ -6,10 +6,16 @@ import torch.nn.functional as F
 from .checks import assert_within_rounding
 
 
+def only_math_attention():
+    try:
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+    except ImportError:  # Before 2.3, these flags choose the CPU's kernel too.
+        return torch.backends.cuda.sdp_kernel(enable_flash=False, enable_mem_efficient=False)
+    return sdpa_kernel(SDPBackend.MATH)
+
+
 def _math_attention(*operands, **options):
-    if not hasattr(torch.nn, "attention"):
-        return F.scaled_dot_product_attention(*operands, **options)
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+    with only_math_attention():
         return F.scaled_dot_product_attention(*operands, **options)
 
 
@@ -47,6 +53,8 @@ PRODUCTS = {
     "masked attention": lambda r: _math_attention(r(1, 2, 5, 8), r(1, 2, 6, 8), r(1, 2, 6, 8), attn_mask=r(5, 6)),
     "multi-head attention": _multi_head_attention,
 }
+if torch.__version__ < "2.1":  # With beta=0, its own CPU baddbmm lets NaN in from uninitialised memory.
+    del PRODUCTS["baddbmm ignoring NaN"]
 CONVOLUTIONS = {
     "conv1d": lambda r: F.conv1d(r(2, 4, 19), r(6, 2, 3), r(6), stride=2, padding=1, dilation=2, groups=2),
     "conv2d": lambda r: F.conv2d(r(2, 3, 9, 11), r(5, 3, 3, 3), r(5), stride=(1, 2), padding=1),

@@ -16,7 +16,7 @@ from support.checks import assert_same_pixels
 from support.faults import failing_cublas, routes_taken
 from support.models import latent_of, model_of
 from support.routes import CPU, FP32, GPU
-from support.torch_calls import CONVOLUTIONS, PRODUCTS, assert_right, expected_of, source
+from support.torch_calls import CONVOLUTIONS, PRODUCTS, assert_right, expected_of, only_math_attention, source
 
 CALLS = PRODUCTS | CONVOLUTIONS
 # torch takes composite calls apart at different stages in these.
@@ -73,7 +73,11 @@ def test_autocast_reaches_the_same_products_as_without_the_block(grad_mode):
             with safe_gemm("torch"):
                 result = call(source(CPU, FP32))
             assert result.dtype == stock.dtype, name
-            assert torch.equal(result, stock), name
+            if name == "masked attention" and torch.__version__ < "2.3":
+                # There torch itself rounds this call differently under any dispatch mode.
+                assert_right(result, stock.double(), stock.dtype)
+            else:
+                assert torch.equal(result, stock), name
 
 
 @GRAD_MODES
@@ -195,9 +199,7 @@ def test_our_conv3d_survives_and_unfolds_in_bounded_pieces(monkeypatch, layout):
 
 
 def test_our_decoder_survives(monkeypatch, weights):
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
-    monkeypatch.setattr(attention, "_without_cudnn", lambda: sdpa_kernel(SDPBackend.MATH))
+    monkeypatch.setattr(attention, "_without_cudnn", only_math_attention)
     latent = latent_of(2, 3, 2)
     expected = model_of(weights).decode(latent)
     with failing_cublas(convolutions=True) as refused:

@@ -236,6 +236,11 @@ def test_other_bad_input_is_explained():
     assert torch.equal(matmul(ones.long(), ones.long()), 2 * ones.long())
 
 
+def skip_unless_torch_multiplies_fp8(device):
+    if FP8 is None or not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_scaled_mm", device.type.upper()):
+        pytest.skip(f"needs a torch with fp8 products on {device.type}")
+
+
 def without(monkeypatch, name):
     def refuse(*args, **kwargs):
         raise RuntimeError("it is only supported on CUDA devices with compute capability >= 9.0 or 8.9")
@@ -284,6 +289,8 @@ def test_int8_is_exact(monkeypatch, device, supported):
 def test_fp8_takes_any_shape_layout_and_scale(monkeypatch, device, supported):
     if not supported:
         without(monkeypatch, "_scaled_mm")
+    else:
+        skip_unless_torch_multiplies_fp8(device)
     side = st.sampled_from([72, 16, 64]) | st.integers(2, 90)
 
     @settings(max_examples=40)
@@ -329,5 +336,10 @@ def test_fp8_is_padded_to_what_cublas_takes_and_defaults_to_an_fp8_result(monkey
         saturated = scaled_mm(a, b, 100 * one, one)
     assert saturated.dtype == FP8
     assert (saturated.float() == 448).all()
+
+
+def test_fp8_matrices_that_do_not_fit_get_torchs_own_error():
+    skip_unless_torch_multiplies_fp8(CPU)
+    a, one = torch.ones(5, 72).to(FP8), torch.tensor(1.0)
     with pytest.raises((RuntimeError, ValueError), match="cannot be multiplied"):
         scaled_mm(a, a, one, one)

@@ -35,8 +35,9 @@ def test_every_public_name_resolves_and_no_other():
     assert not hasattr(comfyui_tacit, "comfy_entrypoint")
 
 
-def test_the_nodes_register_without_cupy_on_a_torch_from_before_its_attention_module(tmp_path):
-    code = WITHOUT_CUPY_OR_NEWER_TORCH + LOAD_PACK + ATTEND
+@pytest.mark.parametrize("setup", ["import torch", WITHOUT_CUPY_OR_NEWER_TORCH], ids=["as installed", "with less"])
+def test_the_nodes_register_even_without_cupy_or_torchs_attention_module(tmp_path, setup):
+    code = setup + LOAD_PACK + ATTEND
     result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert result.stdout.split() == list(comfyui_tacit.NODE_CLASS_MAPPINGS), result.stderr
 
