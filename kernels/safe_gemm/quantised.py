@@ -165,4 +165,7 @@ def routed_int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     conforms = rows >= _INT8_LEAST_ROWS and depth % _INT8_UNIT == columns % _INT8_UNIT == 0
     conforms &= _is_dense(a) and _is_dense(b.T)
     as_it_is = {"torch": lambda: by_torch(a, b)} if conforms else {}
-    return _serve(Kind(a.device, a.dtype, "products"), {**as_it_is, "padded": padded, "dequantised": in_fp32})
+    # Before 2.6, torch's product silently overflows on a CPU without VNNI.
+    may_overflow = a.device.type == "cpu" and torch.__version__ < "2.6"
+    in_int8 = {} if may_overflow else {**as_it_is, "padded": padded}
+    return _serve(Kind(a.device, a.dtype, "products"), {**in_int8, "dequantised": in_fp32})

@@ -255,6 +255,8 @@ def test_int8_is_exact(monkeypatch, device, supported):
         without(monkeypatch, "_int_mm")
     elif not hasattr(torch, "_int_mm"):
         pytest.skip("needs a torch with int8 products")
+    elif device == CPU and torch.__version__ < "2.6":
+        supported = False  # Its product can overflow, so it must be left unused.
 
     def check_exact(a, b):
         with poisoned_allocations(), routes_taken() as routes, torch.autocast(device.type, BF16):
