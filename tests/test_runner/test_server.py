@@ -36,7 +36,7 @@ NODE_CLASS_MAPPINGS = {}
 
 @PromptServer.instance.routes.get("/launches")
 async def launches(request):
-    [launch] = [module for name, module in sys.modules.items() if name.endswith("ComfyUI-Tacit.kernels.launch")]
+    [launch] = [module for name, module in sys.modules.items() if name.endswith("ComfyUI-Tacit.kernels.runtime.launch")]
     return web.json_response(launch.launch_counts["conv_sm90"])
 """
 
