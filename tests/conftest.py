@@ -2,6 +2,7 @@ import importlib.util
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import hypothesis
@@ -26,6 +27,14 @@ CAPABILITIES = {"sm90": ((9, 0), (9, 0)), "sm80": ((8, 0), (99, 0)), "sm75": ((7
 
 def pytest_addoption(parser):
     parser.addoption("--every-kernel", action="store_true", help="compile every variant, and not a sample of them")
+
+
+def pytest_configure(config):
+    # A folder that lasts for this run, and that xdist's workers inherit.
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="tacit-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["TACIT_TESTS_SHARED"] = folder.name
 
 
 def pytest_runtest_setup(item):

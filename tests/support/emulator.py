@@ -6,7 +6,9 @@ Only the two headers of inline PTX are replaced. This shows nothing about timing
 import contextlib
 import ctypes
 import functools
+import hashlib
 import importlib.util
+import os
 import shutil
 import subprocess
 import tempfile
@@ -26,21 +28,31 @@ from .checks import skip_outside_ci
 STAND_INS = Path(__file__).parent / "emulated"
 RTX_4090 = Card("NVIDIA GeForce RTX 4090", (8, 9), 128)
 _HAS_CUPY = importlib.util.find_spec("cupy") is not None
+# A shadow stack would refuse the jumps between fibres.
+FLAGS = [
+    "-std=c++17", "-O1", "-march=native", "-fno-strict-aliasing", "-fno-exceptions", "-fcf-protection=none", "-w",
+    "-pipe", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique",
+]  # fmt: skip
+# Reading the C++ library would be most of the linker's work.
+LIBRARIES = ["-nodefaultlibs", "-lm", "-lc", "-lgcc"]
 
 
 @functools.cache
 def _library(variant):
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for file, text in (variant.headers | {"kernel.cu": variant.source}).items():
-            (folder / file).write_text(text)
-        shutil.copytree(STAND_INS, folder, dirs_exist_ok=True)
-        defines = [option for option in variant.options if option.startswith("-D")]
-        # Fortified builds refuse to jump between stacks.
-        flags = ["-std=c++17", "-O1", "-march=native", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-w"]
-        command = ["g++", *flags, *defines, "-shared", "-fPIC", "-Wl,-Bsymbolic", "-fno-gnu-unique", "launch.cpp"]
-        subprocess.run([*command, "-o", "kernel.so"], cwd=folder, check=True)
-        return ctypes.CDLL(str(folder / "kernel.so"))
+    files = variant.headers | {"kernel.cu": variant.source}
+    defines = [option for option in variant.options if option.startswith("-D")]
+    digest = hashlib.sha256(repr((files, defines)).encode()).hexdigest()
+    library = Path(os.environ["TACIT_TESTS_SHARED"], f"{digest}.so")
+    if not library.exists():
+        with tempfile.TemporaryDirectory(dir=library.parent) as name:
+            folder = Path(name)
+            for file, text in files.items():
+                (folder / file).write_text(text)
+            shutil.copytree(STAND_INS, folder, dirs_exist_ok=True)
+            command = ["g++", *FLAGS, *defines, "launch.cpp", *LIBRARIES, "-o", "kernel.so"]
+            subprocess.run(command, cwd=folder, check=True)
+            (folder / "kernel.so").replace(library)
+    return ctypes.CDLL(str(library))
 
 
 class EmulatedKernel:

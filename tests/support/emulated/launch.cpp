@@ -2,16 +2,20 @@
 #include "kernel.cu"
 
 #ifdef SHARED_BYTES
-std::remove_extent_t<decltype(shared)> shared[SHARED_BYTES / 16];
+__typeof__(shared[0]) shared[SHARED_BYTES / 16];
 #endif
 
+static const Params* launched;
+static void run_thread() { ENTRY(*launched); }
+
+#pragma GCC visibility push(default)
 extern "C" void launch(unsigned columns, unsigned rows, unsigned threads, const Params* params) {
-  kernel = [params] { ENTRY(*params); };
+  launched = params;
   gridDim = {columns, rows};
   for (blockIdx.y = 0; blockIdx.y < rows; blockIdx.y++) {
     for (blockIdx.x = 0; blockIdx.x < columns; blockIdx.x++) {
 #ifdef SHARED_BYTES
-      memset(shared, 0xff, SHARED_BYTES);  // NaN in every type
+      __builtin_memset(shared, 0xff, SHARED_BYTES);  // NaN in every type
 #endif
       run_block(threads);
     }

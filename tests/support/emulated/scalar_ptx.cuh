@@ -10,5 +10,5 @@ inline float2 halves_to_floats(u32 bits) { return {half_to_float(bits), half_to_
 inline u32 floats_to_halves(float low, float high) { return float_to_half(low) | u32(float_to_half(high)) << 16; }
 inline u32 float_to_bfloat(float value);
 inline u32 floats_to_bfloats(float low, float high) { return float_to_bfloat(low) | float_to_bfloat(high) << 16; }
-inline float fast_tanh(float value) { return tanhf(value); }
+inline float fast_tanh(float value) { return __builtin_tanhf(value); }
 inline uint4 load_past_l1(const void* source) { return *static_cast<const uint4*>(source); }

@@ -3,7 +3,7 @@
 
 #include "numerics.cuh"
 
-inline uint4 load_matrices(const uint4* row) {
+OUT_OF_LINE uint4 load_matrices(const uint4* row) {
   const uint4* const* rows = exchange(row);
   const auto part = [&](int matrix) {
     return reinterpret_cast<const u32*>(rows[8 * matrix + threadIdx.x % 32 / 4])[threadIdx.x % 4];
@@ -11,7 +11,7 @@ inline uint4 load_matrices(const uint4* row) {
   return {part(0), part(1), part(2), part(3)};
 }
 
-inline uint4 load_transposed_matrices(const uint4* row) {
+OUT_OF_LINE uint4 load_transposed_matrices(const uint4* row) {
   const uint4* const* rows = exchange(row);
   const auto part = [&](int matrix) {
     const auto value = [&](int i) -> u32 {
@@ -22,21 +22,40 @@ inline uint4 load_transposed_matrices(const uint4* row) {
   return {part(0), part(1), part(2), part(3)};
 }
 
-inline void mma_16x8x8(float* sums, u32 a_top, u32 a_bottom, u32 b) {
-  struct Operands { float2 a[2], b; };
-  const Operands* lanes = exchange(Operands{{unpack_pair(a_top), unpack_pair(a_bottom)}, unpack_pair(b)});
-  for (int i = 0; i < 4; i++) {
-    const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + i % 2;
-    for (int pair = 0; pair < 4; pair++) {
-      const float2 left = lanes[4 * row + pair].a[i / 2], right = lanes[4 * column + pair].b;
-      sums[i] += left.x * right.x + left.y * right.y;
+// Adds this lane's share of a product that is 8 * RUNS deep. `a` has a top and a bottom register for each run.
+// The last lane to hand in its operands multiplies for the whole warp, a row at a time.
+template <int RUNS>
+void add_warp_product(float* sums, const u32 (&a)[2 * RUNS], const u32 (&b)[RUNS]) {
+  typedef float Row __attribute__((vector_size(8 * sizeof(float)), aligned(sizeof(float))));
+  static float left[16][8 * RUNS], right[8 * RUNS][8], product[16][8];
+  const unsigned line = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
+#pragma GCC unroll 2
+  for (int run = 0; run < RUNS; run++) {
+    const float2 top = unpack_pair(a[2 * run]), bottom = unpack_pair(a[2 * run + 1]), column = unpack_pair(b[run]);
+    const unsigned k = 8 * run + pair;
+    left[line][k] = top.x, left[line][k + 1] = top.y;
+    left[line + 8][k] = bottom.x, left[line + 8][k + 1] = bottom.y;
+    right[k][line] = column.x, right[k + 1][line] = column.y;
+  }
+  if (threadIdx.x % 32 == 31) {
+    for (int row = 0; row < 16; row++) {
+      Row sum = {};
+#pragma GCC unroll 16
+      for (int k = 0; k < 8 * RUNS; k++) sum += left[row][k] * *reinterpret_cast<Row*>(right[k]);
+      *reinterpret_cast<Row*>(product[row]) = sum;
     }
   }
+  yield(Waiting::FOR_WARP);
+  sums[0] += product[line][pair], sums[1] += product[line][pair + 1];
+  sums[2] += product[line + 8][pair], sums[3] += product[line + 8][pair + 1];
 }
 
-inline void mma_16x8x16(float* sums, uint4 a, u32 b_first, u32 b_second) {
-  mma_16x8x8(sums, a.x, a.y, b_first);
-  mma_16x8x8(sums, a.z, a.w, b_second);
+OUT_OF_LINE void mma_16x8x8(float* sums, u32 a_top, u32 a_bottom, u32 b) {
+  add_warp_product<1>(sums, {a_top, a_bottom}, {b});
+}
+
+OUT_OF_LINE void mma_16x8x16(float* sums, uint4 a, u32 b_first, u32 b_second) {
+  add_warp_product<2>(sums, {a.x, a.y, a.z, a.w}, {b_first, b_second});
 }
 
 // A copy spoils its destination at once and fills it as late as it may, so that both kinds of missing wait show.
@@ -44,18 +63,26 @@ struct PendingCopy {
   uint4 *destination, bits;
   int age;
 };
-static std::vector<PendingCopy> pending_copies[256];
+struct PendingCopies {
+  int count;
+  PendingCopy copies[255];
+};
+static PendingCopies pending_copies[MOST_THREADS];
 
-inline void copy_async(uint4* destination, const void* source, bool as_zeros) {
-  pending_copies[threadIdx.x].push_back({destination, as_zeros ? uint4{} : *static_cast<const uint4*>(source), 0});
+OUT_OF_LINE void copy_async(uint4* destination, const void* source, bool as_zeros) {
+  auto& [count, copies] = pending_copies[threadIdx.x];
+  if (count == sizeof copies / sizeof copies[0]) __builtin_trap();
+  copies[count++] = {destination, as_zeros ? uint4{} : *static_cast<const uint4*>(source), 0};
   *destination = {~0u, ~0u, ~0u, ~0u};
 }
 
 template <int PENDING>
-void wait_for_async_copies() {
-  std::vector<PendingCopy> left;
-  for (const auto& [destination, bits, age] : pending_copies[threadIdx.x])
-    if (age < PENDING) left.push_back({destination, bits, age + 1});
-    else *destination = bits;
-  pending_copies[threadIdx.x] = left;
+OUT_OF_LINE void wait_for_async_copies() {
+  auto& [count, copies] = pending_copies[threadIdx.x];
+  int left = 0;
+  for (int i = 0; i < count; i++) {
+    if (copies[i].age++ < PENDING) copies[left++] = copies[i];
+    else *copies[i].destination = copies[i].bits;
+  }
+  count = left;
 }
