@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import shutil
@@ -30,11 +31,17 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Every full collection walks all of torch's and ComfyUI's objects, so they are made rare.
+    gc.set_threshold(20_000)
     # A folder that lasts for this run, and that xdist's workers inherit.
     if not hasattr(config, "workerinput"):
         folder = tempfile.TemporaryDirectory(prefix="tacit-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["TACIT_TESTS_SHARED"] = folder.name
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

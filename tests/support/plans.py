@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import weakref
 
@@ -85,15 +86,25 @@ def host_buffers():
         yield live
 
 
+@functools.cache
+def _allocates(operation):
+    return not operation.is_view and not operation._schema.is_mutable
+
+
 class _Recording(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        """Nothing is compiled here, and torch's guard against that costs more than a small operation."""
+        return False
+
     def __init__(self, live):
         super().__init__()
         self._live = live
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs or {}))
-        if not operation.is_view and not operation._schema.is_mutable:
-            for tensor in filter(torch.is_tensor, tree_leaves(result)):
+        if _allocates(operation):
+            for tensor in [result] if torch.is_tensor(result) else filter(torch.is_tensor, tree_leaves(result)):
                 self._live.add(tensor)
         return result
 
