@@ -52,7 +52,7 @@ def _wheel_files(name, version, requirements, files):
 class Sandbox:
     def __init__(self, folder):
         self.folder = folder
-        home, index, borrowed = folder / "my python é", folder / "index", folder / "borrowed"
+        home, index, borrowed = folder / "my python é", folder / "index", folder.parent / "borrowed"
         venv.create(home, symlinks=True)
         self.python = home / "bin" / "python"
         self.site_packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
@@ -61,9 +61,11 @@ class Sandbox:
             with zipfile.ZipFile(index / f"{name.replace('-', '_')}-{version}-py3-none-any.whl", "w") as wheel:
                 for path, text in _wheel_files(name, version, requirements, files).items():
                     wheel.writestr(path, text)
-        borrowed.mkdir()
-        (borrowed / "pip").symlink_to(pip.__path__[0])
-        (borrowed / "comfyui_tacit").symlink_to(ROOT)
+        # Bytecode is cached by path, so all sandboxes reach pip by the same one.
+        if not borrowed.exists():
+            borrowed.mkdir()
+            (borrowed / "pip").symlink_to(pip.__path__[0])
+            (borrowed / "comfyui_tacit").symlink_to(ROOT)
         self.environment = {
             "PATH": "",
             "PYTHONPATH": str(borrowed),
