@@ -24,6 +24,12 @@ hypothesis.settings.load_profile("seeded")
 
 
 CAPABILITIES = {"sm90": ((9, 0), (9, 0)), "sm80": ((8, 0), (99, 0)), "sm75": ((7, 5), (99, 0))}
+# xdist hands these out first, so that its workers end together on short files.
+LONGEST_FILES = [
+    "test_tiling", "test_kernels_compile", "test_budget", "test_server", "test_decode", "test_conv",
+    "test_ltx_and_hunyuan15", "test_winograd", "test_conv3d", "test_safe_gemm_operations", "test_safe_gemm_server",
+    "test_cupy_import", "test_install", "test_node_accelerate_vae",
+]  # fmt: skip
 
 
 def pytest_addoption(parser):
@@ -33,11 +39,19 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # Every full collection walks all of torch's and ComfyUI's objects, so they are made rare.
     gc.set_threshold(20_000)
+    config.option.loadscopereorder = False  # xdist would start with the files that have the most tests.
     # A folder that lasts for this run, and that xdist's workers inherit.
     if not hasattr(config, "workerinput"):
         folder = tempfile.TemporaryDirectory(prefix="tacit-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["TACIT_TESTS_SHARED"] = folder.name
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        ranks = {name: rank for rank, name in enumerate(LONGEST_FILES)}
+        items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
 
 
 def pytest_collection_finish():
