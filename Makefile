@@ -52,6 +52,7 @@ lint: .venv/installed-dev
 		&& "$(BIN)/mypy" --config-file comfyui_tacit/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" -p comfyui_tacit
 
 .venv/installed: pyproject.toml install.py environment.py
+	mkdir -p .venv
 	$(PYTHON) -m venv .venv
 	$(PIP) install -e .
 	"$(BIN)/python" install.py
@@ -70,6 +71,7 @@ lint: .venv/installed-dev
 
 # CUDA 13 no longer compiles for GTX 10 cards, so the tests also get a copy of CUDA 12's NVRTC.
 .venv/fetched: pyproject.toml
+	mkdir -p .venv
 	$(PYTHON) -m venv .venv/fetch
 	test -f "$(COMFYUI_DIR)/main.py" || $(MAKE) .venv/ComfyUI
 	$(FETCH) install --upgrade --no-deps --target .venv/nvrtc12 'nvidia-cuda-nvrtc-cu12==12.1.105'
