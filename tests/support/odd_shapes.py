@@ -12,8 +12,9 @@ from comfyui_tacit.kernels.conv.method import ConvCall
 from comfyui_tacit.kernels.gemm.routes import GEMM_ROUTES, trusted_gemm
 from comfyui_tacit.kernels.routes import open_route, trusted_winograd
 from comfyui_tacit.kernels.runtime.launch import launch_counts
-from comfyui_tacit.vae.engine.pool import Pool, slot_size
+from comfyui_tacit.vae.engine.pool import Pool
 from comfyui_tacit.vae.families import wan21
+from comfyui_tacit.vae.planner.slots import slot_size
 
 from .models import EVERY_LTX_BLOCK, NARROW_HUNYUAN_15, latent_for, latent_of, model_of, seeded_model
 from .plans import Layout, cuts_of, planned_as
