@@ -22,7 +22,8 @@ _LLAMA_SHAPES = (
     (320, 1280, 104, 152, 8), (1280, 1280, 104, 152, 8), (320, 1280, 208, 304, 4), (640, 1280, 208, 304, 4),
 )  # fmt: skip
 # (channels, width, height) at 832x480.
-_WAN_LAYERS, _WAN_FRAMES = ((96, 832, 480), (192, 416, 240), (384, 208, 120)), 4
+WAN_LAYERS, WAN_FRAMES = ((96, 832, 480), (192, 416, 240), (384, 208, 120)), 4
+"""Channels, width and height; and the frames of one call."""
 _SPEED_UPS = ("speed-up", "speed-up, last")
 
 _Operands = tuple[torch.Tensor, torch.Tensor]
@@ -127,7 +128,7 @@ def _llama_rows(route: str) -> list[Row]:
 def _wan_row(name: str, device: torch.device, dtype: torch.dtype, channels: int, width: int, height: int) -> Row:
     layer = ConvLayer(channels, channels, 3, 3, keeps_raw=False, norm=True, zero_shift=True)
     route = open_route(name, device, dtype, [layer])
-    first = _operands((1, channels, _WAN_FRAMES + 2, height, width), (channels, channels, *_CUBE), dtype)
+    first = _operands((1, channels, WAN_FRAMES + 2, height, width), (channels, channels, *_CUBE), dtype)
     x, weight = _channels_last(first)
     bias, gain = _noise((2, channels), torch.float32)
     packed = route.method(layer).pack(ConvWeights(weight.float(), bias, torch.stack([gain, torch.zeros_like(gain)])))
@@ -139,7 +140,7 @@ def _wan_row(name: str, device: torch.device, dtype: torch.dtype, channels: int,
             "cuDNN, last": lambda: _cudnn(x, weight, (0, 1, 1), autotuned=True),
         }
     )
-    return {who: round(2 * weight.numel() * _WAN_FRAMES * height * width / ms[who] / 1e9) for who in ms}
+    return {who: round(2 * weight.numel() * WAN_FRAMES * height * width / ms[who] / 1e9) for who in ms}
 
 
 def _wan_rows(device: torch.device) -> list[Row]:
@@ -152,7 +153,7 @@ def _wan_rows(device: torch.device) -> list[Row]:
         except RouteError as reason:
             rows.append({**labels, "note": str(reason)})
             continue
-        for sizes in _WAN_LAYERS:
+        for sizes in WAN_LAYERS:
             layer = {"layer": "{} at {}x{}".format(*sizes)}
             rows.append(measured_row(labels | layer, _wan_row, name, device, dtype, *sizes))
     return rows

@@ -62,9 +62,7 @@ def _runs_on_engine(vae: VAE) -> bool:
     return True
 
 
-def _tacit_decode(
-    vae: VAE, latent: torch.Tensor, budget: int = 0, algorithm: str = "direct"
-) -> tuple[torch.Tensor, Row]:
+def _tacit_decode(vae: VAE, latent: torch.Tensor, budget: int = 0, algorithm: str = "auto") -> tuple[torch.Tensor, Row]:
     """The frames, and how they were made."""
     before = launch_counts.copy()
     [frames] = TacitVAEDecode().decode({"samples": latent}, vae, vram_budget=budget / GIB, algorithm=algorithm)
@@ -154,7 +152,7 @@ def _error_rows(vae: VAE, shape: Sequence[int], on_engine: bool) -> list[Row]:
         frames, launches = _tacit_decode(vae, latent, algorithm=algorithm)
         return {"frames": frames, **launches}
 
-    tacit = [noting_failure({"decoder": _TACIT}, by_tacit, "direct")]
+    tacit = [noting_failure({"decoder": _TACIT}, by_tacit, "auto")]
     if on_engine:
         tacit.append(noting_failure({"decoder": _WINOGRAD}, by_tacit, "winograd"))
     stock = noting_failure({"decoder": _STOCK}, lambda: {"frames": vae.decode(latent)})

@@ -10,13 +10,13 @@ import torch
 from ..comfyui.host import VAE
 from ..vae.autoencoder import Autoencoder
 from ..vae.budget import GIB
-from ..vae.engine.algorithms import ALGORITHMS
 from ..vae.engine.memory import CPU
 from ..vae.families import wan22
 from . import flat_colour
 from .budget import allocator_capped_at
 from .harness import rivals
 from .harness.contenders import (
+    ALGORITHMS,
     DTYPE,
     Contender,
     fastvae_if_installed,

@@ -15,11 +15,11 @@ from ..errors import InputError
 from ..files.frame_files import FILE_SUFFIXES, MAX_FPS, MIN_FPS, Destination
 from ..files.hub import local_path
 from ..files.latent_file import load_latent
+from ..kernels.algorithms import ALGORITHMS
 from ..kernels.routes import ROUTE_NAMES
 from ..vae.autoencoder import Autoencoder, load_vae
 from ..vae.budget import parse_size
 from ..vae.devices import DTYPES
-from ..vae.engine.algorithms import ALGORITHMS
 from ..vae.families.recognition import SUPPORTED
 from ..vae.job import Job
 from ..vae.options import Options
@@ -59,8 +59,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
     parser.add_argument("--route", choices=ROUTE_NAMES, default="auto", help="default: the fastest that works")
     parser.add_argument(
-        "--algorithm", choices=ALGORITHMS, default="direct",
-        help="winograd is faster on wide VAEs, for more memory and more rounding error; default: direct",
+        "--algorithm", choices=ALGORITHMS, default="auto",
+        help="direct sums in fp32; winograd is faster on wide VAEs, for more memory and error; default: auto",
     )  # fmt: skip
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="for the noise that LTX adds; default: 0")
     parser.add_argument("--device", help="such as cuda:1 or cpu; default: the GPU if there is one")

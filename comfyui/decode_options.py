@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ..kernels.algorithms import check_algorithm
 from ..vae.budget import from_gibibytes
-from ..vae.engine.algorithms import check_algorithm
 from ..vae.options import Options
 from .inputs import ALGORITHM_INPUT, BUDGET_INPUT, DECODER_SEED_INPUT, ROUTE_INPUT
 
@@ -25,5 +25,7 @@ def inheriting(options: Options, vae: Any) -> Options:
     """A budget, seed or algorithm left at its default is that of the TacitAccelerateVAE which `vae` came from."""
     earlier = getattr(vae, "tacit_options", options)
     budget = earlier.budget if options.budget is None else options.budget
-    algorithm = earlier.algorithm if options.algorithm == "direct" else options.algorithm
+    # Graphs that were saved while direct was the default have it in their decode nodes, and rely on getting winograd.
+    inherits = options.algorithm == "auto" or (options.algorithm, earlier.algorithm) == ("direct", "winograd")
+    algorithm = earlier.algorithm if inherits else options.algorithm
     return options._replace(budget=budget, seed=options.seed or earlier.seed, algorithm=algorithm)

@@ -76,7 +76,7 @@ def _without_engine(modules: OwnModules, latent: Any, options: Options) -> conte
     check_finite(latent)
     if options.budget is not None:
         warn("vram_budget has no effect on a VAE that decodes with its own modules.")
-    if options.algorithm != "direct":
+    if options.algorithm == "winograd":
         warn(f"Algorithm {options.algorithm} has no effect on a VAE that decodes with its own modules.")
     return modules.decoding()
 

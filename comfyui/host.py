@@ -58,6 +58,14 @@ def default_vae_placement() -> tuple[torch.device, torch.dtype]:
     return device, model_management.vae_dtype(device, [torch.bfloat16, torch.float16, torch.float32])
 
 
+def chose_fp32_for_want_of_bf16(vae: VAE) -> bool:
+    """And not because the user asked for it."""
+    from comfy.cli_args import args
+
+    allowed = set(getattr(vae, "working_dtypes", ()))
+    return vae.vae_dtype == torch.float32 and allowed == {torch.bfloat16, torch.float32} and not args.fp32_vae
+
+
 def output_dtype(vae: VAE) -> torch.dtype:
     return vae.vae_output_dtype() if hasattr(vae, "vae_output_dtype") else torch.float32
 

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import UnknownVAEError
+from ..kernels.runtime.card import card_of
 from ..vae.autoencoder import Autoencoder
 from ..vae.checkpoint import PLAIN_DTYPES, Checkpoint
-from ..vae.devices import DTYPES
+from ..vae.devices import DTYPES, choose_device
 from ..vae.families.recognition import Recognised, recognise
 from . import host
 
@@ -68,6 +69,13 @@ def _check_unaltered(vae: host.VAE, stored_keys: dict[str, str], padding_mode: s
         raise UnknownVAEError("another node has changed how it scales its pixels")
 
 
+def _auto_dtype(vae: host.VAE) -> torch.dtype | None:
+    """Without bf16, the host gives fp32 to a VAE that could overflow fp16. The engine recovers from that."""
+    card = card_of(choose_device(vae.device))
+    lacks_only_bf16 = card is not None and card.has_tensor_cores and card.capability >= (7, 5) and not card.has_bf16
+    return torch.float16 if lacks_only_bf16 and host.chose_fp32_for_want_of_bf16(vae) else None
+
+
 def autoencoder_of(vae: host.VAE) -> Autoencoder:
     """Raises UnknownVAEError, whose text completes "... because"."""
     if hasattr(vae, "tacit_autoencoder"):  # The headless runner's VAE.
@@ -95,6 +103,12 @@ def autoencoder_of(vae: host.VAE) -> Autoencoder:
         stored = host.effective_weights(vae, stored_keys.values())
         weights = {name: stored[key] for name, key in stored_keys.items()}
         # The host cannot see or evict our packed weights, so they leave the GPU between runs.
-        autoencoder = Autoencoder(Checkpoint(description, weights, config), vae.device, vae.vae_dtype, resident=False)
+        autoencoder = Autoencoder(
+            Checkpoint(description, weights, config),
+            vae.device,
+            vae.vae_dtype,
+            resident=False,
+            auto_dtype=_auto_dtype(vae),
+        )
         known = _known[network] = _Known(version, recognised, autoencoder)
     return known.autoencoder

@@ -1,8 +1,8 @@
 """What the nodes' declarations share."""
 
+from ..kernels.algorithms import ALGORITHMS
 from ..kernels.gemm.router import GEMM_ROUTE_NAMES
 from ..kernels.routes import ROUTE_NAMES
-from ..vae.engine.algorithms import ALGORITHMS
 
 CATEGORY = "Tacit"
 
@@ -48,11 +48,11 @@ DECODER_SEED_INPUT = (
 ALGORITHM_INPUT = (
     list(ALGORITHMS),
     {
-        "default": "direct",
-        "tooltip": "direct gives the same picture however much VRAM is free. winograd is faster on wide VAEs such as "
-        "Wan 2.2. It takes more VRAM, has more rounding error (in fp16, more than stock), and its last bits "
-        "depend on the budget and on free VRAM. It needs tensor cores and fp16 or bf16; without them the decode is "
-        "direct.",
+        "default": "auto",
+        "tooltip": "Leave on auto: it takes the fastest arithmetic for this card that errs no more than stock. direct "
+        "sums every product in fp32, which is slower on GeForce cards. Both give the same picture however much VRAM is "
+        "free. winograd is faster than direct on wide VAEs such as Wan 2.2. It takes more VRAM, has more rounding "
+        "error (in fp16, more than stock), and its last bits depend on the budget and on free VRAM.",
     },
 )
 

@@ -5,12 +5,14 @@ import threading
 
 import torch
 
+from ..kernels.conv.kernel_route import KernelRoute
 from ..kernels.gemm.routes import GEMM_ROUTES, trusted_gemm
-from ..kernels.routes import open_route
+from ..kernels.routes import first_ready
 from ..kernels.runtime.fallback import first_working
 from ..log import warn
 from ..vae.devices import choose_device, choose_dtype
 from ..vae.families import wan21
+from ..vae.planner.program import fastest_program
 from . import host
 
 
@@ -20,11 +22,15 @@ def _warm_up_gemm(device: torch.device) -> None:
         first_working(GEMM_ROUTES, functools.partial(trusted_gemm, device=device, dtype=dtype))
 
 
+def _compile_wan21(route: KernelRoute) -> None:
+    route.prepare_methods(fastest_program(wan21.describe(), route, is_bounded=lambda _: True).all_methods)
+
+
 def _warm_up() -> None:
     try:
         device, dtype = host.default_vae_placement()
         device = choose_device(device)
-        open_route("auto", device, choose_dtype(dtype, device), wan21.describe().layers)
+        first_ready("auto", device, choose_dtype(dtype, device), _compile_wan21)
         _warm_up_gemm(choose_device(host.compute_device()))
     except Exception as error:  # The first decode tries again, and reports to someone who is watching.
         warn(f"Could not compile the kernels ahead of time: {error}")

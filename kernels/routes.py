@@ -7,6 +7,7 @@ import torch
 from ..errors import InputError, RouteError, UnsuitedRouteError
 from ..log import warn_once
 from . import self_test
+from .conv.arithmetic import Arithmetic
 from .conv.kernel_route import KernelRoute
 from .conv.layer import ConvLayer
 from .conv.method import ConvRoute
@@ -36,6 +37,13 @@ def trusted_route(
     name: str, device: torch.device, dtype: torch.dtype, ahead: Callable[[KernelRoute], object] | None = None
 ) -> KernelRoute:
     return trusted(KERNEL_ROUTES[name], device, dtype, self_test.check_known_answer, ahead)
+
+
+@Once
+def check_arithmetic(route: KernelRoute, arithmetic: Arithmetic) -> None:
+    """Raise RouteError unless the route's kernel for it passes its self-test."""
+    route.prepare_methods([route.self_test_method(arithmetic)])
+    self_test.check_known_answer(route, arithmetic)
 
 
 @Once

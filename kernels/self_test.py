@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 
+from .conv.arithmetic import DIRECT, Arithmetic
 from .conv.kernel_route import SELF_TEST_LAYER, KernelMethod, KernelRoute
 from .conv.layer import ConvWeights, new_output
 from .conv.method import ConvCall
@@ -14,9 +15,9 @@ FRAMES, HEIGHT, WIDTH = 2, 19, 35
 _NORM_TOLERANCE = 0.02
 
 
-def check_known_answer(route: KernelRoute) -> None:
+def check_known_answer(route: KernelRoute, arithmetic: Arithmetic = DIRECT) -> None:
     """Raise RouteError unless `route` convolves correctly. The answer comes from the CPU, not from cuDNN or cuBLAS."""
-    _check_convolution(route.method(route.self_test_layer), raw_tolerance=0, norm_tolerance=_NORM_TOLERANCE)
+    _check_convolution(route.self_test_method(arithmetic), raw_tolerance=0, norm_tolerance=_NORM_TOLERANCE)
 
 
 def check_winograd(winograd: Winograd) -> None:
@@ -40,11 +41,11 @@ def _check_convolution(
     raw = F.conv3d(F.pad(clip, (1, 1, 1, 1, 2, 0)), weights.weight, weights.bias).permute(1, 2, 3, 0) + residuals
     normed = F.silu(F.normalize(raw, dim=-1) * gain + shift)
 
-    def frames(clip: torch.Tensor) -> list[torch.Tensor]:
-        return list(clip.contiguous().to(route.dtype).to(route.device))
+    def frames(clip: torch.Tensor, dtype: torch.dtype = route.dtype) -> list[torch.Tensor]:
+        return list(clip.contiguous().to(dtype).view(route.dtype).to(route.device))
 
     packed = method.pack(ConvWeights(*(part.float().to(route.device) for part in weights)))
-    inputs = frames(clip.permute(1, 2, 3, 0))
+    inputs = frames(clip.permute(1, 2, 3, 0), method.arithmetic.operand_dtype(route.dtype))
     output = new_output(layer, inputs)
     packed.convolve(ConvCall([], inputs, frames(residuals), output, winograd_scratch=scratch))
     got_raw, got_normed = (torch.stack([frame.cpu() for frame in part]).double() for part in output)

@@ -32,7 +32,7 @@ class TacitAccelerateVAE:
         route: str = "auto",
         vram_budget: float = 0.0,
         decoder_seed: int = 0,
-        algorithm: str = "direct",
+        algorithm: str = "auto",
     ) -> tuple[host.VAE]:
         options = options_from_inputs(route, vram_budget, decoder_seed, algorithm)
         return (accelerated(vae, options),)

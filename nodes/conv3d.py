@@ -13,6 +13,7 @@ from ..comfyui.operands import check_operand
 from ..comfyui.reports import describe, timed, with_report
 from ..comfyui.sizes import parse_padding, parse_per_axis
 from ..errors import InputError
+from ..kernels.algorithms import ALGORITHMS
 from ..kernels.conv3d.function import conv3d_with_report
 from ..vae.devices import choose_device
 
@@ -51,6 +52,10 @@ class TacitConv3d:
         )
         groups = "Splits the channels into this many independent convolutions."
         padding_mode = "What the padding holds: zeros, copies of the edge, or its mirror image."
+        algorithm = (
+            "direct sums every product in fp32. auto is faster on RTX cards for 3x3 taps in 16 bits, and has more "
+            "rounding error. Here winograd is the same as auto."
+        )
         return {
             "required": {
                 "x": (TENSOR, {"tooltip": "Batch, channels, frames, height, width. Its dtype is the one computed in."}),
@@ -64,6 +69,7 @@ class TacitConv3d:
                 "groups": ("INT", {"default": 1, "min": 1, "max": 2**20, "tooltip": groups}),
                 "padding_mode": (["zeros", "replicate", "reflect"], {"default": "zeros", "tooltip": padding_mode}),
                 "route": ROUTE_INPUT,
+                "algorithm": (list(ALGORITHMS), {"default": "direct", "tooltip": algorithm}),
             },
         }
 
@@ -78,6 +84,7 @@ class TacitConv3d:
         groups: int = 1,
         padding_mode: str = "zeros",
         route: str = "auto",
+        algorithm: str = "direct",
     ) -> dict[str, Any]:
         _check_operands(x=x, weight=weight, **({} if bias is None else {"bias": bias}))
         kernel = weight.shape[2:]
@@ -101,6 +108,7 @@ class TacitConv3d:
             groups,
             padding_mode=padding_mode,
             route=route,
+            algorithm=algorithm,
         )
         (result, report), seconds = timed(run, device)
 
@@ -112,4 +120,6 @@ class TacitConv3d:
             f"channel padding: {report.channel_padding}",
             f"time: {seconds * 1e3:.3f} ms, {operations / seconds / 1e12:.3g} TFLOP/s",
         ]
+        if algorithm != "direct":
+            lines.append(f"arithmetic: {report.arithmetic}")
         return with_report(result.to(host.intermediate_device()), report="\n".join(lines))

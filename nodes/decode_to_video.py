@@ -90,7 +90,7 @@ class TacitDecodeToVideo:
         route: str = "auto",
         vram_budget: float = 0.0,
         decoder_seed: int = 0,
-        algorithm: str = "direct",
+        algorithm: str = "auto",
     ) -> dict[str, Any]:
         rate = _frame_rate(fps)
         if fault := prefix_fault(filename_prefix):

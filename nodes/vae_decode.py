@@ -39,7 +39,7 @@ class TacitVAEDecode:
         route: str = "auto",
         vram_budget: float = 0.0,
         decoder_seed: int = 0,
-        algorithm: str = "direct",
+        algorithm: str = "auto",
     ) -> tuple[torch.Tensor]:
         options = options_from_inputs(route, vram_budget, decoder_seed, algorithm)
         images = decode(vae, video_member(samples["samples"]), options)

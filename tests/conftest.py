@@ -27,7 +27,8 @@ CAPABILITIES = {"sm90": ((9, 0), (9, 0)), "sm80": ((8, 0), (99, 0)), "sm75": ((7
 # xdist hands these out first, so that its workers end together on short files.
 LONGEST_FILES = [
     "test_tiling", "test_kernels_compile", "test_budget", "test_server", "test_decode", "test_conv",
-    "test_ltx_and_hunyuan15", "test_winograd", "test_conv3d", "test_safe_gemm_operations", "test_safe_gemm_server",
+    "test_ltx_and_hunyuan15", "test_auto", "test_row_pairs",
+    "test_winograd", "test_conv3d", "test_safe_gemm_operations", "test_safe_gemm_server",
     "test_cupy_import", "test_install", "test_node_accelerate_vae",
 ]  # fmt: skip
 

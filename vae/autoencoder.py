@@ -9,14 +9,12 @@ from typing import Any
 import torch
 
 from ..errors import InputError
-from .budget import check_budget
 from .checkpoint import Checkpoint, Source, read_checkpoint
 from .devices import choose_device, choose_dtype
 from .engine.model import Model
-from .job import Job, Progress
-from .network.description import Extent
+from .job import Job, Progress, program_within_budget
 from .options import Options
-from .planner.plan import Planner, planner_for
+from .planner.plan import planner_for
 
 
 def _with_batch_axis(chunks: Generator[torch.Tensor, None, None]) -> Iterator[torch.Tensor]:
@@ -40,12 +38,13 @@ class Autoencoder:
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         resident: bool = True,
+        auto_dtype: torch.dtype | None = None,
     ) -> None:
-        """Unless `resident`, the packed weights leave the GPU between decodes."""
+        """Unless `resident`, the packed weights leave the GPU between decodes. `auto_dtype` is as for Model."""
         self._checkpoint, self._requested = checkpoint, (device, dtype)
         self.description, self.device = checkpoint.description, choose_device(device)
         self.dtype = choose_dtype(dtype, self.device)
-        self._decoder = Model(self.description, checkpoint.weights, self.device, self.dtype, resident)
+        self._decoder = Model(self.description, checkpoint.weights, self.device, self.dtype, resident, auto_dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the weights as they were read. A device or dtype left open is chosen where it is loaded."""
@@ -63,7 +62,7 @@ class Autoencoder:
         output_device: torch.device | str = "cpu",
         route: str = "auto",
         seed: int = 0,
-        algorithm: str = "direct",
+        algorithm: str = "auto",
         progress: Progress | None = None,
     ) -> torch.Tensor:
         """(B, C, T, h, w) as ComfyUI's sampler leaves it -> (B, F, H, W, channels) float32 in 0..1.
@@ -72,8 +71,9 @@ class Autoencoder:
         weights, but not the result; the default is whatever is free. It changes the speed, and never the picture.
         `seed` fixes the noise that some LTX VAEs add.
 
-        `algorithm="winograd"` is faster on wide decoders, for more memory and more rounding error. Its last
-        bits do depend on the budget and on free memory. Where it cannot run, it warns once and decodes directly.
+        The `algorithm` "auto" is the fastest arithmetic for this card that errs no more than stock, and "direct" sums
+        every product in fp32. "winograd" is faster on wide decoders, for more memory and more rounding error, and its
+        last bits do depend on the budget and on free memory. Where it cannot run, it warns once and decodes directly.
 
         `progress(done, total)` is called with counts of frames as the work advances. Raising in it cancels the decode.
         """
@@ -88,7 +88,7 @@ class Autoencoder:
         output_device: torch.device | str = "cpu",
         route: str = "auto",
         seed: int = 0,
-        algorithm: str = "direct",
+        algorithm: str = "auto",
         progress: Progress | None = None,
     ) -> Iterator[torch.Tensor]:
         """The frames of `decode`, as (1, f, H, W, channels) chunks: all of one batch item, then all of the next."""
@@ -103,15 +103,13 @@ class Autoencoder:
     def decode_bytes(self, latent_shape: Sequence[int], options: Options) -> int:
         """The device memory that the fastest plan within the budget takes."""
         frames = latent_shape[2] if len(latent_shape) == 5 else 1
-        planner = self._planner((frames, latent_shape[-2], latent_shape[-1]), options)
-        return planner.plan(options.budget or math.inf).peak_bytes
+        size = frames, latent_shape[-2], latent_shape[-1]
+        program = program_within_budget(self._decoder, options._replace(budget=None), size, "")
+        return planner_for(program, size).plan(options.budget or math.inf).peak_bytes
 
     def check_options(self, options: Options) -> None:
         """Raise if the route cannot run, or if the budget is too small for any latent."""
-        check_budget(options.budget, self._planner((1, 1, 1), options), f"any {self.description.family} latent")
-
-    def _planner(self, latent_size: Extent, options: Options) -> Planner:
-        return planner_for(self._decoder.program(options.route, self.dtype, options.algorithm), latent_size)
+        program_within_budget(self._decoder, options, (1, 1, 1), f"any {self.description.family} latent")
 
 
 Decoder = Autoencoder

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ..errors import DecodeError, InputError, OutOfMemoryError
+from ..errors import BudgetError, DecodeError, InputError, OutOfMemoryError
 from ..kernels.layout.frames import bytes_of
 from ..kernels.runtime.out_of_memory import is_out_of_memory
-from ..log import decode_logger, warn
+from ..log import decode_logger, warn, warn_once
 from .budget import check_budget, size_text
 from .devices import dtype_name, wider_dtype
 from .engine.copy_out import FinishedPart, copied_out
@@ -19,10 +19,12 @@ from .engine.engine import Engine, ResultPart
 from .engine.memory import CPU, free_bytes, new_buffer, new_result, release_cache_beyond
 from .engine.model import Model
 from .latent import checked_latent
+from .network.description import Extent
 from .network.reach import within
 from .network.stage import WHOLE_CLIP
 from .options import Options
 from .planner.plan import HOST_BYTES, planner_for
+from .planner.program import Program
 
 Progress = Callable[[int, int], None]
 """Called with (frames done, frames in all) after each chunk. It may raise to cancel."""
@@ -43,6 +45,29 @@ def _part_of(frames: torch.Tensor, first: int, part: ResultPart) -> torch.Tensor
     return frames[own.start - first : own.stop - first, rows.start : rows.stop, columns.start : columns.stop]
 
 
+def program_within_budget(model: Model, options: Options, latent_size: Extent, task: str) -> Program:
+    """Raises BudgetError if there is none."""
+    dtype = model.auto_dtype if options.algorithm == "auto" else model.dtype
+    program = model.programs.ready(options.route, dtype, options.algorithm)
+    try:
+        check_budget(options.budget, planner_for(program, latent_size), task)
+    except BudgetError:
+        if not program.arithmetics:
+            raise
+        # Row pairs' weights are a third larger. A budget that holds only the direct algorithm's must still decode.
+        least, program = (
+            planner_for(program, latent_size).least_budget,
+            model.programs.ready(options.route, dtype, "direct"),
+        )
+        if not planner_for(program, latent_size).allows(options.budget or 0):
+            raise
+        warn_once(
+            f"Algorithm auto needs {size_text(least)} for {task}, so this budget gets the direct algorithm, "
+            "which is slower and differs by rounding."
+        )
+    return program
+
+
 class Job:
     def __init__(self, model: Model, latent: Any, options: Options, unit_range: bool = True) -> None:
         """Check the latent and the budget, and get the route ready; no frame is decoded yet.
@@ -56,17 +81,19 @@ class Job:
         self._latent_size = frames, height, width
         self.shape = (items, *model.description.output_shape(self._latent_size))
         """(B, F, H, W, C) of the whole result."""
-        self._use(model.dtype, options.algorithm)
-        check_budget(options.budget, self._planner, f"{model.description.family} at {self.shape[3]}x{self.shape[2]}")
+        task = f"{model.description.family} at {self.shape[3]}x{self.shape[2]}"
+        self._use(program_within_budget(model, options, self._latent_size, task))
         self._budget = math.inf if options.budget is None else options.budget
         self.plan = self._planner.unlimited
         """Once the decode has started, the plan that it follows."""
         self.granted_bytes = math.inf
         """For a host that wants some of the free memory left alone. Unlike a budget, it yields to the minimum."""
 
-    def _use(self, dtype: torch.dtype, algorithm: str) -> None:
-        self._program = self._model.program(self._options.route, dtype, algorithm)
-        self.route, self._planner = self._program.route, planner_for(self._program, self._latent_size)
+    def _use(self, program: Program) -> None:
+        self._program, self.route, self._planner = program, program.route, planner_for(program, self._latent_size)
+
+    def _go_on_directly(self, dtype: torch.dtype) -> None:
+        self._use(self._model.programs.ready(self._options.route, dtype, "direct"))
 
     @property
     def frame_count(self) -> int:
@@ -93,6 +120,7 @@ class Job:
             f"{self._model.description.family}, {width}x{height}, {frames}, "
             f"route {self.route.name} in {dtype_name(self.route.dtype)} on {self.route.device}"
             + (f", {self.plan.winograd_layers} layers by Winograd" if self._program.allows_winograd else "")
+            + (f", {paired} layers by row pairs" if (paired := self._program.arithmetics.total()) else "")
             + (f", as {tiles} exact tiles in {size_text(self.plan.peak_bytes)}" if tiles > 1 else "")
         )
 
@@ -223,7 +251,7 @@ class Job:
 
     def _leave_winograd(self) -> None:
         warn("The decoder overflowed under Winograd, which works in fp16, so it goes on by the direct algorithm.")
-        self._use(self.route.dtype, "direct")
+        self._go_on_directly(self.route.dtype)
 
     def _widen(self) -> None:
         narrow = self.route.dtype
@@ -237,7 +265,7 @@ class Job:
                 f"{self.latent.abs().max():.3g}, where about 10 is usual. Check the sampler and the VAE file."
             )
         warn(f"The decoder overflowed {dtype_name(narrow)}, so the decode is redone in {dtype_name(wider)}.")
-        self._use(wider, "direct")
+        self._go_on_directly(wider)
         if not self._planner.allows(self._budget):
             raise OutOfMemoryError(
                 f"The decoder overflowed {dtype_name(narrow)}, and in {dtype_name(wider)} it needs "

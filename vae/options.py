@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from ..kernels.algorithms import check_algorithm
 from ..kernels.routes import check_route_name
-from .engine.algorithms import check_algorithm
 from .engine.noise import check_seed
 
 
@@ -12,7 +12,7 @@ class Options(NamedTuple):
     budget: int | None = None
     """In bytes of device memory. None takes what is free."""
     seed: int = 0
-    algorithm: str = "direct"
+    algorithm: str = "auto"
 
     def check(self) -> None:
         """All but the budget, whose minimum depends on the latent."""

@@ -11,13 +11,14 @@ from ...comfyui.host import VAE
 from ...kernels.routes import open_route
 from ...nodes import TacitVAEDecode
 from ...vae.autoencoder import Autoencoder, load_vae
-from ...vae.engine.algorithms import ALGORITHMS
 from ...vae.engine.memory import CPU
 from . import rivals
 from .measure import Decode, speed_columns, with_winograd_column
 from .report import Row
 
 DTYPE = torch.bfloat16
+ALGORITHMS = ("auto", "winograd")
+"""`tacit bench geforce` compares the first with the direct algorithm."""
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,9 @@ def tacit_decoder(weights: rivals.Weights, device: torch.device) -> Autoencoder:
 
 
 def tacit_contender(
-    decoder: Callable[[], Autoencoder], output_device: torch.device, route: str = "auto", algorithm: str = "direct"
+    decoder: Callable[[], Autoencoder], output_device: torch.device, route: str = "auto", algorithm: str = "auto"
 ) -> Contender:
-    name = (
-        "Tacit" + (f", {algorithm}" if algorithm != "direct" else "") + (f", route {route}" if route != "auto" else "")
-    )
+    name = "Tacit" + (f", {algorithm}" if algorithm != "auto" else "") + (f", route {route}" if route != "auto" else "")
     return Contender(
         name,
         "host" if output_device == CPU else "GPU",
@@ -55,12 +54,12 @@ def tacit_contender(
     )
 
 
-def node_contender(host_vae: Callable[[], VAE], algorithm: str = "direct") -> Contender:
+def node_contender(host_vae: Callable[[], VAE], algorithm: str = "auto") -> Contender:
     def build() -> Decode:
         vae = host_vae()
         return lambda latent: TacitVAEDecode().decode({"samples": latent}, vae, algorithm=algorithm)[0]
 
-    return Contender("Tacit node in ComfyUI" + (f", {algorithm}" if algorithm != "direct" else ""), "host", build)
+    return Contender("Tacit node in ComfyUI" + (f", {algorithm}" if algorithm != "auto" else ""), "host", build)
 
 
 def stock_contender(host_vae: Callable[[], VAE]) -> Contender:

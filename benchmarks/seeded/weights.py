@@ -5,24 +5,29 @@ from collections.abc import Mapping
 
 import torch
 
+from ...kernels.layout.frames import ceil_div
+from ...vae.engine.memory import CPU
 from ...vae.families import wan21, wan22
 from ...vae.network.description import Description
 from ...vae.network.recipes import Shape
 
 
-def seeded_weights(shapes: Mapping[str, Shape], seed: int = 0) -> dict[str, torch.Tensor]:
-    """bf16 weights that keep activations near 1, with biases and gains that a wrong kernel cannot ignore."""
-    generator = torch.Generator().manual_seed(seed)
+def seeded_weights(shapes: Mapping[str, Shape], seed: int = 0, drawn_on: torch.device = CPU) -> dict[str, torch.Tensor]:
+    """bf16 weights that keep activations near 1, with biases and gains that a wrong kernel cannot ignore.
+
+    A GPU draws other weights than the CPU does, and far sooner. They are returned on the CPU.
+    """
+    generator = torch.Generator(drawn_on).manual_seed(seed)
     weights = {}
     for key, shape in sorted(shapes.items()):
-        noise = torch.randn(shape, generator=generator)
+        noise = torch.randn(shape, generator=generator, device=drawn_on)
         if key.endswith(".gamma"):
             weight = 1 + 0.2 * noise
         elif key.endswith(".bias"):
             weight = 0.1 * noise
         else:
             weight = noise / math.sqrt(math.prod(shape[1:]))
-        weights[key] = weight.bfloat16()
+        weights[key] = weight.bfloat16().cpu()
     return weights
 
 
@@ -39,5 +44,12 @@ def seeded_wan22(width: int = 256, seed: int = 0) -> dict[str, torch.Tensor]:
 def seeded_latent(width: int, height: int, frames: int, family: Description | None = None) -> torch.Tensor:
     """The latent of a clip of this size in pixels. The default family is Wan 2.1."""
     family = family or wan21.describe()
-    shape = (1, family.latent_channels, (frames + 3) // 4, height // family.scale, width // family.scale)
+    frames_per_latent = math.prod(stage.frame_split for stage in family.stages)
+    shape = (
+        1,
+        family.latent_channels,
+        ceil_div(frames, frames_per_latent),
+        height // family.scale,
+        width // family.scale,
+    )
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))

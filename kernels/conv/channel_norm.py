@@ -22,7 +22,7 @@ class _Params(ctypes.Structure):
         *fields(ctypes.c_void_p, "gain shift"),
         ("pixels", ctypes.c_int64),
         ("runs", ctypes.c_int),
-        ("silu", ctypes.c_int),
+        *fields(ctypes.c_int, "silu as_fp16"),
         ("epsilon", ctypes.c_float),
     )
 
@@ -46,6 +46,8 @@ def channel_norm(
     pixels = height * width
     gain, runs = affine.data_ptr(), ceil_div(channels, RUN)
     shift = gain + affine.stride(0) * affine.element_size()
-    params = _Params(addresses(frames), addresses(outputs), gain, shift, pixels, runs, layer.silu, layer.epsilon)
+    params = _Params(
+        addresses(frames), addresses(outputs), gain, shift, pixels, runs, layer.silu, layer.fp16_normed, layer.epsilon
+    )
     kernel = load_kernel(norm_variant(target), frames[0].device)
     kernel.launch((ceil_div(pixels, _THREADS // _LANES), len(frames)), _THREADS, params)

@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -13,8 +13,9 @@ from ..layout.channels_last import channels_last, channels_last_variant
 from ..layout.enlarge import enlarge, enlarge_variant
 from ..layout.frames import RUN, addresses, bytes_of, round_up
 from ..runtime.compiler import Variant
-from ..runtime.hardware import Hardware
+from ..runtime.hardware import H100_MULTIPROCESSORS, Hardware
 from ..runtime.launch import load_all
+from .arithmetic import DIRECT, Arithmetic
 from .channel_norm import channel_norm, norm_variant
 from .layer import ConvLayer, ConvWeights
 from .method import Blocks, ConvCall, Method, PackedLayer
@@ -52,8 +53,6 @@ def _check_counts(problem: Problem, tile: Tile) -> None:
 class KernelRoute(Hardware):
     """Implements `ConvRoute`, and the bare convolution of whole tensors."""
 
-    blocks_together: ClassVar[int] = 1
-    """On one multiprocessor."""
     self_test_layer: ClassVar[ConvLayer] = SELF_TEST_LAYER
 
     @abc.abstractmethod
@@ -70,19 +69,37 @@ class KernelRoute(Hardware):
     def launcher(self, problem: Problem, tile: Tile, listed: bool) -> Launcher:
         """It takes the addresses of a list of frames, or of one whole clip, as `listed` says."""
 
+    def blocks_together(self, tile: Tile) -> int:
+        """On one multiprocessor."""
+        return 1
+
     def load(self) -> None:
         self.prepare([])
 
-    def method(self, layer: ConvLayer) -> "KernelMethod":
-        return _method(self, layer)
+    def fastest_arithmetic(self, problem: Problem, fits_fp16: bool) -> Arithmetic:
+        """For operands that are known to fit fp16, or are not."""
+        return DIRECT
 
-    def variants_for(self, layers: Iterable[ConvLayer]) -> frozenset[Variant]:
-        """The self-test's are among them, so that a first decode waits for one round of compiling."""
-        variants = {variant(self.target) for variant in (norm_variant, pack_variant, enlarge_variant)}
-        return frozenset(variants | {self.method(layer).variant for layer in {*layers, self.self_test_layer}})
+    def method(self, layer: ConvLayer, arithmetic: Arithmetic = DIRECT) -> "KernelMethod":
+        return _method(self, layer, arithmetic)
+
+    def self_test_method(self, arithmetic: Arithmetic) -> "KernelMethod":
+        # Row pairs have a kernel without the shift, which is the one that Wan takes.
+        layer = self.self_test_layer
+        return self.method(replace(layer, zero_shift=True) if arithmetic.row_pairs else layer, arithmetic)
+
+    def variants_for(self, methods: Iterable[Method]) -> frozenset[Variant]:
+        """The self-tests' are among them, so that a first decode waits for one round of compiling."""
+        own = {method for method in methods if isinstance(method, KernelMethod)}
+        own |= set(map(self.self_test_method, {DIRECT, *(method.arithmetic for method in own)}))
+        helpers = {variant(self.target) for variant in (norm_variant, pack_variant, enlarge_variant)}
+        return frozenset(helpers | {method.variant for method in own})
 
     def prepare(self, layers: Iterable[ConvLayer]) -> None:
-        load_all(_variants_for(self, tuple(layers)), self.device)
+        self.prepare_methods(map(self.method, layers))
+
+    def prepare_methods(self, methods: Iterable[Method]) -> None:
+        load_all(_variants_for(self, tuple(methods)), self.device)
 
     def enlarge(self, small: torch.Tensor, large: torch.Tensor) -> None:
         enlarge(self.target, small, large)
@@ -110,7 +127,7 @@ class KernelRoute(Hardware):
         item, channel, frame, _, pixel = output.stride()
         geometry = geometry_of(problem, tile, (item, frame, channel, pixel), listed=False)
         params = ProblemParams(geometry, raw=addresses([output]), weights=packed.data_ptr(), bias=bias.data_ptr())
-        source = channels_last(self.target, clip, problem.groups)
+        source = channels_last(self.target, clip.to(tile.arithmetic.operand_dtype(self.dtype)), problem.groups)
         launch(addresses([source]), params)
 
 
@@ -119,6 +136,14 @@ class KernelMethod(Method):
     route: KernelRoute
     layer: ConvLayer
     tile: Tile
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.tile.arithmetic
+
+    @property
+    def _problem(self) -> Problem:
+        return problem_of(self.layer, self.arithmetic)
 
     @property
     def variant(self) -> Variant:
@@ -130,12 +155,14 @@ class KernelMethod(Method):
 
     @functools.cached_property
     def blocks(self) -> Blocks:
-        at_once = self.route.card.multiprocessors * self.route.blocks_together
-        return Blocks(self.tile.height, self.tile.width, self.tile.weight_tiles(problem_of(self.layer)), at_once)
+        route, tile, multiprocessors = self.route, self.tile, self.route.card.multiprocessors
+        counts = tile.weight_tiles(self._problem), multiprocessors * route.blocks_together(tile)
+        speed = route.relative_speed * H100_MULTIPROCESSORS / multiprocessors
+        return Blocks(tile.height, tile.width, *counts, self.arithmetic.relative_time, speed)
 
     @property
     def packed_bytes(self) -> tuple[int, int, int]:
-        problem, tile = problem_of(self.layer), self.tile
+        problem, tile = self._problem, self.tile
         weights = tile.weight_tiles(problem) * tile.weights_in_tile(problem)
         row = tile.channel_tiles(problem) * tile.channels * bytes_of(torch.float32)
         return weights * bytes_of(self.route.dtype), problem.phases * row, 2 * row
@@ -144,16 +171,17 @@ class KernelMethod(Method):
         return 0
 
     def pack(self, weights: ConvWeights) -> PackedLayer:
-        route, problem, tile, (weight, bias, affine) = self.route, problem_of(self.layer), self.tile, weights
+        route, problem, tile, (weight, bias, affine) = self.route, self._problem, self.tile, weights
         if self.layer.upsample:
             weight, bias = fold_upsampling(weight.float()), bias.repeat(4)
-        packed = pack_weights(route.target, problem, tile, route.step_layout(tile), weight.to(route.dtype))
+        packed = pack_weights(route.target, problem, tile, route.step_layout(tile), weight)
         return PackedLayer(self, ConvWeights(packed, *(pad_to_tiles(rows, problem, tile) for rows in (bias, affine))))
 
     def convolve(self, weights: ConvWeights, call: ConvCall) -> None:
-        history, frames, residuals, output, corner, _ = call
+        history, frames, residuals, output, corner, _, first_row = call
         sums = output.raw or output.normed
-        launch, geometry = _streaming_launch(self, frames[0].shape, sums[0].shape, corner, len(history), len(frames))
+        sizes = frames[0].shape, sums[0].shape, corner, len(history), len(frames)
+        launch, geometry = _streaming_launch(self, *sizes, (first_row + corner[0]) % 2 == 1)
         # The epilogue can normalise only where one tile holds all of a pixel's channels.
         norm_apart = self.layer.norm and self.layer.out_channels > self.tile.channels
         raw, normed = (sums, []) if norm_apart else output
@@ -165,9 +193,9 @@ class KernelMethod(Method):
 
 # Equal layers get the same method, and so share the launches that have been worked out for it.
 @functools.lru_cache(maxsize=1024)
-def _method(route: KernelRoute, layer: ConvLayer) -> KernelMethod:
+def _method(route: KernelRoute, layer: ConvLayer, arithmetic: Arithmetic) -> KernelMethod:
     _check_layer(layer)
-    return KernelMethod(route, layer, route.choose_tile(problem_of(layer)))
+    return KernelMethod(route, layer, route.choose_tile(problem_of(layer, arithmetic)))
 
 
 # The GPU is idle while a decode prepares, which shows in a still image's time.
@@ -179,7 +207,10 @@ _variants_for = functools.lru_cache(maxsize=64)(KernelRoute.variants_for)
 def _clip_kernels(route: KernelRoute, problem: Problem) -> tuple[Tile, frozenset[Variant]]:
     tile = route.choose_tile(problem)
     _check_counts(problem, tile)
-    return tile, route.variants_for([]) | {route.variant(tile), channels_last_variant(route.target)}
+    return tile, route.variants_for([route.self_test_method(problem.arithmetic)]) | {
+        route.variant(tile),
+        channels_last_variant(route.target),
+    }
 
 
 @functools.lru_cache(maxsize=1024)
@@ -197,9 +228,10 @@ def _streaming_launch(
     corner: tuple[int, int],
     history: int,
     frames: int,
+    odd_rows: bool,
 ) -> tuple[Launcher, Geometry]:
     layer, tile = method.layer, method.tile
-    problem = streaming_problem(layer, input_shape, output_shape, corner, history, frames)
+    problem = streaming_problem(layer, input_shape, output_shape, corner, history, frames, tile.arithmetic, odd_rows)
     pixel_stride = layer.out_channels if layer.float_output else round_up(layer.out_channels, RUN)
-    geometry = geometry_of(problem, tile, (0, 0, 1, pixel_stride), listed=True, silu=layer.silu, epsilon=layer.epsilon)
+    geometry = geometry_of(problem, tile, (0, 0, 1, pixel_stride), True, layer.silu, layer.fp16_normed, layer.epsilon)
     return method.route.launcher(problem, tile, listed=True), geometry

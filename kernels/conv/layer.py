@@ -43,6 +43,8 @@ class ConvLayer:
     """Added to the square of a pixel's length."""
     zero_shift: bool = False
     """A promise that the norm's shift is all zeros, which lets a kernel skip it."""
+    fp16_normed: bool = False
+    """`normed` holds fp16 bits whatever its dtype says. Only routes with row pairs can write and read those."""
 
     @property
     def scale(self) -> int:

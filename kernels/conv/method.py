@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from .arithmetic import DIRECT, Arithmetic
 from .layer import ConvLayer, ConvOutput, ConvWeights
 
 
@@ -18,12 +19,20 @@ class Blocks(NamedTuple):
     sharing_pixels: int = 1
     """How many blocks cover the same pixels, each with filters of its own."""
     at_once: int = 1
+    relative_time: float = 1
+    """Of a block, beside the direct algorithm's."""
+    relative_speed: float = 1
+    """Of a multiprocessor, beside an H100's."""
 
 
 class Method(abc.ABC):
     """A layer's tile, precision and algorithm. They depend on the layer and the card, and never on the frames."""
 
     layer: ConvLayer
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return DIRECT
 
     @property
     @abc.abstractmethod
@@ -64,6 +73,8 @@ class ConvCall(NamedTuple):
     """Outputs may be a part of the whole, starting at this row and column of the input."""
     winograd_scratch: torch.Tensor | None = None
     """A plan gives it to the layers for which Winograd's transforms pay at this size."""
+    first_row: int = 0
+    """The row of the whole picture at which the input starts."""
 
 
 class PackedLayer(NamedTuple):
@@ -85,6 +96,10 @@ class ConvRoute(Hashable, Protocol):
 
     @property
     def name(self) -> str: ...
+
+    @property
+    def relative_speed(self) -> float:
+        """Beside the same route on an H100."""
 
     def method(self, layer: ConvLayer) -> Method:
         """Or raise UnsuitedRouteError."""

@@ -23,18 +23,20 @@ class StepLayout(NamedTuple):
     column: int
     run: int
     swizzled: bool
+    part_columns: int
+    """The weights are stored for this many columns at a time."""
 
 
 class PackedLayout(ctypes.Structure):
     _fields_ = (
-        *fields(ctypes.c_uint32, "tile_channels channel_tiles block_runs k_blocks taps patch_taps"),
-        *fields(ctypes.c_uint32, "tap_y_place tap_x_place column_place run_place swizzled"),
+        *fields(ctypes.c_uint32, "tile_channels channel_tiles block_runs k_blocks taps step_taps"),
+        *fields(ctypes.c_uint32, "tap_y_place tap_x_place column_place run_place swizzled part_columns"),
     )
 
 
 def packed_layout(problem: Problem, tile: Tile, step: StepLayout) -> PackedLayout:
-    counts = tile.channel_tiles(problem), tile.block_k // RUN, tile.k_blocks(problem), problem.kernel_taps
-    return PackedLayout(tile.channels, *counts, tile.taps, *step)
+    counts = tile.channel_tiles(problem), tile.block_k // RUN, tile.k_blocks(problem), problem.packed_taps
+    return PackedLayout(tile.channels, *counts, tile.step_taps, *step)
 
 
 class _Params(ctypes.Structure):
@@ -65,15 +67,27 @@ def fold_upsampling(weight: torch.Tensor) -> torch.Tensor:
     return torch.cat([kernel for rows in by_parity(weight, -2) for kernel in by_parity(rows, -1)])
 
 
+def _for_row_pairs(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The four rows of taps of row_pairs.cuh, each rounded once."""
+    top, middle, bottom = weight.unbind(3)
+    rows = weight.new_empty(*weight.shape[:3], 4, 3, dtype=dtype)
+    rows[:, :, :, 0], rows[:, :, :, 3] = top, bottom
+    for row, sign in ((1, 1), (2, -1)):
+        rows[:, :, :, row] = top.to(torch.float32, copy=True).add_(bottom).add_(middle, alpha=sign).div_(2)
+    return rows
+
+
 def pack_weights(
     target: Target, problem: Problem, tile: Tile, layout: StepLayout, weight: torch.Tensor
 ) -> torch.Tensor:
-    """`weight` is (groups * phases * O, I, T, H, W) in the target's dtype, at any strides."""
+    """`weight` is (groups * phases * O, I, T, H, W) at any strides."""
+    dtype = tile.arithmetic.operand_dtype(target.dtype)
+    weight = _for_row_pairs(weight, dtype) if tile.arithmetic.row_pairs else weight.to(dtype)
     weight_tiles, weights_in_tile = tile.weight_tiles(problem), tile.weights_in_tile(problem)
     packed = weight.new_empty(weight_tiles, weights_in_tile)
     params = _Params(
         weight.data_ptr(), packed.data_ptr(), *weight.stride(), problem.out_channels, problem.in_channels,
-        problem.y.taps, problem.x.taps, packed_layout(problem, tile, layout),
+        *weight.shape[3:], packed_layout(problem, tile, layout),
     )  # fmt: skip
     blocks_per_column = ceil_div(weights_in_tile // tile.channels, RUN * _THREADS * _RUNS_PER_THREAD)
     grid = (weight_tiles * tile.channels, min(MAX_GRID_HEIGHT, blocks_per_column))

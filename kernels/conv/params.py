@@ -21,8 +21,9 @@ class Geometry(ctypes.Structure):
         *fields(ctypes.c_int * len(Axis._fields), "time y x"),
         ("groups", ctypes.c_int),
         *fields(Divisor, "frame_split scale weight_tiles output_frames tiles_x tiles_y channel_tiles"),
-        *fields(ctypes.c_int, "in_runs k_blocks out_channels listed padding_mode silu"),
+        *fields(ctypes.c_int, "in_runs k_blocks out_channels listed padding_mode silu fp16_normed"),
         ("epsilon", ctypes.c_float),
+        ("odd_rows", ctypes.c_int),
     )
 
 
@@ -42,6 +43,7 @@ def tile_defines(tile: Tile, params: type[ctypes.Structure]) -> dict[str, int]:
         "TILE_WIDTH": tile.width,
         "TILE_HEIGHT": tile.height,
         "BLOCK_K": tile.block_k,
+        "ROW_PAIRS": int(tile.arithmetic.row_pairs),
         "WITH_SHIFT": int(tile.with_shift),
         "MAX_INPUTS": MAX_INPUTS,
         "MAX_OUTPUTS": MAX_OUTPUTS,
@@ -56,6 +58,7 @@ def geometry_of(
     strides: tuple[int, int, int, int],
     listed: bool,
     silu: bool = False,
+    fp16_normed: bool = False,
     epsilon: float = 0,
 ) -> Geometry:
     """`strides` are the output's, by item, frame, channel and pixel."""
@@ -70,7 +73,7 @@ def geometry_of(
         weight_tiles=divisor_of(tile.weight_tiles(problem)),
         output_frames=divisor_of(problem.time.output),
         tiles_x=divisor_of(ceil_div(problem.x.output, tile.width)),
-        tiles_y=divisor_of(ceil_div(problem.y.output, tile.height)),
+        tiles_y=divisor_of(tile.rows_of_tiles(problem)),
         channel_tiles=divisor_of(tile.channel_tiles(problem)),
         in_runs=ceil_div(problem.in_channels, RUN),
         k_blocks=tile.k_blocks(problem),
@@ -78,5 +81,7 @@ def geometry_of(
         listed=listed,
         padding_mode=PADDING_MODES.index(problem.padding_mode),
         silu=silu,
+        fp16_normed=fp16_normed,
         epsilon=epsilon,
+        odd_rows=problem.odd_rows,
     )

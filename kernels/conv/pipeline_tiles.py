@@ -6,47 +6,63 @@ from dataclasses import dataclass
 from ...errors import UnsuitedRouteError
 from ..layout.frames import RUN, round_up
 from ..runtime.card import Card
+from .params import MAX_TIME_TAPS
 from .problem import Problem, Storage, Tile, cheapest_channels
-
-WARPS = 4
-BLOCKS_TOGETHER = 2
-"""Blocks that should share a multiprocessor, so that one computes while another waits."""
 
 _TILE_WIDTH = 16
 _TILE_CHANNELS = (32, 64, 96)
+_DIRECT_WARPS, _ROW_PAIR_WARPS = 4, 8
+
+
+def warps_of(tile: Tile) -> int:
+    return _ROW_PAIR_WARPS if tile.arithmetic.row_pairs else _DIRECT_WARPS
+
+
+def blocks_together(tile: Tile) -> int:
+    """On one multiprocessor. Of two, one computes while the other waits; row pairs have registers for one alone."""
+    return 1 if tile.arithmetic.row_pairs else 2
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """The tiles that one kernel can run."""
+    """The tiles that one route can run."""
 
     shapes: tuple[tuple[int, int], ...]
-    """(rows of pixels per warp, channels per step), fastest first. Registers bound the rows."""
+    """The direct algorithm's (rows per warp, channels per step), fastest first. Registers bound the rows."""
     slot_bytes: int
     """What a run of channels takes in shared memory."""
+    row_pair_buffers: int = 0
 
     def shared_bytes(self, tile: Tile) -> int:
-        """Two patches and two columns of taps, as conv_pipeline.cu lays them out."""
+        """As conv_pipeline.cu and conv_row_pairs.cu lay it out."""
         runs = tile.block_k // RUN
-        patch_slots = runs * round_up(tile.patch_pixels, 8) + 8
-        return 2 * (patch_slots + tile.taps * runs * tile.channels) * self.slot_bytes
+        patch_slots, column_slots = runs * round_up(tile.patch_pixels, 8) + 8, runs * tile.channels
+        if not tile.arithmetic.row_pairs:
+            return 2 * (patch_slots + tile.taps * column_slots) * self.slot_bytes
+        sources = 8 * (MAX_TIME_TAPS + 3) + 4 * runs * tile.patch_pixels
+        return self.row_pair_buffers * (patch_slots + tile.step_taps * column_slots) * self.slot_bytes + sources
 
     def choose_tile(self, problem: Problem, card: Card) -> Tile:
         # Only a decoder's last layer, which has few channels, stores floats.
         choices = _TILE_CHANNELS[:1] if problem.storage == Storage.FLOATS else _TILE_CHANNELS
         channels = cheapest_channels(problem.out_channels, choices)
-        return _fitting_tile(self, channels, problem.patch_taps, problem.storage, card)
+        if not problem.arithmetic.row_pairs:
+            return _fitting_tile(self, channels, problem.patch_taps, problem.storage, card)
+        with_shift = problem.shifts and problem.out_channels <= channels
+        return Tile(
+            channels, _TILE_WIDTH, 2 * _ROW_PAIR_WARPS, 3, 2 * RUN, problem.storage, with_shift, problem.arithmetic
+        )
 
 
 @functools.cache
 def _fitting_tile(pipeline: Pipeline, channels: int, taps: int, storage: Storage, card: Card) -> Tile:
     for warp_rows, block_k in pipeline.shapes:
-        tile = Tile(channels, _TILE_WIDTH, WARPS * warp_rows, taps, block_k, storage)
-        if card.blocks_that_fit(pipeline.shared_bytes(tile)) >= BLOCKS_TOGETHER:
+        tile = Tile(channels, _TILE_WIDTH, _DIRECT_WARPS * warp_rows, taps, block_k, storage)
+        if card.blocks_that_fit(pipeline.shared_bytes(tile)) >= blocks_together(tile):
             return tile
     raise UnsuitedRouteError(f"no tile fits the {card.shared_bytes // 1024} KiB of shared memory on {card.name}")
 
 
-SM80 = Pipeline(shapes=((4, 32), (4, 16)), slot_bytes=16)
-SM75 = Pipeline(shapes=((2, 16),), slot_bytes=16)
+SM80 = Pipeline(shapes=((4, 32), (4, 16)), slot_bytes=16, row_pair_buffers=2)
+SM75 = Pipeline(shapes=((2, 16),), slot_bytes=16, row_pair_buffers=1)
 SIMT = Pipeline(shapes=((2, 8),), slot_bytes=32)

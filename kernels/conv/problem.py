@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..layout.frames import ceil_div
+from .arithmetic import DIRECT, Arithmetic
 from .layer import ConvLayer
 
 PADDING_MODES = ("zeros", "replicate", "reflect")
@@ -57,6 +58,9 @@ class Problem:
     """Each position gives a square of this side."""
     shifts: bool = False
     """Whether a norm follows whose shift may be other than zero."""
+    arithmetic: Arithmetic = DIRECT
+    odd_rows: bool = False
+    """Whether the output starts at an odd row of the picture. Rows pair in the same way in every tile of it."""
 
     @property
     def axes(self) -> tuple[Axis, Axis, Axis]:
@@ -78,13 +82,24 @@ class Problem:
         return self.time.taps * self.y.taps * self.x.taps
 
     @property
+    def packed_taps(self) -> int:
+        """Row pairs have four rows of taps for the kernel's three."""
+        return self.time.taps * (self.y.taps + self.arithmetic.row_pairs) * self.x.taps
+
+    @property
     def flops(self) -> int:
         outputs = (self.items, self.groups, self.phases, self.time.output, self.y.output, self.x.output)
         return 2 * math.prod(outputs) * self.out_channels * self.in_channels * self.kernel_taps
 
 
 def problem_of(
-    layer: ConvLayer, rows: Window = (1, 0, 1), columns: Window = (1, 0, 1), history: int = 0, frames: int = 1
+    layer: ConvLayer,
+    arithmetic: Arithmetic = DIRECT,
+    rows: Window = (1, 0, 1),
+    columns: Window = (1, 0, 1),
+    history: int = 0,
+    frames: int = 1,
+    odd_rows: bool = False,
 ) -> Problem:
     """The defaults serve for choosing a tile, which never depends on the frames."""
     taps = 2 if layer.upsample else layer.space_taps
@@ -101,6 +116,8 @@ def problem_of(
         frame_split=layer.frame_split,
         scale=layer.scale,
         shifts=layer.norm and not layer.zero_shift,
+        arithmetic=arithmetic,
+        odd_rows=odd_rows and arithmetic.row_pairs,
     )
 
 
@@ -112,10 +129,12 @@ def streaming_problem(
     corner: tuple[int, int],
     history: int,
     frames: int,
+    arithmetic: Arithmetic = DIRECT,
+    odd_rows: bool = False,
 ) -> Problem:
     """Of one ConvCall. The shapes are a frame's, (H, W, C)."""
     rows, columns = ((input_shape[i], corner[i], output_shape[i] // layer.scale) for i in (0, 1))
-    return problem_of(layer, rows, columns, history, frames)
+    return problem_of(layer, arithmetic, rows, columns, history, frames, odd_rows)
 
 
 @dataclass(frozen=True)
@@ -129,6 +148,11 @@ class Tile:
     storage: Storage
     with_shift: bool = True
     """Without, the kernel takes a norm's shift for zero."""
+    arithmetic: Arithmetic = DIRECT
+
+    @property
+    def step_taps(self) -> int:
+        return (self.taps + self.arithmetic.row_pairs) * self.taps
 
     @property
     def patch_pixels(self) -> int:
@@ -144,10 +168,13 @@ class Tile:
         return problem.groups * problem.phases * self.channel_tiles(problem)
 
     def weights_in_tile(self, problem: Problem) -> int:
-        return self.channels * self.k_blocks(problem) * self.block_k * problem.kernel_taps
+        return self.channels * self.k_blocks(problem) * self.block_k * problem.packed_taps
+
+    def rows_of_tiles(self, problem: Problem) -> int:
+        return ceil_div(problem.y.output + problem.odd_rows, self.height)
 
     def count(self, problem: Problem) -> int:
-        places = ceil_div(problem.y.output, self.height) * ceil_div(problem.x.output, self.width)
+        places = self.rows_of_tiles(problem) * ceil_div(problem.x.output, self.width)
         return places * problem.items * problem.time.output * self.weight_tiles(problem)
 
 

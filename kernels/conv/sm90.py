@@ -36,7 +36,7 @@ def _variant(target: Target, tile: Tile) -> Variant:
     defines = {"PATCH_STAGES": patch_stages, "WEIGHT_STAGES": weight_stages, "SHARED_BYTES": HOPPER_SHARED_BYTES}
     return target.variant(
         "conv_sm90",
-        tile_defines(tile, _Params) | defines,
+        tile_defines(tile, _Params) | defines | {"WITH_FP16_NORMED": 0},
         headers=(wgmma_header(tile.channels, target.dtype),),
         shared_bytes=HOPPER_SHARED_BYTES,
     )
@@ -68,7 +68,9 @@ class Sm90Route(Sm90, KernelRoute):
     def step_layout(self, tile: Tile) -> StepLayout:
         column = tile.block_k // RUN
         tap = tile.channels * column
-        return StepLayout(tap_y=tile.taps * tap, tap_x=tap, column=column, run=1, swizzled=True)
+        return StepLayout(
+            tap_y=tile.taps * tap, tap_x=tap, column=column, run=1, swizzled=True, part_columns=tile.channels
+        )
 
     def launcher(self, problem: Problem, tile: Tile, listed: bool) -> Launcher:
         clip, kernel = _boxed_clip(problem, tile, listed), load_kernel(self.variant(tile), self.device)

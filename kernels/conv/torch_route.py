@@ -97,6 +97,7 @@ class TorchRoute:
     device: torch.device
     dtype: torch.dtype
     name = "torch"
+    relative_speed = 1.0
 
     def method(self, layer: ConvLayer) -> Method:
         return TorchMethod(layer, self.dtype)
@@ -137,7 +138,7 @@ class TorchMethod(Method):
         return PackedLayer(self, ConvWeights(weight, weights.bias.to(wide), weights.affine.to(wide)))
 
     def convolve(self, weights: ConvWeights, call: ConvCall) -> None:
-        layer, (history, frames, residuals, output, corner, _) = self.layer, call
+        layer, (history, frames, residuals, output, corner, *_) = self.layer, call
         inputs = history + frames
         for index in range(len(frames)):
             end = len(history) + index + 1

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ...errors import UnsuitedRouteError
+from ..algorithms import check_algorithm
+from ..conv.arithmetic import DIRECT, Arithmetic
 from ..conv.kernel_route import KernelRoute
 from ..conv.problem import Problem
 from ..conv.torch_route import torch_convolve
@@ -18,6 +20,7 @@ from ..runtime.card import card_of
 from ..runtime.fallback import forced_route_error
 from .arguments import Call, Padding, Sizes, checked_call
 from .choice import why_torch_is_faster
+from .fastest import with_fastest_arithmetic
 
 
 class Conv3dReport(NamedTuple):
@@ -25,6 +28,7 @@ class Conv3dReport(NamedTuple):
     reason: str = ""
     """Why `auto` chose torch."""
     channel_padding: str = "none"
+    arithmetic: Arithmetic = DIRECT
 
 
 def conv3d(
@@ -38,13 +42,17 @@ def conv3d(
     *,
     padding_mode: str = "zeros",
     route: str = "auto",
+    algorithm: str = "direct",
 ) -> torch.Tensor:
     """As torch's conv3d, or its conv2d for a 4-D weight. The result is channels-last if `x` is.
 
     `padding` also takes ((front, back), (top, bottom), (left, right)), and `padding_mode` is zeros, replicate or
     reflect. A forced route that cannot serve raises; `auto` takes the fastest that can, and keeps fp32 in fp32.
+
+    The `direct` algorithm sums every product in fp32. Any other is faster on RTX cards, for more rounding error: it
+    measures 16-bit operands, and takes 3x3 taps as row pairs if they fit fp16.
     """
-    options = {"padding_mode": padding_mode, "route": route}
+    options = {"padding_mode": padding_mode, "route": route, "algorithm": algorithm}
     return conv3d_with_report(x, weight, bias, stride, padding, dilation, groups, **options)[0]
 
 
@@ -59,13 +67,16 @@ def conv3d_with_report(
     *,
     padding_mode: str = "zeros",
     route: str = "auto",
+    algorithm: str = "direct",
 ) -> tuple[torch.Tensor, Conv3dReport]:
     check_route_name(route)
+    check_algorithm(algorithm)
     call = checked_call(x, weight, bias, stride, padding, dilation, groups, padding_mode)
     kernels, reason = _choose(call, route)
     if kernels:
+        call = call if algorithm == "direct" else with_fastest_arithmetic(kernels, call)
         output = on_kernels(kernels, call)
-        report = Conv3dReport(kernels.name, channel_padding=_channel_padding(kernels, call.problem))
+        report = Conv3dReport(kernels.name, "", _channel_padding(kernels, call.problem), call.problem.arithmetic)
     else:
         output, report = _on_torch(call), Conv3dReport("torch", reason)
     return output.squeeze(call.added_dims) if call.added_dims else output, report

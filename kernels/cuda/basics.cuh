@@ -7,6 +7,11 @@
 #define BF16 1
 #define FP32 2
 
+// A convolution in bf16 may multiply fp16 operands.
+#ifndef OPERANDS
+#define OPERANDS ELEMENT
+#endif
+
 using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;

@@ -8,7 +8,7 @@ struct Params {
   const float *gain, *shift;
   i64 pixels;
   int runs;  // per pixel, padding included
-  int silu;
+  int silu, as_fp16;
   float epsilon;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES, "the host lays out Params differently");
@@ -30,6 +30,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) channel_norm(const Params 
 
   for (int run = threadIdx.x % PIXEL_LANES; run < runs; run += PIXEL_LANES) {
     const Run gain = load_constants(p.gain + run * RUN), shift = load_constants(p.shift + run * RUN);
-    store_run(output + run, pack(normalise(unpack(load_run(input + run)), inverse, gain, shift, p.silu)));
+    const Run normed = normalise(unpack(load_run(input + run)), inverse, gain, shift, p.silu);
+    store_run(output + run, pack(normed, p.as_fp16));
   }
 }

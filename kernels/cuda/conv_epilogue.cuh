@@ -32,6 +32,7 @@ struct Fragment {
   struct Placement {
     i64 offsets[Pixels::COUNT];
     int columns_left, rows_left, channels_left;
+    bool starts_above;  // the first row is only there to pair with the second
 
     DEVICE Placement(const Geometry& g, const Tile& tile) {
       const int x = tile.x + Pixels::first_x(), y = tile.y + Pixels::first_y();
@@ -44,9 +45,11 @@ struct Fragment {
       for (int i = 0; i < Pixels::COUNT; i++)
         offsets[i] = opaque(origin + Pixels::dy(i) * row + Pixels::dx(i) * column);
       columns_left = g.x.output - x, rows_left = g.y.output - y, channels_left = g.out_channels - channel;
+      starts_above = ROW_PAIRS && y < 0;
     }
 
     DEVICE bool holds(int pixel, int channel) const {
+      if (starts_above && Pixels::dy(pixel) == 0) return false;
       return Pixels::dx(pixel) < columns_left && Pixels::dy(pixel) < rows_left && channel < channels_left;
     }
   };
@@ -120,8 +123,7 @@ struct Fragment {
   }
 
   // A pixel's last run is stored whole: channels past its end have zero weights, bias, gain and shift.
-  DEVICE static void store_at(Element* frame, const Placement& place, int pixel, int run, const Run& values) {
-    const StoredRun stored = pack(values);
+  DEVICE static void store_at(Element* frame, const Placement& place, int pixel, int run, const StoredRun& stored) {
     if (place.holds(pixel, run * RUN_STRIDE))
       store_run(reinterpret_cast<StoredRun*>(frame + place.offsets[pixel] + run * RUN_STRIDE), stored);
   }
@@ -130,7 +132,7 @@ struct Fragment {
 #pragma unroll
     for (int pixel = 0; pixel < Pixels::COUNT; pixel++)
 #pragma unroll
-      for (int run = 0; run < RUNS; run++) store_at(frame, place, pixel, run, get(pixel, run));
+      for (int run = 0; run < RUNS; run++) store_at(frame, place, pixel, run, pack(get(pixel, run)));
   }
 
   DEVICE void store_normed(const Problem& p, Element* frame, const Placement& place) {
@@ -147,8 +149,10 @@ struct Fragment {
       const float* affine = p.affine + first_channel() + run * RUN_STRIDE;
       const Run gain = load_constants(affine), shift = WITH_SHIFT ? load_constants(affine + TILE_CHANNELS) : Run{};
 #pragma unroll
-      for (int pixel = 0; pixel < Pixels::COUNT; pixel++)
-        store_at(frame, place, pixel, run, normalise(get(pixel, run), inverse[pixel], gain, shift, p.geometry.silu));
+      for (int pixel = 0; pixel < Pixels::COUNT; pixel++) {
+        const Run normed = normalise(get(pixel, run), inverse[pixel], gain, shift, p.geometry.silu);
+        store_at(frame, place, pixel, run, pack(normed, WITH_FP16_NORMED && p.geometry.fp16_normed));
+      }
       // Or the compiler loads every run's constants at once, and spills sums to hold them.
       if (WITH_SHIFT) __syncwarp();
     }

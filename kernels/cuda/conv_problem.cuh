@@ -8,6 +8,8 @@
 //           2 for the four phases of a 3x3 kernel after 2x nearest upsampling
 //           1 for any other kernel, each of whose taps is a window with a patch of its own
 //   STORAGE one of Storage
+//   WITH_FP16_NORMED, or 0 to ignore `fp16_normed`
+//   ROW_PAIRS as 1 for row_pairs.cuh, or as 0
 //   WITH_SHIFT, or 0 to take the norm's shift for zero
 //   TILE_WIDTH, TILE_HEIGHT, TILE_CHANNELS, BLOCK_K, MAX_INPUTS, MAX_OUTPUTS, PARAMS_BYTES
 #pragma once
@@ -35,8 +37,9 @@ struct Geometry {
   int in_runs, k_blocks, out_channels;
   int listed;         // 1 if each frame has its own address, 0 if all follow the first
   PaddingMode padding_mode;
-  int silu;
+  int silu, fp16_normed;
   float epsilon;
+  int odd_rows;       // 1 if the output starts at an odd row of the picture, where ROW_PAIRS start a row higher
 
   DEVICE int windows_x() const { return TAPS == 1 ? x.taps : 1; }
   DEVICE int windows_y() const { return TAPS == 1 ? y.taps : 1; }
@@ -53,7 +56,8 @@ struct Problem {
   const float* affine;                   // gains, then shifts
 };
 
-constexpr int BLOCK_RUNS = BLOCK_K / RUN, STEP_WEIGHT_RUNS = TAPS * TAPS * TILE_CHANNELS * BLOCK_RUNS;
+constexpr int TAP_ROWS = TAPS + ROW_PAIRS;
+constexpr int BLOCK_RUNS = BLOCK_K / RUN, STEP_WEIGHT_RUNS = TAP_ROWS * TAPS * TILE_CHANNELS * BLOCK_RUNS;
 
 struct Tile {
   int x, y, frame, item;
@@ -73,7 +77,7 @@ struct Tile {
     weight_tile = take(g.weight_tiles);
     frame = take(g.output_frames);
     x = take(g.tiles_x) * TILE_WIDTH;
-    y = take(g.tiles_y) * TILE_HEIGHT;
+    y = take(g.tiles_y) * TILE_HEIGHT - (ROW_PAIRS ? g.odd_rows : 0);
     item = index;
 
     index = weight_tile;

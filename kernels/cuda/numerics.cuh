@@ -15,12 +15,10 @@ DEVICE u32 pack_halves(float low, float high) {
   return BEFORE_AMPERE ? float_to_half(low) | u32(float_to_half(high)) << 16 : floats_to_halves(low, high);
 }
 
+template <int TYPE = ELEMENT>
 DEVICE u32 pack_pair(float low, float high) {
-#if ELEMENT == BF16
+  if (TYPE != BF16) return pack_halves(low, high);
   return BEFORE_AMPERE ? float_to_bfloat(low) | float_to_bfloat(high) << 16 : floats_to_bfloats(low, high);
-#else
-  return pack_halves(low, high);
-#endif
 }
 
 DEVICE float2 unpack_pair(u32 bits) {
@@ -32,6 +30,7 @@ DEVICE Element to_element(float value) { return ELEMENT == FP32 ? Element(value)
 
 DEVICE float to_float(Element value) { return ELEMENT == FP32 ? float(value) : unpack_pair(u32(value)).x; }
 
+template <int TYPE = ELEMENT>
 DEVICE StoredRun pack(const Run& run) {
   const float* v = run.value;
   StoredRun stored;
@@ -39,10 +38,14 @@ DEVICE StoredRun pack(const Run& run) {
 #pragma unroll
   for (int i = 0; i < RUN; i++) stored.element[i] = v[i];
 #else
-  stored.bits[0] = {pack_pair(v[0], v[1]), pack_pair(v[2], v[3]), pack_pair(v[4], v[5]), pack_pair(v[6], v[7])};
+  const auto pair = [v](int i) { return pack_pair<TYPE>(v[i], v[i + 1]); };
+  stored.bits[0] = {pair(0), pair(2), pair(4), pair(6)};
 #endif
   return stored;
 }
+
+// A norm bounds its result, so in a bf16 network that may be kept in fp16, for a convolution with fp16 operands.
+DEVICE StoredRun pack(const Run& run, bool as_fp16) { return ELEMENT == BF16 && as_fp16 ? pack<FP16>(run) : pack(run); }
 
 DEVICE Run unpack(const StoredRun& stored) {
 #if ELEMENT == FP32

@@ -28,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack_weights(const Params 
 #pragma unroll
     for (int i = 0; i < RUN; i++) values.element[i] = first + i < in_channels ? source[i * p.in_stride] : 0;
 
-    const bool shares_patch = layout.patch_taps > 1;
+    const bool shares_patch = layout.step_taps > 1;
     const i64 place = shares_patch ? column.place(time, y, x, k_block, run) : column.place(tap, 0, 0, k_block, run);
     store_run(p.packed + place, values);
   }

@@ -5,9 +5,10 @@
 
 struct PackedLayout {
   u32 tile_channels, channel_tiles, block_runs, k_blocks;
-  u32 taps, patch_taps;                                   // in the whole kernel, and the convolution's TAPS
+  u32 taps, step_taps;                                    // in the whole kernel, and in one step's weights
   u32 tap_y_place, tap_x_place, column_place, run_place;  // strides within a step's weights
   u32 swizzled;
+  u32 part_columns;  // a step's weights are stored for this many columns at a time
 };
 
 // The weights of one GEMM column, counted through all the weight tiles.
@@ -31,11 +32,12 @@ struct PackedColumn {
 
   // `window` counts the patches that the kernel's taps need, and (y, x) is a tap within one.
   DEVICE i64 place(u32 window, u32 y, u32 x, u32 k_block, u32 run) const {
-    const u32 step_runs = layout.patch_taps * layout.patch_taps * layout.tile_channels * layout.block_runs;
+    const u32 step_runs = layout.step_taps * layout.tile_channels * layout.block_runs;
     const i64 tile = i64(weight_tile) * layout.tile_channels * runs();
     const i64 step = tile + (i64(window) * layout.k_blocks + k_block) * step_runs;
     // Hopper's 64-byte swizzle.
     const u32 run_place = (layout.swizzled ? run ^ column / 2 % 4 : run) * layout.run_place;
-    return step + column * layout.column_place + y * layout.tap_y_place + x * layout.tap_x_place + run_place;
+    const u32 in_part = column % layout.part_columns, part = (column - in_part) * layout.step_taps * layout.block_runs;
+    return step + part + in_part * layout.column_place + y * layout.tap_y_place + x * layout.tap_x_place + run_place;
   }
 };

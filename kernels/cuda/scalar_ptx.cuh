@@ -23,7 +23,24 @@ DEVICE float2 halves_to_floats(u32 bits) {
   return pair;
 }
 
+// a + SIGN * b, for two halves at once.
+template <int SIGN>
+DEVICE u32 add_halves(u32 a, u32 b) {
+  u32 sum;
+  if (SIGN > 0) asm("add.f16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
+  else asm("sub.f16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
+  return sum;
+}
+
 // The rest needs sm_80.
+
+// Only Hopper can add these without multiplying.
+template <int SIGN>
+DEVICE u32 add_bfloats(u32 a, u32 b) {
+  u32 sum;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(b), "r"(SIGN > 0 ? 0x3f803f80u : 0xbf80bf80u), "r"(a));
+  return sum;
+}
 
 DEVICE u32 floats_to_halves(float low, float high) {
   u32 bits;

@@ -38,6 +38,10 @@ struct HeldCopies {
     if (!as_zeros) held[i] = load_run(source);
   }
 
+  DEVICE void start_if(bool wanted, int i, int slot, const StoredRun* source, bool as_zeros) {
+    start(i, wanted ? slot : -1, source, as_zeros || !wanted);
+  }
+
   template <int PENDING = 0>
   DEVICE void finish() {
 #pragma unroll

@@ -1,6 +1,7 @@
 // slots.cuh on tensor cores: Turing's with BEFORE_AMPERE, else those of Ampere and later cards.
 #pragma once
 
+#include "mma.cuh"
 #include "warp_ptx.cuh"
 
 extern __shared__ uint4 shared[];
@@ -13,7 +14,8 @@ DEVICE void put(int slot, const StoredRun& run) { shared[slot] = run.bits[0]; }
 template <int COUNT>
 using Copies = HeldCopies<COUNT, put>;
 
-DEVICE void mma(float* sums, uint4 a, u32 b_first, u32 b_second) {
+template <class Sum>
+DEVICE void mma(Sum* sums, uint4 a, u32 b_first, u32 b_second) {
   mma_16x8x8(sums, a.x, a.y, b_first);
   mma_16x8x8(sums, a.z, a.w, b_second);
 }
@@ -26,11 +28,15 @@ struct Copies {
   DEVICE void start(int, int slot, const StoredRun* source, bool as_zeros) {
     copy_async(shared + slot, source, as_zeros);
   }
+  DEVICE void start_if(bool wanted, int, int slot, const StoredRun* source, bool as_zeros) {
+    copy_async_if(wanted, shared + slot, source, as_zeros);
+  }
   template <int PENDING = 0>
   DEVICE void finish() { wait_for_async_copies<PENDING>(); }
 };
 
-DEVICE void mma(float* sums, uint4 a, u32 b_first, u32 b_second) { mma_16x8x16(sums, a, b_first, b_second); }
+template <class Sum>
+DEVICE void mma(Sum* sums, uint4 a, u32 b_first, u32 b_second) { mma_16x8x16(sums, a, b_first, b_second); }
 
 #endif
 

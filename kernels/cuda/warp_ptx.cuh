@@ -1,4 +1,4 @@
-// Turing's and Ampere's tensor-core and copy instructions.
+// Turing's and Ampere's instructions that move operands.
 #pragma once
 
 #include "basics.cuh"
@@ -24,30 +24,18 @@ DEVICE uint4 load_transposed_matrices(const uint4* row) {
   return m;
 }
 
-DEVICE void mma_16x8x8(float* sums, u32 a_top, u32 a_bottom, u32 b) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a_top), "r"(a_bottom), "r"(b));
-}
-
 // The rest needs sm_80.
-
-#if ELEMENT == BF16
-#define MMA_OPERANDS "bf16.bf16"
-#else
-#define MMA_OPERANDS "f16.f16"
-#endif
-
-DEVICE void mma_16x8x16(float* sums, uint4 a, u32 b_first, u32 b_second) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." MMA_OPERANDS ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-      "{%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_first), "r"(b_second));
-}
 
 DEVICE void copy_async(uint4* destination, const void* source, bool as_zeros) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                ::"r"(shared_address(destination)), "l"(source), "r"(as_zeros ? 0 : 16)
+               : "memory");
+}
+
+// With a predicate and no branch, so that the compiler can mix it with products.
+DEVICE void copy_async_if(bool wanted, uint4* destination, const void* source, bool as_zeros) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }"
+               ::"r"(shared_address(destination)), "l"(source), "r"(as_zeros ? 0 : 16), "r"(u32(wanted))
                : "memory");
 }
 

@@ -57,7 +57,8 @@ def architecture_for(card: Card) -> str:
         # Its capability is invented, and every NVRTC from 11 to 13 knows this one.
         return "compute_75"
     nvrtc = cupy_cuda().nvrtc
-    own, known = card.capability[0] * 10 + card.capability[1], nvrtc.getSupportedArchs()
+    major, minor = card.real_capability or card.capability
+    own, known = 10 * major + minor, nvrtc.getSupportedArchs()
     if own in known:
         return f"sm_{own}"
     if own < min(known):

@@ -10,12 +10,17 @@ from .card import Card
 from .compiler import architecture_for
 from .target import Target
 
+H100_MULTIPROCESSORS = 132
+_SHARE_OF_PEAK, _SHARE_OF_BANDWIDTH = 0.9, 0.8
+
 
 class Hardware(abc.ABC):
     name: ClassVar[str]
     dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.bfloat16, torch.float16)
     before_ampere: ClassVar[bool] = False
     tensor_cores: ClassVar[bool] = True
+    most_tflops: ClassVar[float]
+    """About what its kernels can reach on an H100, where the planner's weights were measured."""
 
     def __init__(self, card: Card, device: torch.device, dtype: torch.dtype) -> None:
         """Raises UnsuitedRouteError for a card or dtype that the route is not meant for. Touches no GPU."""
@@ -32,6 +37,19 @@ class Hardware(abc.ABC):
     def load(self) -> None:
         """Compile and load what the self-test needs, or raise RouteError."""
 
+    @property
+    def relative_speed(self) -> float:
+        """Of the direct algorithm on this card, beside the same route on an H100."""
+        if not self.tensor_cores:
+            return self.card.multiprocessors / H100_MULTIPROCESSORS
+        return min(1, _SHARE_OF_PEAK * self.card.speeds.fp32_sum_tflops / self.most_tflops)
+
+    @property
+    def multiply_adds_per_byte(self) -> float:
+        """What the direct algorithm does in the time that the card moves one byte."""
+        bytes_per_second = _SHARE_OF_BANDWIDTH * 1e9 * self.card.speeds.gigabytes_per_second
+        return self.relative_speed * self.most_tflops * 1e12 / 2 / bytes_per_second
+
     def architecture(self) -> str:
         return architecture_for(self.card)
 
@@ -42,7 +60,7 @@ def _check_tensor_cores(card: Card, capability: tuple[int, int], series: str) ->
 
 
 class Sm90(Hardware):
-    name = "sm90"
+    name, most_tflops = "sm90", 670
 
     def check_card(self, card: Card) -> None:
         if card.capability != (9, 0) or card.is_zluda:
@@ -53,14 +71,14 @@ class Sm90(Hardware):
 
 
 class Sm80(Hardware):
-    name = "sm80"
+    name, most_tflops = "sm80", 480
 
     def check_card(self, card: Card) -> None:
         _check_tensor_cores(card, (8, 0), "RTX 30")
 
 
 class Sm75(Hardware):
-    name = "sm75"
+    name, most_tflops = "sm75", 320
     dtypes = (torch.float16,)
     before_ampere = True
 
@@ -69,7 +87,7 @@ class Sm75(Hardware):
 
 
 class Simt(Hardware):
-    name = "simt"
+    name, most_tflops = "simt", 40
     dtypes = (torch.float32, torch.float16, torch.bfloat16)
     before_ampere, tensor_cores = True, False
 

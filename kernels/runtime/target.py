@@ -6,7 +6,7 @@ import torch
 
 from .compiler import Variant
 
-_ELEMENTS = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}  # as in basics.cuh
+ELEMENTS = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}  # as in basics.cuh
 
 
 @dataclass(frozen=True)
@@ -25,5 +25,5 @@ class Target:
         shared_bytes: int = 0,
         file: str | None = None,
     ) -> Variant:
-        defines = {"ELEMENT": _ELEMENTS[self.dtype], "BEFORE_AMPERE": int(self.before_ampere), **defines}
+        defines = {"ELEMENT": ELEMENTS[self.dtype], "BEFORE_AMPERE": int(self.before_ampere), **defines}
         return Variant(name, self.architecture, tuple(defines.items()), headers, shared_bytes, file)

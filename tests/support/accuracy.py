@@ -13,7 +13,8 @@ from .models import model_of
 from .routes import GPU, opened
 
 
-def assert_no_worse_than_stock(weights, latent, way, algorithm="direct"):
+def assert_no_worse_than_stock(weights, latent, way, algorithm="auto", share=1):
+    """`share` is how much of stock's error is allowed."""
     dtype = way.dtype
     opened(way, [])
     with on_route(way.name), poisoned_allocations():
@@ -28,8 +29,8 @@ def assert_no_worse_than_stock(weights, latent, way, algorithm="direct"):
     if dtype == torch.float32:
         # The reference is this stock decode without TF32, so only rounding separates the two.
         assert ours.worst_pixel <= 1e-4
-    assert ours.whole <= stock.whole
-    assert ours.worst_frame <= stock.worst_frame
+    assert ours.whole <= share * stock.whole
+    assert ours.worst_frame <= share * stock.worst_frame
     # The largest of many random errors varies too much to compare exactly.
     assert ours.worst_pixel <= 1.5 * stock.worst_pixel
 

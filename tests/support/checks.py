@@ -25,7 +25,15 @@ def on_route(name):
     """Fails unless the block convolves on route `name`, and on no other."""
     before = launch_counts.copy()
     yield
-    assert {kernel for kernel in launch_counts - before if kernel.startswith("conv_")} == {f"conv_{name}"}
+    assert {kernel.split("_")[1] for kernel in launch_counts - before if kernel.startswith("conv_")} == {name}
+
+
+@contextlib.contextmanager
+def by_row_pairs(*kinds):
+    """Fails unless the block runs row pairs of exactly these kinds: "half_pairs", "pairs", both or neither."""
+    before = launch_counts.copy()
+    yield
+    assert {kernel.split("_", 2)[2] for kernel in launch_counts - before if kernel.endswith("pairs")} == set(kinds)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Runs the sm80, sm75 and simt kernels' own source on the CPU, so that their logic is tested without a GPU.
 
-Only the two headers of inline PTX are replaced. This shows nothing about timing, or about what NVRTC makes of them.
+Only the three headers of inline PTX are replaced. This shows nothing about timing, or about what NVRTC makes of them.
 """
 
 import contextlib
@@ -65,7 +65,14 @@ class EmulatedKernel:
 
 
 def forget_routes():
-    for once in (trust._tested, launch.load_all, launch.load_kernel, resize._tested_kernel, routes.trusted_winograd):
+    for once in (
+        trust._tested,
+        launch.load_all,
+        launch.load_kernel,
+        resize._tested_kernel,
+        routes.trusted_winograd,
+        routes.check_arithmetic,
+    ):
         once.forget()
 
 
@@ -83,7 +90,7 @@ def emulating(card=RTX_4090, self_test=False):
         patch.setattr(trust, "card_of", lambda device: card)
         patch.setattr(resize, "card_of", lambda device: card)
         if not self_test:
-            patch.setattr(self_tests, "check_known_answer", lambda route: None)
+            patch.setattr(self_tests, "check_known_answer", lambda *_: None)
             patch.setattr(self_tests, "check_winograd", lambda *_: None)
             patch.setattr(gemm_self_test, "check_known_product", lambda route: None)
         forget_routes()

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
 
+from comfyui_tacit.kernels.conv.arithmetic import DIRECT
 from comfyui_tacit.kernels.conv.layer import TINY, ConvLayer, ConvOutput, ConvWeights, new_output
 from comfyui_tacit.kernels.conv.method import ConvCall
 from comfyui_tacit.kernels.conv.problem import PADDING_MODES
@@ -58,14 +59,28 @@ def random_problem(route, layer, size, history, frames, with_residual):
     return weights, inputs[:history], inputs[history:], residuals
 
 
-def check(route, layer, size, history, frames, with_residual, in_place=False, part=None, winograd=None):
+def check(
+    route,
+    layer,
+    size,
+    history,
+    frames,
+    with_residual,
+    in_place=False,
+    part=None,
+    winograd=None,
+    arithmetic=DIRECT,
+    first_row=0,
+):
     """`part` is the rows and columns of the input for which there is output."""
     weights, earlier, inputs, residuals = random_problem(route, layer, size, history, frames, with_residual)
     raw, normed = expected_frames(layer, weights, earlier, inputs, residuals)
     rows, columns = part or map(range, size)
     crop = (..., *(slice(span.start * layer.scale, span.stop * layer.scale) for span in (rows, columns)), slice(None))
     raw, normed = raw[crop], normed[crop]
-    method = (winograd or route).method(layer)
+    method = (winograd or route).method(layer) if arithmetic == DIRECT else route.method(layer, arithmetic)
+    if arithmetic.fp16_operands:
+        earlier, inputs = ([in_kernel_layout(x.half()).view(route.dtype) for x in part] for part in (earlier, inputs))
     packed = method.pack(weights)
     assert all(part.nbytes <= size for part, size in zip(packed.weights, method.packed_bytes, strict=True))
     with by_winograd(route.name) if winograd else on_route(route.name), poisoned_allocations():
@@ -77,16 +92,20 @@ def check(route, layer, size, history, frames, with_residual, in_place=False, pa
         if winograd:
             size = method.winograd_bytes(len(rows), len(columns), frames, layer.time_taps)
             scratch = torch.empty(size // 2, dtype=torch.float16, device=route.device).view(torch.uint8)
-        packed.convolve(ConvCall(earlier, inputs, residuals, output, (rows.start, columns.start), scratch))
+        packed.convolve(ConvCall(earlier, inputs, residuals, output, (rows.start, columns.start), scratch, first_row))
 
     assert (len(output.raw), len(output.normed)) == (len(raw) * layer.keeps_raw, len(raw) * layer.norm)
     # Winograd amplifies three roundings to fp16 tenfold in a tile's corners, and the worst of millions is at 6 sigma.
     extra = 12 * torch.finfo(torch.float16).eps / torch.finfo(route.dtype).eps if winograd else 0
+    # Row pairs round both operands once more, and in fp16 each sum of a chain.
+    pair_rounding = torch.finfo(arithmetic.operand_dtype(route.dtype)).eps * arithmetic.row_pairs
+    extra += 2 * pair_rounding / torch.finfo(route.dtype).eps
     if layer.keeps_raw:
-        rounding = (torch.float32, 2) if layer.float_output else (route.dtype, 1 + extra)
+        rounding = (torch.float32, 2) if layer.float_output and not pair_rounding else (route.dtype, 1 + extra)
         assert_within_rounding(torch.stack(output.raw), raw, *rounding)
     if layer.norm:
-        assert_within_rounding(torch.stack(output.normed), normed, route.dtype, roundings=2 * (1 + extra))
+        stored = torch.stack(output.normed).view(torch.float16 if layer.fp16_normed else route.dtype)
+        assert_within_rounding(stored, normed, route.dtype, roundings=2 * (1 + extra))
 
 
 @st.composite

@@ -1,5 +1,6 @@
 """Runs every kernel of one route on small, odd shapes. test_sanitizer.py runs this under compute-sanitizer."""
 
+import itertools
 import time
 from dataclasses import replace
 
@@ -9,7 +10,9 @@ from comfyui_tacit import conv3d
 from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21, seeded_wan22
 from comfyui_tacit.kernels.conv.layer import ConvLayer, ConvWeights, new_output
 from comfyui_tacit.kernels.conv.method import ConvCall
+from comfyui_tacit.kernels.conv.problem import problem_of
 from comfyui_tacit.kernels.gemm.routes import GEMM_ROUTES, trusted_gemm
+from comfyui_tacit.kernels.layout.frames import RUN, round_up
 from comfyui_tacit.kernels.routes import open_route, trusted_winograd
 from comfyui_tacit.kernels.runtime.launch import launch_counts
 from comfyui_tacit.vae.engine.pool import Pool
@@ -18,6 +21,7 @@ from comfyui_tacit.vae.planner.slots import slot_size
 
 from .models import EVERY_LTX_BLOCK, NARROW_HUNYUAN_15, latent_for, latent_of, model_of, seeded_model
 from .plans import Layout, cuts_of, planned_as
+from .routes import as_card
 
 GPU = torch.device("cuda", 0)
 CONVOLUTIONS = [
@@ -31,6 +35,7 @@ SPLITTING_LAYERS = [
     ConvLayer(1, 24, 3, 3, frame_split=2, pixel_split=2, norm=True, padding_mode="reflect"),
     ConvLayer(1, 48, 3, 3, float_output=True, padding_mode="replicate"),
 ]
+GEFORCES = {"sm80": "RTX 4090", "sm75": "RTX 2060"}
 # (items, rows, columns, depth)
 PRODUCTS = [(1, 1, 1, 1), (2, 131, 9, 77), (1, 33, 264, 328)]
 
@@ -42,7 +47,6 @@ def take_apart(pool, size, shape, dtype, dense=False, take=Pool.take):
 
 
 def decode_every_family(route, dtype):
-    Pool.take = take_apart
     # The first is just too wide for the route to fuse every norm.
     for width, channels, size in [(56 if route == "sm90" else 32, 3, (2, 1, 3)), (12, 4, (2, 3, 5))]:
         model_of(seeded_wan21(width, channels), GPU, dtype).decode(latent_of(*size), route=route)
@@ -76,6 +80,21 @@ def run_each_kind_of_layer(route, dtype, noise):
             method.pack(weights).convolve(call._replace(winograd_scratch=scratch))
 
 
+def run_row_pairs(route, dtype, noise, with_decodes):
+    kernels = open_route(route, GPU, dtype, [])
+    layers = [ConvLayer(40, channels, 3, 3, norm=True) for channels in (24, 64, 96)]
+    for layer, fits_fp16 in itertools.product([*layers, *SPLITTING_LAYERS], (True, False)):
+        method = kernels.method(layer, kernels.fastest_arithmetic(problem_of(layer), fits_fp16))
+        weights = noise(layer.filters, layer.in_channels, 3, 3, 3), noise(layer.filters), noise(2, layer.out_channels)
+        frames = [noise(16, 5, round_up(layer.in_channels, RUN))[..., : layer.in_channels]]
+        packed = method.pack(ConvWeights(*(part.float() for part in weights)))
+        packed.convolve(ConvCall(frames * 2, frames, [], new_output(layer, frames), first_row=1))
+    for x_shape, weight_shape, options in CONVOLUTIONS:
+        conv3d(noise(*x_shape), noise(*weight_shape), **options, route=route, algorithm="auto")
+    if with_decodes:
+        decode_every_family(route, dtype)
+
+
 def run(route, tool):
     dtype = GEMM_ROUTES[route].dtypes[0]
 
@@ -87,6 +106,7 @@ def run(route, tool):
         print(f"{name} done at {time.process_time():.0f} s", flush=True)
 
     if tool == "memcheck":
+        Pool.take = take_apart
         decode_every_family(route, dtype)
     run_each_kind_of_layer(route, dtype, noise)
     open_route(route, GPU, dtype, []).enlarge(noise(4, 7, 24)[1:, 2:], noise(6, 10, 16)[..., :12])
@@ -103,4 +123,8 @@ def run(route, tool):
         for b in (noise(items, depth, columns), noise(items, columns, depth).mT):
             trusted_gemm(route, GPU, dtype).product(noise(items, rows, depth), b, noise(columns))
     stage("products")
+    if route in GEFORCES:
+        with as_card(GEFORCES[route]):
+            run_row_pairs(route, dtype, noise, with_decodes=tool == "memcheck")
+        stage("row pairs")
     print("launched", *sorted(launch_counts))

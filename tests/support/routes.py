@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from comfyui_tacit.kernels import routes
-from comfyui_tacit.kernels.conv import kernel_route, pipeline_tiles
-from comfyui_tacit.kernels.runtime.card import Card
-from comfyui_tacit.vae.planner import plan
+from comfyui_tacit.kernels.runtime import trust
+from comfyui_tacit.kernels.runtime.card import Card, card_of
 
 from .emulator import RTX_4090, emulating
 
@@ -22,8 +21,8 @@ class Way(NamedTuple):
     name: str
     device: torch.device
     dtype: torch.dtype
-    shared_kib: int | None = None
-    """Tiles are chosen as for a card with this much shared memory."""
+    card: str | None = None
+    """For TACIT_CARD."""
 
     @property
     def is_emulated(self):
@@ -32,14 +31,15 @@ class Way(NamedTuple):
 
 def _param(way):
     place = "emulated" if way.is_emulated else way.device.type
-    label = "-".join([way.name, _NAMES[way.dtype], place, *([f"{way.shared_kib}KiB"] if way.shared_kib else [])])
+    label = "-".join([way.name, _NAMES[way.dtype], place, *([way.card.replace(" ", "")] if way.card else [])])
     return pytest.param(way, id=label, marks=[pytest.mark.gpu(way.name)] if way.device == GPU else [])
 
 
 GPU_WAYS = [
     _param(Way(name, GPU, *rest))
     for name, *rest in [
-        ("sm90", BF16), ("sm90", FP16), ("sm80", BF16), ("sm80", FP16, 100), ("sm75", FP16), ("sm75", FP16, 64),
+        ("sm90", BF16), ("sm90", FP16), ("sm80", BF16), ("sm80", BF16, "RTX 4090"), ("sm80", FP16, "RTX 4090"),
+        ("sm75", FP16), ("sm75", FP16, "RTX 2060"),
         ("simt", FP32), ("simt", FP16), ("simt", BF16),
     ]
 ]  # fmt: skip
@@ -48,14 +48,24 @@ CPU_WAYS = [
 ]
 ONE_GPU_WAY_EACH = [_param(Way(name, GPU, FP16)) for name in routes.KERNEL_ROUTES]
 WAYS = CPU_WAYS + GPU_WAYS
+GEFORCE_WAYS = CPU_WAYS[1:3] + [way for way in GPU_WAYS if way.values[0].card]
 
 
-def _forget_tiles():
-    """These caches take it that a card never changes."""
-    kernels = pipeline_tiles._fitting_tile, kernel_route._variants_for, kernel_route._streaming_launch
-    clips = kernel_route._clip_kernels, kernel_route._clip_launch
-    for cached in (*kernels, *clips, kernel_route._method, plan.planner_for):
-        cached.cache_clear()
+@contextlib.contextmanager
+def as_card(name):
+    """The real card, as TACIT_CARD makes it look."""
+
+    def forget():
+        card_of.cache_clear()
+        trust._tested.forget()
+
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TACIT_CARD", name)
+            forget()
+            yield
+    finally:
+        forget()
 
 
 @contextlib.contextmanager
@@ -63,12 +73,9 @@ def taking(way):
     if way.is_emulated:
         with emulating(RTX_4090 if way.name != "sm75" else Card("NVIDIA GeForce RTX 2060", (7, 5), 30)):
             yield way
-    elif way.shared_kib:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Card, "shared_bytes", way.shared_kib * 1024)
-            _forget_tiles()
+    elif way.card:
+        with as_card(way.card):
             yield way
-        _forget_tiles()
     else:
         yield way
 

@@ -3,6 +3,7 @@
 A sample of the variants is compiled. `make test-every-kernel` compiles them all.
 """
 
+import dataclasses
 import functools
 import itertools
 import os
@@ -14,6 +15,7 @@ import pytest
 import torch
 
 from comfyui_tacit.errors import UnsuitedRouteError
+from comfyui_tacit.kernels.conv.arithmetic import DIRECT, Arithmetic
 from comfyui_tacit.kernels.conv.channel_norm import norm_variant
 from comfyui_tacit.kernels.conv.pack_weights import pack_variant
 from comfyui_tacit.kernels.conv.problem import Axis, Problem, Storage
@@ -31,13 +33,13 @@ from support.routes import GPU
 
 # The most shared memory that a block may have, in KiB, from NVIDIA's table of compute capabilities.
 CARDS = {
-    Card("RTX 2060", (7, 5), 30): 64,
+    Card("GeForce RTX 2060", (7, 5), 30): 64,
     Card("A100", (8, 0), 108): 163,
-    Card("RTX 3060", (8, 6), 28): 99,
-    Card("RTX 4090", (8, 9), 128): 99,
+    Card("GeForce RTX 3060", (8, 6), 28): 99,
+    Card("GeForce RTX 4090", (8, 9), 128): 99,
     Card("H100", (9, 0), 132): 227,
     Card("B200", (10, 0), 148): 227,
-    Card("RTX 5090", (12, 0), 170): 99,
+    Card("GeForce RTX 5090", (12, 0), 170): 99,
 }
 # (taps to a side, upsampling, storage, a norm's shift): all that the families' layers and conv3d can ask for.
 KINDS = [
@@ -51,10 +53,16 @@ KINDS = [
 @functools.cache
 def every_tile(route):
     tiles = set()
+    workstation = dataclasses.replace(route.card, name=route.card.name.removeprefix("GeForce "))
+    twins = route, type(route)(workstation, GPU, route.dtype)
     for (taps, upsample, storage, shifts), channels in itertools.product(KINDS, range(1, 800)):
         axis = Axis(64, 64, taps)
         problem = Problem(axis, axis, axis, 32, channels, storage=storage, upsample=upsample, shifts=shifts)
-        tiles.add(route.choose_tile(problem))
+        arithmetics = {DIRECT, *(own.fastest_arithmetic(problem, fits) for own in twins for fits in (False, True))}
+        # Only a bf16 network has row pairs on operands that are not known to fit fp16, and only in its stream.
+        unused = route.dtype == torch.float16 or storage == Storage.ELEMENTS
+        arithmetics -= {Arithmetic(row_pairs=True)} if unused else set()
+        tiles |= {route.choose_tile(dataclasses.replace(problem, arithmetic=own)) for own in arithmetics}
     return sorted(tiles, key=repr)
 
 
@@ -141,7 +149,8 @@ def test_every_kernel_compiles_to_fast_code_that_fits(name, card, to_compile):
         # Static shared memory would come on top. ptxas warns when it runs wgmma one at a time.
         assert not re.search("smem|Performance Loss|warning", report), report
         # A few addresses spill; spilled sums, or a copy of the argument, would show as hundreds of bytes.
-        assert int(re.search(r"(\d+) bytes stack frame", report)[1]) <= 64, (variant.options, report)
+        allowed = 0 if variant.file == "conv_row_pairs" else 64
+        assert int(re.search(r"(\d+) bytes stack frame", report)[1]) <= allowed, (variant.options, report)
 
 
 @pytest.fixture(scope="module")
@@ -166,7 +175,7 @@ def test_simt_compiles_for_gtx_10_and_needs_nothing_that_zluda_lacks(cuda12_nvrt
 
 def test_sm75_needs_no_async_copy():
     [route] = routes_of("sm75", Card("a card newer than NVRTC", (99, 0), 1))
-    ptx, _ = compiler.run_nvrtc(route.variant(every_tile(route)[0]))
+    ptx, _ = compiler.run_nvrtc(route.variant(next(tile for tile in every_tile(route) if tile.arithmetic == DIRECT)))
     assert b"mma.sync.aligned.m16n8k8" in ptx
     assert not re.search(rb"cp\.async|m16n8k16", ptx)
 
@@ -183,6 +192,6 @@ def test_tiles_follow_the_cards_shared_memory():
         .choose_tile(Problem(axis, axis, axis, 96, 96))
         .block_k
         for card in CARDS
-        if card.name in ("A100", "RTX 4090")
+        if card.name in ("A100", "GeForce RTX 4090")
     }
-    assert depths == {"A100": 32, "RTX 4090": 16}
+    assert depths == {"A100": 32, "GeForce RTX 4090": 16}

@@ -133,7 +133,9 @@ def test_a_first_call_waits_for_one_round_of_compiling(machine, monkeypatch, pre
     rounds = []
     monkeypatch.setattr(launch, "compile_all", rounds.append)
     route = routes.first_ready("auto", GPU, FP16, prepare)
-    assert rounds[0] == set().union(*rounds) >= route.variants_for([POINTWISE, route.self_test_layer])
+    assert (
+        rounds[0] == set().union(*rounds) >= route.variants_for(map(route.method, [POINTWISE, route.self_test_layer]))
+    )
 
 
 def test_a_kernel_that_only_one_caller_needs_is_no_verdict(machine, monkeypatch):

@@ -10,12 +10,15 @@ import pytest
 
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES
 
+from support.odd_shapes import GEFORCES
+
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, from the CUDA toolkit")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 @pytest.mark.parametrize("route", [pytest.param(name, marks=pytest.mark.gpu(name)) for name in KERNEL_ROUTES])
 def test_odd_shapes_are_clean(route, tool):
     kernels = [f"conv_{route}", f"gemm_{route}", "channel_norm", "channels_last", "pack_weights", "resize"]
+    kernels += [f"conv_{route}_half_pairs", f"conv_{route}_pairs"] * (route in GEFORCES)
     kernels = sorted(
         [*kernels, "enlarge"] + ["winograd_input", "winograd_output", "winograd_weights"] * (route != "simt")
     )

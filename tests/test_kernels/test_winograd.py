@@ -49,7 +49,7 @@ from support.routes import BF16, FP16, GPU, GPU_WAYS, WAYS, opened
 
 
 def on_tensor_cores(ways):
-    return [way for way in ways if way.values[0].name not in ("torch", "simt") and not way.values[0].shared_kib]
+    return [way for way in ways if way.values[0].name not in ("torch", "simt") and not way.values[0].card]
 
 
 EVERYWHERE = pytest.mark.parametrize("way", on_tensor_cores(WAYS), indirect=True)
@@ -170,7 +170,7 @@ def test_without_tensor_cores_it_says_so_and_decodes(weights, caplog):
 
 
 @pytest.mark.parametrize(
-    ("name", "card"), [("sm90", Card("H100", (9, 0), 132)), ("sm80", Card("RTX 3060", (8, 6), 28))]
+    ("name", "card"), [("sm90", Card("H100", (9, 0), 132)), ("sm80", Card("GeForce RTX 3060", (8, 6), 28))]
 )
 @pytest.mark.parametrize(
     ("family", "size"), [(wan21, (21, 60, 104)), (wan22, (31, 44, 80)), (ltx, (16, 22, 38)), (hunyuan15, (13, 30, 53))]

@@ -1,6 +1,7 @@
 """TacitAccelerateVAE, with ComfyUI's real VAE class and stock decode nodes."""
 
 import copy
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -9,7 +10,9 @@ import torch
 from comfyui_tacit import NODE_CLASS_MAPPINGS
 from comfyui_tacit.benchmarks.harness.rivals import comfyui_vae
 from comfyui_tacit.comfyui import decoding
+from comfyui_tacit.comfyui.decode_options import inheriting
 from comfyui_tacit.errors import InputError, RouteError
+from comfyui_tacit.vae.options import Options
 
 from support.checks import assert_same_pixels, tacit_warnings
 from support.models import CPU, latent_of, whole_wan21
@@ -171,10 +174,19 @@ def test_an_unknown_vae_passes_through_with_one_line(unknown_vae, caplog):
 
 @pytest.mark.parametrize("node", [run, tacit_node])
 def test_an_unknown_algorithm_is_refused_even_where_it_would_have_no_effect(unknown_vae, node):
-    with pytest.raises(InputError, match=r"no algorithm 'fft'\. Choose one of: direct, winograd"):
+    with pytest.raises(InputError, match=r"no algorithm 'fft'\. Choose one of: auto, direct, winograd"):
         node(unknown_vae, algorithm="fft")
 
 
 def test_a_forced_route_fails_here_and_not_after_sampling(host_vae):
     with pytest.raises(RouteError, match="NVIDIA card"):
         run(host_vae, route="sm90")
+
+
+@pytest.mark.parametrize(
+    ("earlier", "own", "taken"),
+    [("direct", "auto", "direct"), ("auto", "direct", "direct"), ("winograd", "direct", "winograd")],
+)
+def test_graphs_that_name_an_algorithm_keep_it(earlier, own, taken):
+    vae = SimpleNamespace(tacit_options=Options(algorithm=earlier))
+    assert inheriting(Options(algorithm=own), vae).algorithm == taken

@@ -27,7 +27,7 @@ def run(**inputs):
 def test_saved_workflows_rely_on_these_names_and_their_order():
     inputs = Node.INPUT_TYPES()
     assert list(inputs["required"]) == ["x", "weight"]
-    assert list(inputs["optional"]) == ["bias", "stride", "padding", "dilation", "groups", "padding_mode", "route"]
+    assert " ".join(inputs["optional"]) == "bias stride padding dilation groups padding_mode route algorithm"
     assert Node.RETURN_TYPES == ("TENSOR", "STRING")
 
 
@@ -94,6 +94,10 @@ def test_the_report_names_a_kernel_route_and_the_channels_that_it_padded(monkeyp
         result, report = run(route="simt")
     torch.testing.assert_close(result, F.conv3d(X, WEIGHT), rtol=0, atol=1e-4)
     assert re.search(r"route: simt on cpu\n.*\nchannel padding: 4 -> \d+ in, 6 -> \d+ out", report)
+
+
+def test_the_report_says_what_auto_came_to():
+    assert run(route="torch", algorithm="auto")[1].endswith("\narithmetic: direct")
 
 
 def test_a_forced_route_that_cannot_serve_does_not_fall_back():

@@ -48,10 +48,10 @@ def test_same_images_as_stock(host_vae, engine_calls, caplog, latent):
     assert not tacit_warnings(caplog)
 
 
-def test_the_algorithm_is_direct_unless_another_is_chosen(host_vae, job_algorithms):
+def test_the_algorithm_is_auto_unless_another_is_chosen(host_vae, job_algorithms):
     run(host_vae)
     run(host_vae, algorithm="winograd")
-    assert job_algorithms == ["direct", "winograd"]
+    assert job_algorithms == ["auto", "winograd"]
 
 
 def test_a_4d_latent_is_one_frame(host_vae):

@@ -38,7 +38,7 @@ from support.models import (
 from support.plans import Layout, host_buffers, planned_as, working_memory
 from support.routes import GPU
 
-RTX_3060 = Card("RTX 3060", (8, 6), 28)
+RTX_3060 = Card("GeForce RTX 3060", (8, 6), 28)
 
 
 @pytest.fixture

@@ -11,16 +11,18 @@ from comfyui_tacit import load_vae
 from comfyui_tacit.benchmarks.harness.measure import error_against
 from comfyui_tacit.benchmarks.seeded.host_vae import zero_noise
 from comfyui_tacit.cli import main
-from comfyui_tacit.comfyui import host
+from comfyui_tacit.comfyui import host, host_vae
 from comfyui_tacit.comfyui.host_vae import autoencoder_of
 from comfyui_tacit.errors import InputError, OutOfMemoryError, UnknownVAEError
 from comfyui_tacit.kernels.conv.attention import check_key_count
+from comfyui_tacit.kernels.runtime.card import standing_in_for
 from comfyui_tacit.nodes import TacitAccelerateVAE, TacitVAEDecode
 from comfyui_tacit.vae.engine import running_torch
 from comfyui_tacit.vae.engine.noise import seeded_noise
 from comfyui_tacit.vae.families.recognition import recognise
 
 from support.checks import assert_same_pixels, on_route, poisoned_allocations, tacit_warnings
+from support.emulator import RTX_4090
 from support.host_families import FAMILIES, narrow_vae
 from support.models import CPU, EVERY_LTX_BLOCK, job_of, latent_for, latent_of, save_latent, seeded_model
 from support.routes import GPU, GPU_WAYS, opened
@@ -223,3 +225,29 @@ def test_no_further_from_fp32_than_stock(name, way):
             assert ours.worst_frame <= theirs.worst_frame
             # The largest of many random errors varies too much to compare exactly.
             assert ours.worst_pixel <= 1.5 * theirs.worst_pixel
+
+
+@pytest.mark.parametrize(
+    ("card", "asked_for_fp32", "algorithm", "dtype"),
+    [
+        ("RTX 2060", False, "auto", torch.float16),
+        ("RTX 2060", False, "direct", torch.float32),
+        ("RTX 2060", True, "auto", torch.float32),
+        ("RTX 3060", False, "auto", torch.float32),
+    ],
+    ids=str,
+)
+def test_ltx_runs_in_fp16_where_the_host_gives_it_fp32_for_want_of_bf16(
+    monkeypatch, card, asked_for_fp32, algorithm, dtype
+):
+    monkeypatch.setattr(host_vae, "card_of", lambda _: standing_in_for(card, RTX_4090))
+    monkeypatch.setattr("comfy.cli_args.args.fp32_vae", asked_for_fp32)
+    job = job_of(autoencoder_of(quiet_vae("LTX 0.9.5")), latent_in("LTX 0.9.5", 1, 1, 1), algorithm=algorithm)
+    assert job.route.dtype == dtype
+
+
+def test_if_it_overflows_there_it_goes_on_in_fp32(monkeypatch, caplog):
+    monkeypatch.setattr(host_vae, "card_of", lambda _: standing_in_for("RTX 2060", RTX_4090))
+    vae, latent = quiet_vae("LTX 0.9.5"), latent_in("LTX 0.9.5", 1, 2, 2) * 1e5
+    assert_same_pixels(autoencoder_of(vae).decode(latent), vae.decode(latent))
+    assert tacit_warnings(caplog) == ["[Tacit] The decoder overflowed fp16, so the decode is redone in fp32."]

@@ -1,24 +1,19 @@
 """A decoder's weights, and their packed form for the route in use."""
 
 import contextlib
-import functools
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 import torch
 
 from ...kernels.conv.layer import ConvWeights
-from ...kernels.conv.method import ConvRoute, Method, PackedLayer
-from ...kernels.conv.winograd import Winograd
+from ...kernels.conv.method import Method, PackedLayer
 from ...kernels.layout.frames import round_up
-from ...kernels.routes import open_route
 from ..network.description import Description
 from ..network.stage import Stage
-from ..planner.program import Program, program_of
+from ..planner.program import Program
 from ..planner.slots import ALIGNMENT
-from .algorithms import winograd_for
 from .memory import plain_empty
-
-_FAINT, _SAMPLES = 1e-4, 4096
+from .programs import Programs
 
 _Weights = list[list[ConvWeights]]
 """For each stage, its layers."""
@@ -32,31 +27,17 @@ class Model:
         device: torch.device,
         dtype: torch.dtype,
         resident: bool = True,
+        auto_dtype: torch.dtype | None = None,
     ) -> None:
-        """`weights` stay on the host. Unless `resident`, so do the packed ones between decodes."""
+        """`weights` stay on the host. Unless `resident`, so do the packed ones between decodes.
+
+        The algorithm `auto` starts in `auto_dtype`, if one is given.
+        """
+        self.auto_dtype = auto_dtype or dtype
         self.description, self.weights, self.device, self.dtype = description, weights, device, dtype
         self._resident = resident or device.type == "cpu"
-        self._programs: dict[tuple[ConvRoute, Winograd | None], Program] = {}
+        self.programs = Programs(description, weights, device)
         self._packed: dict[Hashable, _Weights] = {}
-
-    @functools.cached_property
-    def _faint_stages(self) -> frozenset[int]:
-        """Those whose weights are so small that fp16 would lose digits of them."""
-
-        def is_faint(stage: Stage) -> bool:
-            stored = (self.weights[key] for filters in stage.layers for key in filters.stored)
-            samples = (weight.flatten()[:: weight.numel() // _SAMPLES | 1] for weight in stored if weight.ndim > 1)
-            return any(sample.float().abs().mean() < _FAINT for sample in samples)
-
-        return frozenset(index for index, stage in enumerate(self.description.stages) if is_faint(stage))
-
-    def program(self, route_name: str, dtype: torch.dtype, algorithm: str) -> Program:
-        """On a route that is ready to run it."""
-        route = open_route(route_name, self.device, dtype, self.description.layers)
-        winograd = winograd_for(route, algorithm)
-        if (key := (route, winograd)) not in self._programs:
-            self._programs[key] = program_of(self.description, route, winograd, self._faint_stages if winograd else ())
-        return self._programs[key]
 
     def resident_bytes(self) -> int:
         """The weights that are on the device already, or that `packed_for` would free there."""
@@ -75,7 +56,8 @@ class Model:
 
         def pack(stage: Stage, methods: Iterable[Method]) -> Iterator[ConvWeights]:
             for filters, method in zip(stage.layers, methods, strict=True):
-                yield method.pack(stage.read_weights(filters, self.weights, self.device, program.route.dtype)).weights
+                dtype = method.arithmetic.operand_dtype(program.route.dtype)
+                yield method.pack(stage.read_weights(filters, self.weights, self.device, dtype)).weights
 
         packed = self._in_one_block(map(pack, self.description.stages, program.methods), program)
         kept = packed if self._resident else [list(map(self._parked, stage)) for stage in packed]

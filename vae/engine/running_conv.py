@@ -37,6 +37,7 @@ class RunningConv(RunningStage):
             outgoing.rows.start // stage.scale - incoming.rows.start,
             outgoing.columns.start // stage.scale - incoming.columns.start,
         )
+        self._first_row = incoming.rows.start
         self._history: list[Frame] = []
 
     def _compute(self, arriving: range, sources: list[Frame], due: range, origins: list[Values]) -> list[Values]:
@@ -96,7 +97,7 @@ class RunningConv(RunningStage):
 
         output = ConvOutput(_tensors(outputs[0]) if stage.keeps_target else [], _tensors(outputs[-1]) * layer.norm)
         inputs = _tensors(history), _tensors(sources), _tensors(residuals)
-        packed.convolve(ConvCall(*inputs, output, self._corner, self._winograd_scratch))
+        packed.convolve(ConvCall(*inputs, output, self._corner, self._winograd_scratch, self._first_row))
         results = list(map(self._carried, origins))
         for name, frames in zip(stage.outputs, outputs, strict=True):
             for index, frame in enumerate(frames):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ...kernels.conv.layer import ConvLayer
 from .recipes import Shape
 from .stage import Stage, stages_of
-from .steps import LatentScaling, Step
+from .steps import Conv, LatentScaling, Step
 
 Extent = tuple[int, int, int]
 """Frames, height and width."""
@@ -47,6 +47,23 @@ class Description:
     @functools.cached_property
     def layers(self) -> tuple[ConvLayer, ...]:
         return tuple(layer for stage in self.stages for layer in stage.layers.values())
+
+    @functools.cached_property
+    def norm_readers(self) -> dict[int, int]:
+        """For each plain convolution that alone reads a norm's result, the stage that has this norm."""
+        readers: dict[int, int] = {}
+        unread: dict[str, int] = {}
+        for index, stage in enumerate(self.stages):
+            step = stage.step
+            if isinstance(step, Conv) and step.residual:
+                unread.pop(step.residual, None)
+            writer = unread.pop(step.source, None)
+            if writer is not None and stage.layer and not stage.first_frame and step.source not in stage.carried:
+                readers[index] = writer
+            unread.pop(step.target, None)
+            if stage.norm:
+                unread[stage.norm.target] = index
+        return readers
 
     @functools.cached_property
     def scale(self) -> int:

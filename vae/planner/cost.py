@@ -3,19 +3,23 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...kernels.conv.method import Method
+from ...kernels.conv.method import Blocks, Method
 from ...kernels.conv.winograd import WinogradMethod
-from ...kernels.layout.frames import ceil_div
+from ...kernels.layout.frames import ceil_div, round_up
 from ..network.stage import Stage
 from ..network.steps import Attention, Conv
 
 Size = tuple[int, int]
 
-# A launch idles each block of a card for about this long.
+# A launch idles each block of an H100 for about this long.
 _LAUNCH = 8e7
 _WINOGRAD_LAUNCHES = 3
 # For a smaller gain, Winograd is not worth its error.
 _WINOGRAD_SHARE = 0.8
+
+
+def _launch_cost(blocks: Blocks) -> float:
+    return _LAUNCH * blocks.relative_speed * blocks.at_once
 
 
 class Price(NamedTuple):
@@ -45,7 +49,7 @@ class StageCost:
         direct = self._direct(height, width, chunk)
         if may_use_winograd and isinstance(method := self.method, WinogradMethod):
             call = height, width, chunk, self.time_taps
-            cost = (method.winograd_cost(*call) + _WINOGRAD_LAUNCHES * _LAUNCH * method.blocks.at_once) / chunk
+            cost = (method.winograd_cost(*call) + _WINOGRAD_LAUNCHES * _launch_cost(method.blocks)) / chunk
             if cost < _WINOGRAD_SHARE * direct:
                 return Price(cost, method.winograd_bytes(*call))
         return Price(direct)
@@ -59,5 +63,5 @@ class StageCost:
         count = chunk * ceil_div(height, blocks.height) * ceil_div(width, blocks.width) * blocks.sharing_pixels
         # A folded upsampling has four phases, each of 4/9 of the taps.
         multiply_adds = layer.weight_count // layer.time_taps * self.time_taps * (2 if layer.upsample else 1)
-        block = blocks.height * blocks.width * multiply_adds / blocks.sharing_pixels
-        return (ceil_div(count, blocks.at_once) * block + _LAUNCH) * blocks.at_once / chunk
+        block = blocks.height * blocks.width * multiply_adds / blocks.sharing_pixels * blocks.relative_time
+        return (round_up(count, blocks.at_once) * block + _launch_cost(blocks)) / chunk

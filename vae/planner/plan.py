@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ...kernels.conv.layer import ConvLayer
+from ...kernels.conv.method import Method
 from ...kernels.layout.frames import bytes_of, ceil_div
 from ..network.description import Extent
 from ..network.reach import needed_frames
@@ -34,7 +34,7 @@ _MOST_TILES_PER_SIDE = 16
 _SHORTEST_WINDOW = 32
 # A frame beyond any halo's reach of the start, and the last of those that one latent frame gives.
 _FAR = 2**30
-# A byte's way to the host and back, in the multiply-adds that a card does meanwhile.
+# A byte's way to the host and back, in the multiply-adds that an H100 does meanwhile.
 _BYTE_COST = 60_000
 # torch's CUDA allocator takes memory for small tensors in blocks of 2 and 20 MiB.
 _CUDA_RESERVE = 32 * 2**20
@@ -58,9 +58,10 @@ class Plan:
         return sum(len(section.winograd_stages) for section in self.sections)
 
 
-def _packing_bytes(layer: ConvLayer, dtype: torch.dtype) -> int:
-    """While a layer is packed the device holds two more forms of it, and an upsampling is folded in fp32."""
-    return layer.weight_count * (24 if layer.upsample else 3 * bytes_of(dtype))
+def _packing_bytes(method: Method, dtype: torch.dtype) -> int:
+    """While a layer is packed the device holds two more forms of it. Upsampling and row pairs fold in fp32."""
+    per_weight = 24 if method.layer.upsample else 8 if method.arithmetic.row_pairs else 3 * bytes_of(dtype)
+    return method.layer.weight_count * per_weight
 
 
 def _cuts(stages: Sequence[Stage]) -> Iterator[int]:
@@ -83,7 +84,8 @@ class Planner:
         self._frames, *frame_shape = description.output_shape(latent_size)
         self._frame_bytes = math.prod(frame_shape) * bytes_of(torch.float32)
         self._fixed_bytes = program.weight_bytes + _CUDA_RESERVE * (route.device.type == "cuda")
-        self._packing_bytes = max(_packing_bytes(layer, route.dtype) for layer in description.layers)
+        self._packing_bytes = max(_packing_bytes(method, route.dtype) for method in program.all_methods)
+        self._byte_cost = _BYTE_COST * route.relative_speed
 
     @functools.cached_property
     def unlimited(self) -> Plan:
@@ -194,7 +196,7 @@ class Planner:
     def _cost(self, sections: Sequence[Section], window: int) -> float:
         def cost_of(needed: Sequence[int]) -> float:
             costs = (cost for section in sections for cost in section.frame_costs)
-            return sum(map(operator.mul, costs, needed)) + _BYTE_COST * self._host_frame_bytes(sections, needed)
+            return sum(map(operator.mul, costs, needed)) + self._byte_cost * self._host_frame_bytes(sections, needed)
 
         first = cost_of(self._needed_lengths(range(window), self._sections.lengths))
         return first + (ceil_div(self._frames, window) - 1) * cost_of(self._most_needed(window))

@@ -1,11 +1,17 @@
 """A description on one route, with the method of every layer. The planner and the engine both work from it."""
 
+import collections
 import functools
-from collections.abc import Container, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Hashable
+from dataclasses import dataclass, replace
 
+import torch
+
+from ...kernels.conv.arithmetic import DIRECT, Arithmetic
+from ...kernels.conv.kernel_route import KernelRoute
 from ...kernels.conv.layer import ConvLayer
 from ...kernels.conv.method import ConvRoute, Method
+from ...kernels.conv.problem import problem_of
 from ...kernels.conv.winograd import Winograd
 from ...kernels.layout.frames import round_up
 from ..network.description import Description
@@ -18,16 +24,25 @@ class Program:
     route: ConvRoute
     methods: tuple[tuple[Method, ...], ...]
     """For each stage, one for each of its layers."""
-    allows_winograd: bool
+    allows_winograd: bool = False
+
+    @functools.cached_property
+    def all_methods(self) -> tuple[Method, ...]:
+        return tuple(method for stage in self.methods for method in stage)
+
+    @functools.cached_property
+    def arithmetics(self) -> collections.Counter[Arithmetic]:
+        """How many layers take each one other than the direct algorithm's."""
+        return collections.Counter(method.arithmetic for method in self.all_methods if method.arithmetic != DIRECT)
 
     @functools.cached_property
     def weight_bytes(self) -> int:
-        parts = (part for stage in self.methods for method in stage for part in method.packed_bytes)
+        parts = (part for method in self.all_methods for part in method.packed_bytes)
         return sum(round_up(part, ALIGNMENT) for part in parts)
 
     @functools.cached_property
     def packing(self) -> Hashable:
-        return tuple(method.packing for stage in self.methods for method in stage)
+        return tuple(method.packing for method in self.all_methods)
 
 
 def program_of(
@@ -41,3 +56,29 @@ def program_of(
     stages = enumerate(description.stages)
     methods = tuple(tuple(method(index, layer) for layer in stage.layers.values()) for index, stage in stages)
     return Program(description, route, methods, winograd is not None)
+
+
+def fastest_program(description: Description, route: KernelRoute, is_bounded: Callable[[int], bool]) -> Program:
+    """The algorithm `auto`. `is_bounded` says whether a stage that reads a norm's result fits fp16."""
+    stages, norm_readers = description.stages, description.norm_readers
+
+    def arithmetic_of(index: int) -> Arithmetic:
+        if (layer := stages[index].layer) is None:
+            return DIRECT
+        fastest = route.fastest_arithmetic(problem_of(layer), fits_fp16=index in norm_readers)
+        if index in norm_readers:
+            return fastest if fastest != DIRECT and is_bounded(index) else DIRECT
+        # Row pairs on the residual stream add an error for which only a bf16 network has room.
+        # The first layer is too small to be worth any.
+        return fastest if route.dtype == torch.bfloat16 and layer.in_channels > description.latent_channels else DIRECT
+
+    arithmetics = list(map(arithmetic_of, range(len(stages))))
+    fp16_writers = {writer for reader, writer in norm_readers.items() if arithmetics[reader].fp16_operands}
+    methods = tuple(
+        tuple(
+            route.method(replace(layer, fp16_normed=index in fp16_writers), arithmetic)
+            for layer in stage.layers.values()
+        )
+        for index, (stage, arithmetic) in enumerate(zip(stages, arithmetics, strict=True))
+    )
+    return Program(description, route, methods)

@@ -1,0 +1,63 @@
+"""How a convolution kernel multiplies and sums, and which operands are safe in fp16."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Arithmetic(NamedTuple):
+    """The default is the direct algorithm: every product, in the route's dtype, summed in fp32."""
+
+    row_pairs: bool = False
+    """Winograd F(2,3) down the rows, for 3x3 taps."""
+    half_sums: bool = False
+    """Short chains of row pairs' products are summed in fp16. The operands must be fp16 too."""
+    fp16_operands: bool = False
+    """The input frames and the weights are fp16, whatever the route's dtype is."""
+
+    def __str__(self) -> str:
+        return f"row pairs, {'fp16 chains' if self.half_sums else 'fp32 sums'}" if self.row_pairs else "direct"
+
+    @property
+    def relative_time(self) -> float:
+        """Beside the direct algorithm's, on the cards that take this arithmetic."""
+        return 0.45 if self.half_sums else 0.85 if self.row_pairs else 1
+
+    def operand_dtype(self, route_dtype: torch.dtype) -> torch.dtype:
+        return torch.float16 if self.fp16_operands else route_dtype
+
+
+DIRECT = Arithmetic()
+
+_FP16_MAX = torch.finfo(torch.float16).max
+# Below this, values lose digits as fp16's subnormal numbers.
+FAINT = 1e-4
+_SAMPLES = 4096
+
+
+class Magnitudes(NamedTuple):
+    longest: float
+    """The greatest Euclidean length of a pixel, or of a filter."""
+    typical: float
+    """Of one value."""
+
+
+def typical_magnitude(values: torch.Tensor) -> float:
+    return float(values.flatten()[:: values.numel() // _SAMPLES | 1].float().abs().mean())
+
+
+def magnitudes_of(values: torch.Tensor, dim: int | tuple[int, ...]) -> Magnitudes:
+    return Magnitudes(float(torch.linalg.vector_norm(values, dim=dim).max()), typical_magnitude(values))
+
+
+def fits_fp16(pixels: Magnitudes, weight: torch.Tensor) -> bool:
+    """Whether row pairs with this (O, I, T, 3, 3) weight can neither overflow fp16 nor lose digits. NaN gives False."""
+    filters = magnitudes_of(weight, dim=(1, 2, 3, 4))
+    # A product reads the sum of two pixels for each tap across and in time. Its taps are no longer than the filter, so
+    # by Cauchy and Schwarz this bounds any part of its sum.
+    chain = 2 * pixels.longest * (3 * weight.shape[2]) ** 0.5 * filters.longest
+    # Half the range is left for rounding.
+    has_room = all(value < _FP16_MAX / 2 for value in (2 * pixels.longest, filters.longest, chain))
+    return has_room and all(
+        value >= FAINT for value in (pixels.typical, filters.typical, pixels.typical * filters.typical)
+    )
