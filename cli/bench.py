@@ -19,8 +19,8 @@ def _clip_size(text: str) -> tuple[int, int, int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "suite", nargs="?", choices=["conv3d", "gemm", "decode", "budget", "winograd", "families"],
-        help="default: all; winograd and families need ComfyUI",
+        "suite", nargs="?", choices=["conv3d", "gemm", "decode", "budget", "winograd", "families", "geforce", "quick"],
+        help="default: all but quick, which is one short table for a bug report; winograd and families need ComfyUI",
     )  # fmt: skip
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument(
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..benchmarks import budget, conv3d, decode, families, gemm, winograd
+    from ..benchmarks import budget, conv3d, decode, families, geforce, gemm, quick, winograd
     from ..benchmarks.harness.report import Report
 
     if args.suite not in (None, "decode") and args.size:
@@ -62,4 +62,8 @@ def run(args: argparse.Namespace) -> int:
         winograd.run(report, args.comfyui)
     if args.suite in (None, "families") and args.comfyui:
         families.run(report, args.comfyui, args.family)
+    if args.suite == "geforce" or (args.suite is None and geforce.can_run(report.device)):
+        geforce.run(report)
+    if args.suite == "quick":
+        quick.run(report)
     return 0

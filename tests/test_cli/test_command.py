@@ -46,7 +46,7 @@ def test_the_seed_reaches_the_decode(decode, job_seeds):
     assert set(job_seeds) == {7}
 
 
-@pytest.mark.parametrize(("args", "algorithm"), [([], "direct"), (["--algorithm", "winograd"], "winograd")])
+@pytest.mark.parametrize(("args", "algorithm"), [([], "auto"), (["--algorithm", "winograd"], "winograd")])
 def test_the_algorithm_reaches_the_decode(decode, job_algorithms, args, algorithm):
     assert decode("a.latent", "-o", "out.safetensors", *args) == 0
     assert set(job_algorithms) == {algorithm}

@@ -1,0 +1,169 @@
+"""The algorithm auto: which layers take what on which card, and whole decodes by it."""
+
+import collections
+
+import pytest
+import torch
+
+from comfyui_tacit import Autoencoder, BudgetError, DecodeError, RouteError
+from comfyui_tacit.benchmarks.budget import allocator_capped_at
+from comfyui_tacit.benchmarks.geforce import CLIPS
+from comfyui_tacit.benchmarks.harness.measure import empty_the_gpu, error_against
+from comfyui_tacit.benchmarks.harness.traffic import most_gigabytes_per_second
+from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21, seeded_weights
+from comfyui_tacit.kernels import self_test
+from comfyui_tacit.kernels.conv.arithmetic import DIRECT
+from comfyui_tacit.kernels.routes import KERNEL_ROUTES
+from comfyui_tacit.kernels.runtime.card import Card, standing_in_for
+from comfyui_tacit.vae.budget import GIB
+from comfyui_tacit.vae.checkpoint import Checkpoint
+from comfyui_tacit.vae.engine import programs
+from comfyui_tacit.vae.engine.fp16_range import bounded_stages
+from comfyui_tacit.vae.families import hunyuan15, ltx, wan21
+from comfyui_tacit.vae.planner.program import fastest_program
+
+from support.accuracy import assert_no_worse_than_stock
+from support.checks import by_row_pairs, poisoned_allocations, tacit_warnings
+from support.models import CPU, job_of, latent_for, latent_of, model_of
+from support.plans import Layout, cuts_of, planned_as
+from support.routes import BF16, FP16, GEFORCE_WAYS, GPU, GPU_WAYS
+
+ON_A_GEFORCE = pytest.mark.parametrize("way", GEFORCE_WAYS, indirect=True)
+IN_BF16 = [way for way in GEFORCE_WAYS if way.values[0].dtype == BF16]
+EMULATED_IN_BF16 = pytest.mark.parametrize("way", IN_BF16[:1], indirect=True)
+ON_GPU_IN_BF16 = pytest.mark.parametrize("way", [way for way in IN_BF16 if way in GPU_WAYS], indirect=True)
+
+SMALL = ltx.describe(ltx.Config((ltx.Block("res_x"), ltx.Block("compress_space")), patch=1), width=8)
+[FIRST_OF_THE_BLOCK] = [key for key in SMALL.weight_shapes if key.endswith("conv1.conv.weight")]
+
+
+def small_vae(way, loudness=1, dtype=None):
+    """A norm follows the layer that is made louder, so the picture stays a picture."""
+    weights = seeded_weights(SMALL.weight_shapes)
+    weights[FIRST_OF_THE_BLOCK] = weights[FIRST_OF_THE_BLOCK] * loudness
+    return Autoencoder(Checkpoint(SMALL, weights), way.device, dtype or way.dtype)
+
+
+@pytest.mark.parametrize(
+    ("card", "route", "dtype", "family", "expected"),
+    [
+        ("RTX 4090", "sm80", BF16, wan21, {"fp16 chains": 28, "fp32 sums": 1}),
+        ("RTX 4090", "sm80", BF16, hunyuan15, {"fp16 chains": 34, "fp32 sums": 5 + 2}),
+        ("RTX 4090", "sm80", FP16, hunyuan15, {"fp16 chains": 34, "fp32 sums": 1}),
+        ("RTX 2060", "sm75", FP16, wan21, {"fp16 chains": 28, "fp32 sums": 1}),
+        ("RTX A6000", "sm80", BF16, wan21, {"fp32 sums": 29}),
+        ("RTX 4090", "simt", BF16, wan21, {}),
+        ("T4", "sm75", FP16, wan21, {}),
+        ("A100", "sm80", BF16, wan21, {}),
+        ("H100", "sm90", BF16, wan21, {}),
+    ],
+    ids=lambda value: getattr(value, "FAMILY", None),
+)
+def test_what_each_card_gets(card, route, dtype, family, expected):
+    kernels = KERNEL_ROUTES[route](standing_in_for(card, Card("H100", (9, 0), 132)), GPU, dtype)
+    program = fastest_program(family.describe(), kernels, is_bounded=lambda _: True)
+    methods = program.all_methods
+    taken = [str(method.arithmetic).removeprefix("row pairs, ") for method in methods if method.arithmetic != DIRECT]
+    assert collections.Counter(taken) == expected
+    fp16_writers = [stage for stage in program.methods if any(method.layer.fp16_normed for method in stage)]
+    assert len(fp16_writers) == sum(method.arithmetic.fp16_operands for method in methods)
+
+
+@pytest.mark.parametrize("clip", CLIPS, ids=str)
+def test_no_layer_asks_more_of_an_rtx_3060s_memory_than_it_gives(clip):
+    assert 100 < most_gigabytes_per_second(clip.describe()) < 360
+
+
+@pytest.mark.parametrize(
+    ("key", "factor"),
+    [
+        ("residual.2.weight", 1e4),
+        ("residual.2.weight", 1e-3),
+        ("residual.2.weight", torch.nan),
+        ("residual.0.gamma", 1e4),
+        ("residual.0.gamma", 1e-4),
+    ],
+)
+def test_a_layer_whose_weights_or_gains_leave_fp16s_range_is_not_bounded(weights, key, factor):
+    family, key = wan21.describe(8), f"decoder.upsamples.12.{key}"
+    assert bounded_stages(family, weights) == family.norm_readers.keys()
+    [stage] = family.norm_readers.keys() - bounded_stages(family, weights | {key: weights[key] * factor})
+    assert "decoder.upsamples.12.residual.2.weight" in family.stages[stage].step.filters.stored
+
+
+@ON_A_GEFORCE
+def test_tiles_that_start_on_odd_and_even_rows_give_the_same_bits(way):
+    vae = small_vae(way)
+    latent = latent_for(vae, 2, 7, 2)
+    with by_row_pairs("half_pairs", "pairs"), poisoned_allocations():
+        whole = vae.decode(latent, route=way.name)
+    for cuts in ((), tuple(cuts_of(SMALL))):
+        with planned_as(Layout(cuts, ((3, 1),) * (len(cuts) + 1), window=1)), poisoned_allocations():
+            assert torch.equal(vae.decode(latent, route=way.name), whole)
+    with by_row_pairs():
+        direct = vae.decode(latent, route=way.name, algorithm="direct")
+    assert 0 < error_against(direct, whole).worst_pixel < 0.02
+
+
+@pytest.mark.parametrize("way", IN_BF16, indirect=True)
+def test_weights_with_which_a_chain_would_overflow_give_the_right_pixels(way, monkeypatch, caplog):
+    vae = small_vae(way, loudness=2**17)
+    latent = latent_for(vae, 1, 4, 3)
+    exact = small_vae(way, 2**17, torch.float32).decode(latent, route="torch")
+    with by_row_pairs("half_pairs", "pairs"):
+        assert error_against(exact, vae.decode(latent, route=way.name)).worst_pixel < 0.02
+    assert not tacit_warnings(caplog)
+
+    monkeypatch.setattr(programs, "bounded_stages", lambda description, _: description.norm_readers)
+    with pytest.raises(DecodeError, match="overflowed"):
+        small_vae(way, loudness=2**17).decode(latent, route=way.name)
+
+
+@EMULATED_IN_BF16
+def test_row_pairs_that_fail_their_self_test_leave_the_route_to_the_direct_algorithm(way, monkeypatch, caplog):
+    def check(route, arithmetic=DIRECT):
+        if arithmetic.half_sums:
+            raise RouteError("it is wrong")
+
+    monkeypatch.setattr(self_test, "check_known_answer", check)
+    vae = small_vae(way)
+    latent = latent_for(vae, 1, 2, 2)
+    assert torch.equal(vae.decode(latent, route=way.name), vae.decode(latent, route=way.name, algorithm="direct"))
+    assert tacit_warnings(caplog) == ["[Tacit] Decoding by the direct algorithm, since auto cannot run: it is wrong."]
+
+
+@EMULATED_IN_BF16
+def test_a_budget_that_holds_only_the_direct_algorithm_still_decodes(way, caplog):
+    vae = small_vae(way)
+    latent = latent_for(vae, 1, 2, 2)
+    least, least_for_auto = (job_of(vae, latent, way.name, algorithm=name).least_bytes for name in ("direct", "auto"))
+    with by_row_pairs("half_pairs", "pairs"):
+        vae.decode(latent, route=way.name, vram_budget=least_for_auto)
+    with by_row_pairs():
+        vae.decode(latent, route=way.name, vram_budget=least)
+    [warning] = tacit_warnings(caplog)
+    assert "this budget gets the direct algorithm" in warning
+    with pytest.raises(BudgetError):
+        vae.decode(latent, route=way.name, vram_budget=least - 1)
+
+
+@ON_GPU_IN_BF16
+def test_wan_21_errs_by_far_less_than_stock(way):
+    job_of(model_of(seeded_wan21(8), GPU, way.dtype), latent_of(1, 1, 1), way.name)  # For the self-tests.
+    with by_row_pairs("half_pairs", "pairs"):
+        assert_no_worse_than_stock(seeded_wan21(), latent_of(5, 30, 52), way, share=0.65)
+
+
+@ON_GPU_IN_BF16
+@pytest.mark.parametrize(("family", "size", "budget"), [(wan21, (6, 61, 104), 0.5), (hunyuan15, (3, 15, 27), 4.3)])
+def test_a_budget_is_never_exceeded_and_changes_no_bit(way, family, size, budget):
+    checkpoint = Checkpoint(family.describe(), seeded_weights(family.describe().weight_shapes, drawn_on=GPU))
+    vae = Autoencoder(checkpoint, GPU, way.dtype)
+    latent = latent_for(vae, *size)
+    decode = job_of(vae, latent, way.name, int(budget * GIB))
+    empty_the_gpu()
+    before = torch.cuda.memory_reserved()
+    with by_row_pairs("half_pairs", "pairs"), allocator_capped_at(before + budget * GIB, GPU):
+        frames = decode.collect(CPU)
+    assert torch.cuda.max_memory_reserved() - before <= budget * GIB
+    assert torch.equal(frames, vae.decode(latent, route=way.name))
