@@ -110,7 +110,7 @@ def _long_clip_row(weights: rivals.Weights, device: torch.device, case: _Case) -
     with allocator_capped_at(budget, device):
         job = tacit_decoder(weights, device).job(seeded_latent(*case.size), Options(budget=budget))
         seconds = seconds_of(lambda: collections.deque(job.stream(CPU), maxlen=0))
-    return {"seconds": seconds, **peaks(), **_plan_columns(job), "frames to a window": job.plan.window}
+    return {"seconds": seconds, **peaks(), **_plan_columns(job), "frames per window": job.plan.window}
 
 
 def _error_rows(weights: rivals.Weights, device: torch.device, with_comfyui: bool) -> list[Row]:

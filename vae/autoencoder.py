@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from .options import Options
 from .planner.plan import planner_for
 
 
-def _with_batch_axis(chunks: Generator[torch.Tensor, None, None]) -> Iterator[torch.Tensor]:
+def _with_batch_axis(chunks: Generator[torch.Tensor, None, None]) -> Generator[torch.Tensor, None, None]:
     # Closing a generator expression would leave the decode, and its memory, alive under Python 3.12.
     with contextlib.closing(chunks):
         yield from (chunk[None] for chunk in chunks)
@@ -41,6 +41,8 @@ class Autoencoder:
         auto_dtype: torch.dtype | None = None,
     ) -> None:
         """Unless `resident`, the packed weights leave the GPU between decodes. `auto_dtype` is as for Model."""
+        if not isinstance(checkpoint, Checkpoint):
+            raise InputError(f"An Autoencoder is not made directly from a {type(checkpoint).__name__}. Use load_vae.")
         self._checkpoint, self._requested = checkpoint, (device, dtype)
         self.description, self.device = checkpoint.description, choose_device(device)
         self.dtype = choose_dtype(dtype, self.device)
@@ -90,7 +92,7 @@ class Autoencoder:
         seed: int = 0,
         algorithm: str = "auto",
         progress: Progress | None = None,
-    ) -> Iterator[torch.Tensor]:
+    ) -> Generator[torch.Tensor, None, None]:
         """The frames of `decode`, as (1, f, H, W, channels) chunks: all of one batch item, then all of the next."""
         job = self.job(latent, Options(route, vram_budget, seed, algorithm))
         return _with_batch_axis(job.stream(choose_device(output_device), _checked(progress)))

@@ -40,7 +40,7 @@ def _opened(source: Source, metadata: Mapping[str, str] | None) -> _Tensors:
     if isinstance(source, Mapping):
         return StateDict(source, metadata or {})
     if not isinstance(source, str | os.PathLike):
-        hint = " Pass its state_dict()." if hasattr(source, "state_dict") else ""
+        hint = next((f" Pass its {getter}()." for getter in ("state_dict", "get_sd") if hasattr(source, getter)), "")
         raise InputError(f"A VAE is loaded from a path or a state dict, not from a {type(source).__name__}.{hint}")
     file = TensorFile(source)
     file.metadata.update(metadata or {})
@@ -78,10 +78,11 @@ def read_checkpoint(source: Source, metadata: Mapping[str, str] | None = None) -
         description, stored_keys = recognise(tensors.shapes, config)
     except UnknownVAEError as reason:
         if instead := _what_instead(tensors):
-            raise UnknownVAEError(f"{subject} {instead}. Use a VAE file: Tacit decodes {SUPPORTED}.") from None
+            fix = "Give the whole VAE's torch tensors" if isinstance(tensors, StateDict) else "Use a VAE file"
+            raise UnknownVAEError(f"{subject} {instead}. {fix}: Tacit decodes {SUPPORTED}.") from None
         advice = "Check that it is the right file."
         if isinstance(tensors, StateDict):
-            advice = "Check that it holds the whole VAE. For LTX, also pass its file's metadata."
+            advice = "Check that it is whole. For LTX, use the original file's weights, and pass that file's metadata."
         raise UnknownVAEError(f"Cannot decode with {tensors}: {reason}. {advice}") from None
 
     stored = tensors.read(stored_keys.values())

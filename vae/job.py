@@ -55,10 +55,8 @@ def program_within_budget(model: Model, options: Options, latent_size: Extent, t
         if not program.arithmetics:
             raise
         # Row pairs' weights are a third larger. A budget that holds only the direct algorithm's must still decode.
-        least, program = (
-            planner_for(program, latent_size).least_budget,
-            model.programs.ready(options.route, dtype, "direct"),
-        )
+        least = planner_for(program, latent_size).least_budget
+        program = model.programs.ready(options.route, dtype, "direct")
         if not planner_for(program, latent_size).allows(options.budget or 0):
             raise
         warn_once(
@@ -181,6 +179,7 @@ class Job:
                     contextlib.closing(copied_out(queued, self.route.device, to_host)) as arriving,
                 ):
                     for finished in arriving:
+                        frames = None
                         if finished:
                             if not math.isfinite(finished.total):
                                 raise _NotFiniteError
@@ -188,12 +187,12 @@ class Job:
                             earlier = finished.item * self.shape[1]
                             whole = earlier + finished.part.whole_frames
                             shown = max(shown, earlier + finished.part.progress)
-                            if frames is not None:
-                                yield frames
                         if progress:
                             reporting = True  # Whatever the caller raises is no failure of the decode.
                             progress(shown, self.frame_count)
                             reporting = False
+                        if frames is not None:
+                            yield frames
                 return
             except _NotFiniteError:
                 recover = self._leave_winograd if self.plan.winograd_layers else self._widen

@@ -5,6 +5,7 @@ import pickle
 import re
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -49,7 +50,7 @@ def test_a_state_dict_may_be_on_the_card(weights):
 def test_an_ltx_state_dict_needs_its_metadata():
     weights = seeded_weights(LTX.weight_shapes)
     assert load_vae(weights, "cpu", metadata=LTX_METADATA).description.weight_shapes == LTX.weight_shapes
-    with pytest.raises(UnknownVAEError, match="pass its file's metadata"):
+    with pytest.raises(UnknownVAEError, match="pass that file's metadata"):
         load_vae(weights, "cpu")
 
 
@@ -57,6 +58,8 @@ def test_an_ltx_state_dict_needs_its_metadata():
     ("spoil", "words"),
     [
         (lambda _: torch.nn.Linear(1, 1), r"not from a Linear\. Pass its state_dict\(\)"),
+        (lambda _: types.SimpleNamespace(get_sd=dict), r"Pass its get_sd\(\)"),
+        (lambda weights: {key: x.float().numpy() for key, x in weights.items()}, "Give the whole VAE's torch tensors"),
         (lambda _: None, "not from a NoneType"),
         (lambda _: {}, "The state dict holds no VAE decoder"),
         (lambda weights: dict(list(weights.items())[1:]), "is missing"),
@@ -68,6 +71,25 @@ def test_an_ltx_state_dict_needs_its_metadata():
 def test_a_wrong_source_is_explained(weights, spoil, words):
     with pytest.raises(InputError, match=words):
         load_vae(spoil(weights), "cpu")
+
+
+def test_the_class_points_to_load_vae(weights):
+    with pytest.raises(InputError, match="Use load_vae"):
+        Autoencoder(weights)
+
+
+def test_a_compiled_decoders_names_are_read(weights):
+    compiled = {key.replace("decoder.", "decoder._orig_mod."): x for key, x in weights.items()}
+    latent = latent_of(1, 2, 2)
+    assert torch.equal(load_vae(compiled, "cpu").decode(latent), load_vae(weights, "cpu").decode(latent))
+
+
+def test_a_streams_progress_counts_a_chunk_before_it_is_yielded(weights):
+    seen, received = [], 0
+    for chunk in load_vae(weights, "cpu").stream(latent_of(12, 2, 2), progress=lambda done, _: seen.append(done)):
+        received += chunk.shape[1]
+        assert seen[-1] == received
+    assert received == 45
 
 
 @pytest.mark.parametrize("metadata", [LTX_METADATA["config"], {"config": LTX_CONFIG}], ids=["text", "parsed"])

@@ -1,6 +1,6 @@
 """Recognising a decoder from the names and shapes of its weights."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ...errors import UnknownVAEError
@@ -27,9 +27,9 @@ class Recognised(NamedTuple):
     """For each weight that the description names, its key in the checkpoint."""
 
 
-def _prefixes(shapes: Mapping[str, Shape]) -> list[str]:
+def _prefixes(keys: Iterable[str]) -> list[str]:
     """Where a VAE may sit: at the top, or under a name such as `vae.` in a full checkpoint."""
-    return sorted({"", *(key[: key.index(".decoder.") + 1] for key in shapes if ".decoder." in key)})
+    return sorted({"", *(key[: key.index(".decoder.") + 1] for key in keys if ".decoder." in key)})
 
 
 def _first_difference(expected: Mapping[str, Shape], found: Mapping[str, Shape]) -> str | None:
@@ -47,9 +47,12 @@ def recognise(shapes: Mapping[str, Shape], config: Mapping[str, Any] | None = No
     `config` is what the file or the host says about the VAE beyond its weights.
     """
     near_miss = None
+    # torch.compile wraps a module under this name.
+    plain_keys = {key.replace("_orig_mod.", ""): key for key in shapes}
     for family in _FAMILIES:
-        for prefix in _prefixes(shapes):
-            renamed = {family.original_name(key[len(prefix) :]): key for key in shapes if key.startswith(prefix)}
+        for prefix in _prefixes(plain_keys):
+            inside = {plain[len(prefix) :]: key for plain, key in plain_keys.items() if plain.startswith(prefix)}
+            renamed = {family.original_name(name): key for name, key in inside.items()}
             stored_keys = {name: key for name, key in renamed.items() if family.DECODER_KEYS.match(name)}
             found = {name: tuple(shapes[key]) for name, key in stored_keys.items()}
             if description := family.describe_like(found, config):

@@ -14,7 +14,8 @@ namespace full_rate {
 __device__ uint2 stored_zeros;
 DEVICE uint2 zeros() {
   uint2 words;
-  asm("ld.global.nc.v2.u32 {%0, %1}, [%2];" : "=r"(words.x), "=r"(words.y) : "l"(__cvta_generic_to_global(&stored_zeros)));
+  const auto address = __cvta_generic_to_global(&stored_zeros);
+  asm("ld.global.nc.v2.u32 {%0, %1}, [%2];" : "=r"(words.x), "=r"(words.y) : "l"(address));
   return words;
 }
 
