@@ -42,10 +42,16 @@ class Pipeline:
         sources = 8 * (MAX_TIME_TAPS + 3) + 4 * runs * tile.patch_pixels
         return self.row_pair_buffers * (patch_slots + tile.step_taps * column_slots) * self.slot_bytes + sources
 
+    def _channel_choices(self, problem: Problem, card: Card) -> tuple[int, ...]:
+        if problem.storage == Storage.FLOATS:
+            return _TILE_CHANNELS[:1]  # Only a decoder's last layer, which has few channels, stores floats.
+        # The widest tile's fp16 chains leave no register for scattered stores, or for Turing's loop on a later card.
+        is_forced_turing = self.row_pair_buffers == 1 and card.capability >= (8, 0)
+        would_spill = problem.arithmetic.half_sums and (problem.storage == Storage.ELEMENTS or is_forced_turing)
+        return _TILE_CHANNELS[:-1] if would_spill else _TILE_CHANNELS
+
     def choose_tile(self, problem: Problem, card: Card) -> Tile:
-        # Only a decoder's last layer, which has few channels, stores floats.
-        choices = _TILE_CHANNELS[:1] if problem.storage == Storage.FLOATS else _TILE_CHANNELS
-        channels = cheapest_channels(problem.out_channels, choices)
+        channels = cheapest_channels(problem.out_channels, self._channel_choices(problem, card))
         if not problem.arithmetic.row_pairs:
             return _fitting_tile(self, channels, problem.patch_taps, problem.storage, card)
         with_shift = problem.shifts and problem.out_channels <= channels

@@ -21,11 +21,11 @@ from comfyui_tacit.vae.engine import running_torch
 from comfyui_tacit.vae.engine.noise import seeded_noise
 from comfyui_tacit.vae.families.recognition import recognise
 
-from support.checks import assert_same_pixels, on_route, poisoned_allocations, tacit_warnings
+from support.checks import assert_same_pixels, by_row_pairs, on_route, poisoned_allocations, tacit_warnings
 from support.emulator import RTX_4090
 from support.host_families import FAMILIES, narrow_vae
 from support.models import CPU, EVERY_LTX_BLOCK, job_of, latent_for, latent_of, save_latent, seeded_model
-from support.routes import GPU, GPU_WAYS, opened
+from support.routes import GEFORCE_WAYS, GPU, GPU_WAYS, opened
 
 pytestmark = pytest.mark.usefixtures("comfyui")
 ON_THE_ENGINE = pytest.mark.parametrize("name", [name for name in FAMILIES if name.startswith("LTX") or "1.5" in name])
@@ -206,9 +206,8 @@ def test_noise_depends_on_the_whole_seed_and_on_nothing_else():
             job_of(model, latent, seed=seed)
 
 
-@ON_THE_ENGINE
-@pytest.mark.parametrize("way", GPU_WAYS, indirect=True)
-def test_no_further_from_fp32_than_stock(name, way):
+def our_errors_and_stocks(name, way, algorithm):
+    """For a still and for a clip."""
     exact, stock = (quiet_vae(name, GPU, dtype) for dtype in (torch.float32, way.dtype))
     opened(way, [])
     for size in [(1, 2, 3), (10, 5, 7)]:
@@ -216,8 +215,14 @@ def test_no_further_from_fp32_than_stock(name, way):
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             reference = exact.decode(latent)
         with on_route(way.name), poisoned_allocations():
-            ours = error_against(reference, autoencoder_of(stock).decode(latent, route=way.name))
-        theirs = error_against(reference, stock.decode(latent))
+            frames = autoencoder_of(stock).decode(latent, route=way.name, algorithm=algorithm)
+        yield error_against(reference, frames), error_against(reference, stock.decode(latent))
+
+
+@ON_THE_ENGINE
+@pytest.mark.parametrize("way", GPU_WAYS, indirect=True)
+def test_no_further_from_fp32_than_stock(name, way):
+    for ours, theirs in our_errors_and_stocks(name, way, "direct"):
         if way.dtype == torch.float32:
             assert ours.worst_pixel <= 1e-4
         else:
@@ -225,6 +230,16 @@ def test_no_further_from_fp32_than_stock(name, way):
             assert ours.worst_frame <= theirs.worst_frame
             # The largest of many random errors varies too much to compare exactly.
             assert ours.worst_pixel <= 1.5 * theirs.worst_pixel
+
+
+@ON_THE_ENGINE
+@pytest.mark.parametrize("way", [way for way in GEFORCE_WAYS if way in GPU_WAYS], indirect=True)
+def test_fp16_chains_are_no_further_from_fp32_than_stock(name, way):
+    with by_row_pairs("half_pairs", "pairs"):
+        errors = list(our_errors_and_stocks(name, way, "auto"))
+    assert all(ours.whole <= theirs.whole and ours.worst_frame <= theirs.worst_frame for ours, theirs in errors)
+    # A norm over eight channels magnifies the error of a few pixels, and the still alone has too few of those.
+    assert max(ours.worst_pixel for ours, _ in errors) <= 1.5 * max(theirs.worst_pixel for _, theirs in errors)
 
 
 @pytest.mark.parametrize(
