@@ -141,7 +141,7 @@ def by_both_algorithms(way, loudness):
     decode = functools.partial(job_of, model, latent_for(model, 2, 2, 3), way.name)
     with by_winograd(way.name), planned_as(Layout((), ((1, 2),), window=1, winograd_frames=2)):
         frames = decode(algorithm="winograd").collect(CPU)
-    return decode().collect(CPU), frames
+    return decode(algorithm="direct").collect(CPU), frames
 
 
 @pytest.mark.parametrize("loudness", [1, 1e-5])

@@ -120,15 +120,18 @@ def test_weights_with_which_a_chain_would_overflow_give_the_right_pixels(way, mo
 
 
 @EMULATED_IN_BF16
-def test_row_pairs_that_fail_their_self_test_leave_the_route_to_the_direct_algorithm(way, monkeypatch, caplog):
+def test_row_pairs_that_fail_their_self_test_leave_the_route_to_the_direct_algorithm(way, caplog):
     def check(route, arithmetic=DIRECT):
         if arithmetic.half_sums:
             raise RouteError("it is wrong")
 
-    monkeypatch.setattr(self_test, "check_known_answer", check)
     vae = small_vae(way)
     latent = latent_for(vae, 1, 2, 2)
-    assert torch.equal(vae.decode(latent, route=way.name), vae.decode(latent, route=way.name, algorithm="direct"))
+    # The emulator has patched the same name, so this patch must be undone first.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(self_test, "check_known_answer", check)
+        frames = vae.decode(latent, route=way.name)
+    assert torch.equal(frames, vae.decode(latent, route=way.name, algorithm="direct"))
     assert tacit_warnings(caplog) == ["[Tacit] Decoding by the direct algorithm, since auto cannot run: it is wrong."]
 
 
