@@ -4,6 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 # Python compiles the few modules that are used, which is quicker than compiling all of torch.
 export PIP_COMPILE := 0
 PIP := "$(BIN)/python" -m pip --disable-pip-version-check
+INSTALL ?= $(PIP) install
 # Downloads that install nothing into .venv have a pip of their own, so that `make -j` can run them beside the rest.
 FETCH := "$(CURDIR)/.venv/fetch/bin/python" -m pip --disable-pip-version-check
 
@@ -54,19 +55,19 @@ lint: .venv/installed-dev
 .venv/installed: pyproject.toml install.py environment.py
 	mkdir -p .venv
 	$(PYTHON) -m venv .venv
-	$(PIP) install -e .
+	$(INSTALL) -e .
 	"$(BIN)/python" install.py
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(PIP) install -e ".[dev]"
+	$(INSTALL) -e ".[dev]"
 	touch $@
 
 # The tests compile every kernel, which needs CuPy and NVRTC even where torch has no CUDA.
 .venv/installed-host: .venv/installed-dev .venv/fetched
 	"$(BIN)/python" install.py --fallback-cuda 12
 	grep -v -e '^comfyui-' "$(COMFYUI_DIR)/requirements.txt" > .venv/host-requirements.txt
-	$(PIP) install -r .venv/host-requirements.txt
+	$(INSTALL) -r .venv/host-requirements.txt
 	touch $@
 
 # CUDA 13 no longer compiles for GTX 10 cards, so the tests also get a copy of CUDA 12's NVRTC.

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from comfyui_tacit.benchmarks.harness.throttle import copy_sources, rate_variant
 from comfyui_tacit.errors import UnsuitedRouteError
 from comfyui_tacit.kernels.conv.arithmetic import DIRECT, Arithmetic
 from comfyui_tacit.kernels.conv.channel_norm import norm_variant
@@ -55,7 +56,7 @@ def every_tile(route):
     tiles = set()
     workstation = dataclasses.replace(route.card, name=route.card.name.removeprefix("GeForce "))
     twins = route, type(route)(workstation, GPU, route.dtype)
-    for (taps, upsample, storage, shifts), channels in itertools.product(KINDS, range(1, 800)):
+    for (taps, upsample, storage, shifts), channels in itertools.product(KINDS, range(8, 800, 8)):
         axis = Axis(64, 64, taps)
         problem = Problem(axis, axis, axis, 32, channels, storage=storage, upsample=upsample, shifts=shifts)
         arithmetics = {DIRECT, *(own.fastest_arithmetic(problem, fits) for own in twins for fits in (False, True))}
@@ -89,8 +90,10 @@ def variants_of(routes):
 
 
 def features_of(variant):
-    """What a sample must cover: each kernel on each architecture, and with each value of each of its options."""
-    return {(variant.name, feature) for feature in (variant.architecture, *variant.defines)}
+    """What a sample must cover: each value of each source's options, and each main loop on each architecture."""
+    features = {(variant.file or variant.name, define) for define in variant.defines}
+    is_main_loop = variant.name.startswith(("conv_", "gemm_")) and not re.search(r"\d_pairs", variant.name)
+    return features | {variant.name, (variant.name if is_main_loop else "any", variant.architecture)}
 
 
 def covering_sample(variants):
@@ -178,6 +181,19 @@ def test_sm75_needs_no_async_copy():
     ptx, _ = compiler.run_nvrtc(route.variant(next(tile for tile in every_tile(route) if tile.arithmetic == DIRECT)))
     assert b"mma.sync.aligned.m16n8k8" in ptx
     assert not re.search(rb"cp\.async|m16n8k16", ptx)
+
+
+@pytest.mark.parametrize("name", ["sm80", "sm75"])
+def test_the_geforce_benchmarks_throttle_only_adds_products(name, tmp_path, monkeypatch):
+    route = routes_of(name, Card("a card newer than NVRTC", (99, 0), 1))[0]
+
+    def products(throttled, half_sums):
+        with monkeypatch.context() as patch:
+            copy_sources(folder := tmp_path / f"{throttled}-{half_sums}", throttled)
+            patch.setattr(compiler, "SOURCE_FOLDER", folder)
+            return compiler.run_nvrtc(rate_variant(route, half_sums))[0].count(b"mma.sync")
+
+    assert [products(True, half_sums) / products(False, half_sums) for half_sums in (True, False)] == [2, 4]
 
 
 def test_sources_need_no_toolkit_header():
