@@ -46,16 +46,11 @@ def typical_magnitude(values: torch.Tensor) -> float:
     return float(values.flatten()[:: values.numel() // _SAMPLES | 1].float().abs().mean())
 
 
-def magnitudes_of(values: torch.Tensor, dim: int | tuple[int, ...]) -> Magnitudes:
-    return Magnitudes(float(torch.linalg.vector_norm(values, dim=dim).max()), typical_magnitude(values))
-
-
-def fits_fp16(pixels: Magnitudes, weight: torch.Tensor) -> bool:
-    """Whether row pairs with this (O, I, T, 3, 3) weight can neither overflow fp16 nor lose digits. NaN gives False."""
-    filters = magnitudes_of(weight, dim=(1, 2, 3, 4))
+def fits_fp16(pixels: Magnitudes, filters: Magnitudes, time_taps: int) -> bool:
+    """Whether row pairs can neither overflow fp16 nor lose digits. NaN gives False."""
     # A product reads the sum of two pixels for each tap across and in time. Its taps are no longer than the filter, so
     # by Cauchy and Schwarz this bounds any part of its sum.
-    chain = 2 * pixels.longest * (3 * weight.shape[2]) ** 0.5 * filters.longest
+    chain = 2 * pixels.longest * (3 * time_taps) ** 0.5 * filters.longest
     # Half the range is left for rounding.
     has_room = all(value < _FP16_MAX / 2 for value in (2 * pixels.longest, filters.longest, chain))
     return has_room and all(

@@ -134,6 +134,18 @@ def test_conv3d_sums_in_fp16_only_if_asked_and_its_operands_fit(way, options, lo
     assert_within_rounding(result, expected, way.dtype, roundings=1 + 2 * len(kinds))
 
 
+@pytest.mark.parametrize("quiet", ["item", "group", "frame", "filter"])
+@pytest.mark.parametrize("way", GEFORCE_WAYS[:1], indirect=True)
+def test_conv3d_stays_direct_if_any_part_is_too_faint_for_fp16_but_not_if_it_is_zero(way, quiet):
+    x, weight = torch.ones(2, 16, 2, 4, 4, dtype=way.dtype), torch.ones(8, 8, 1, 3, 3, dtype=way.dtype)
+    part = {"item": x[1], "group": x[:, 8:], "frame": x[:, :, 0], "filter": weight[3]}[quiet]
+    for value, kinds in ((2**-30, []), (0, ["half_pairs"])):
+        part.fill_(value)
+        with by_row_pairs(*kinds):
+            result = conv3d(x, weight, groups=2, route=way.name, algorithm="auto")
+        assert torch.equal(result.double(), F.conv3d(x.double(), weight.double(), groups=2))
+
+
 def test_conv3d_lists_its_algorithms():
     with pytest.raises(InputError, match="auto, direct, winograd"):
         conv3d(torch.ones(1, 1, 1, 1), torch.ones(1, 1, 1, 1), algorithm="fft")

@@ -32,7 +32,9 @@ def bounded_stages(description: Description, weights: Weights) -> frozenset[int]
         # A pixel has length sqrt(C) before its gain, and SiLU makes no value larger.
         longest = writer.out_channels**0.5 * gain.abs().max() + shift.norm()
         weight, _ = reader.step.filters.read(weights, torch.float32)
-        return fits_fp16(Magnitudes(float(longest), typical_magnitude(gain)), weight)
+        lengths = torch.linalg.vector_norm(weight, dim=(1, 2, 3, 4))
+        filters = Magnitudes(float(lengths.max()), float(lengths.median()) / weight[0].numel() ** 0.5)
+        return fits_fp16(Magnitudes(float(longest), typical_magnitude(gain)), filters, time_taps=weight.shape[2])
 
     return frozenset(
         index for index, norm in description.norm_readers.items() if is_bounded(stages[index], stages[norm])
