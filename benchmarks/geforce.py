@@ -9,7 +9,7 @@ import json
 import os
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ from ..vae.families.ltx_config import parse_config
 from ..vae.network.description import Description
 from .conv3d import WAN_FRAMES, WAN_LAYERS
 from .harness.child_command import child_command
-from .harness.measure import interleaved_ms, measured_or_noted, median_seconds
+from .harness.measure import empty_the_gpu, interleaved_ms, measured_or_noted, median_seconds
 from .harness.report import Report, Row, size_label
 from .harness.throttle import copy_sources, tensor_rates
 from .harness.traffic import most_gigabytes_per_second
@@ -81,6 +81,17 @@ def _compared(seconds: dict[str, float]) -> Row:
     }
 
 
+def arithmetic_shares(launches: Mapping[str, int]) -> Row:
+    """Of the convolutions' launches. They show a decode that fell back to the direct algorithm."""
+
+    def share(ending: str) -> str:
+        convolutions = {name: count for name, count in launches.items() if name.startswith("conv_")}
+        ended = sum(count for name, count in convolutions.items() if name.endswith(ending))
+        return f"{ended / sum(convolutions.values()):.0%}"
+
+    return {"row pairs": share("_pairs"), "fp16 chains": share("_half_pairs")}
+
+
 def _layer_row(route: KernelRoute, channels: int, width: int, height: int) -> Row:
     layer = ConvLayer(channels, channels, 3, 3, keeps_raw=False, norm=True, zero_shift=True)
     arithmetics = {"direct": DIRECT, "auto": route.fastest_arithmetic(problem_of(layer), fits_fp16=True)}
@@ -102,9 +113,7 @@ def _clip_row(route: KernelRoute, clip: _Clip) -> Row:
         decode(latent[:, :, :2])
         before = launch_counts.copy()
         seconds[algorithm] = median_seconds(functools.partial(decode, latent), _RUNS, _ENOUGH_SECONDS)
-    launched = {name: count for name, count in (launch_counts - before).items() if name.startswith("conv_")}
-    share = launched.get(f"conv_{route.name}_half_pairs", 0) / sum(launched.values())
-    return {**_compared(seconds), "launches with fp16 chains": f"{share:.0%}"}
+    return {**_compared(seconds), **arithmetic_shares(launch_counts - before)}
 
 
 def _rows(route: KernelRoute) -> Iterator[tuple[str, Row]]:
@@ -167,6 +176,7 @@ def run(report: Report) -> None:
     routes = ["sm80", "sm75"] if choose_dtype(None, report.device) == torch.bfloat16 else ["sm75"]
     # Asked of torch, since TACIT_CARD may have renamed the card.
     is_real = is_geforce(torch.cuda.get_device_name(report.device))
+    empty_the_gpu()  # The children need what earlier suites left there.
     tables: dict[str, list[Row]] = {"rates": [], "work": []}
     for route in routes[:1] if is_real else routes:
         for table, row in _rows_of_a_child(route, None if is_real else _EMULATED[route]):

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from ..kernels.runtime.card import card_of
+from ..kernels.runtime.launch import launch_counts
 from ..vae.autoencoder import Autoencoder, load_vae
 from ..vae.budget import GIB
 from ..vae.devices import dtype_name
 from ..vae.options import Options
+from .geforce import arithmetic_shares
 from .harness.measure import error_against, measured_or_noted, median_seconds, peaks
 from .harness.report import Report, Row, size_label
 from .seeded.weights import seeded_latent, seeded_wan21
@@ -27,9 +29,11 @@ def _row(vae: Autoencoder, options: dict[str, Any], size: tuple[int, int, int], 
 
     latent = seeded_latent(*size)
     error = error_against(reference, decode(seeded_latent(*_ERROR_SIZE)))
+    before = launch_counts.copy()
     decode(latent[:, :, :2])
     return {
         "route": vae.job(latent, Options(**options)).route.name,
+        **arithmetic_shares(launch_counts - before),
         "seconds": median_seconds(lambda: decode(latent), _RUNS, _ENOUGH_SECONDS),
         "peak GiB": peaks()["peak GiB"],
         "error": error.whole,

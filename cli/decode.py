@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--route", choices=ROUTE_NAMES, default="auto", help="default: the fastest that works")
     parser.add_argument(
         "--algorithm", choices=ALGORITHMS, default="auto",
-        help="direct sums in fp32; winograd is faster on wide VAEs, for more memory and error; default: auto",
+        help="auto, the default, suits the card; direct sums in fp32; winograd beats direct on wide VAEs",
     )  # fmt: skip
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="for the noise that LTX adds; default: 0")
     parser.add_argument("--device", help="such as cuda:1 or cpu; default: the GPU if there is one")

@@ -63,7 +63,8 @@ def chose_fp32_for_want_of_bf16(vae: VAE) -> bool:
     from comfy.cli_args import args
 
     allowed = set(getattr(vae, "working_dtypes", ()))
-    return vae.vae_dtype == torch.float32 and allowed == {torch.bfloat16, torch.float32} and not args.fp32_vae
+    was_asked = args.fp32_vae or args.force_fp32
+    return vae.vae_dtype == torch.float32 and allowed == {torch.bfloat16, torch.float32} and not was_asked
 
 
 def output_dtype(vae: VAE) -> torch.dtype:

@@ -49,10 +49,10 @@ ALGORITHM_INPUT = (
     list(ALGORITHMS),
     {
         "default": "auto",
-        "tooltip": "Leave on auto: it takes the fastest arithmetic for this card that errs no more than stock. direct "
-        "sums every product in fp32, which is slower on GeForce cards. Both give the same picture however much VRAM is "
-        "free. winograd is faster than direct on wide VAEs such as Wan 2.2. It takes more VRAM, has more rounding "
-        "error (in fp16, more than stock), and its last bits depend on the budget and on free VRAM.",
+        "tooltip": "Leave on auto: it takes the fastest arithmetic for this card that errs no more than stock does in "
+        "16 bits. direct sums every product in fp32, which is slower on GeForce cards. Both give the same picture at "
+        "any budget. winograd is faster than direct on wide VAEs such as Wan 2.2. It takes more VRAM, has more "
+        "rounding error (in fp16, more than stock), and its last bits depend on the budget and on free VRAM.",
     },
 )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..errors import InputError
+from ..errors import BudgetError, InputError
 from .checkpoint import Checkpoint, Source, read_checkpoint
 from .devices import choose_device, choose_dtype
 from .engine.model import Model
@@ -74,8 +74,9 @@ class Autoencoder:
         `seed` fixes the noise that some LTX VAEs add.
 
         The `algorithm` "auto" is the fastest arithmetic for this card that errs no more than stock, and "direct" sums
-        every product in fp32. "winograd" is faster on wide decoders, for more memory and more rounding error, and its
-        last bits do depend on the budget and on free memory. Where it cannot run, it warns once and decodes directly.
+        every product in fp32. "winograd" is faster than "direct" on wide decoders, for more memory and more rounding
+        error, and its last bits do depend on the budget and on free memory. Where it cannot run, it warns once and
+        decodes directly.
 
         `progress(done, total)` is called with counts of frames as the work advances. Raising in it cancels the decode.
         """
@@ -106,7 +107,10 @@ class Autoencoder:
         """The device memory that the fastest plan within the budget takes."""
         frames = latent_shape[2] if len(latent_shape) == 5 else 1
         size = frames, latent_shape[-2], latent_shape[-1]
-        program = program_within_budget(self._decoder, options._replace(budget=None), size, "")
+        try:
+            program = program_within_budget(self._decoder, options, size, "this latent")
+        except BudgetError:  # The decode itself refuses it, and saves the latent.
+            program = program_within_budget(self._decoder, options._replace(budget=None), size, "")
         return planner_for(program, size).plan(options.budget or math.inf).peak_bytes
 
     def check_options(self, options: Options) -> None:

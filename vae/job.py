@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..errors import BudgetError, DecodeError, InputError, OutOfMemoryError
+from ..errors import BudgetError, DecodeError, InputError, OutOfMemoryError, RouteError
 from ..kernels.layout.frames import bytes_of
 from ..kernels.runtime.out_of_memory import is_out_of_memory
 from ..log import decode_logger, warn, warn_once
@@ -92,6 +92,15 @@ class Job:
 
     def _go_on_directly(self, dtype: torch.dtype) -> None:
         self._use(self._model.programs.ready(self._options.route, dtype, "direct"))
+
+    def make_do_with(self, available: float) -> None:
+        """Give up row pairs, whose weights are larger, if even their least plan would take more than this."""
+        if self._program.arithmetics and not self._planner.allows(available):
+            warn(
+                f"Algorithm auto needs {size_text(self.least_bytes)} on {self.route.device}, which is not free, so the "
+                "decode goes on by the direct algorithm. That is slower, and differs by rounding."
+            )
+            self._go_on_directly(self.route.dtype)
 
     @property
     def frame_count(self) -> int:
@@ -209,6 +218,7 @@ class Job:
         """Returns how much of the budget is left over."""
         free = free_bytes(self.route.device) - (unwritten if self.route.device.type == "cpu" else 0)
         limit = min(self._budget, max(min(free + self._model.resident_bytes(), self.granted_bytes), _ALWAYS_FREE))
+        self.make_do_with(limit)
         # A halo on both sides of a window is only worth its time around a longer one.
         host_bytes: float = HOST_BYTES * (_LOOK_AHEAD_WINDOWS if self._model.description.look_ahead else 1)
         # Asking the system is slow, and only a plan in tiles needs to know.
@@ -236,6 +246,9 @@ class Job:
         return FinishedPart(item, part, total)
 
     def _shrink(self) -> None:
+        program = self._program
+        self.make_do_with(self.plan.peak_bytes - 1)
+        keeps_its_bits = self._program is program and not self.plan.winograd_layers
         if self.plan.peak_bytes <= self.least_bytes:
             raise OutOfMemoryError(
                 f"Out of memory on {self.route.device}: this decode needs {size_text(self.least_bytes)} there. "
@@ -245,7 +258,7 @@ class Job:
         self._budget = max(self.least_bytes, _SHRINKING * self.plan.peak_bytes)
         warn(
             f"Out of memory on {self.route.device}, so the decode goes on in {size_text(self._budget)}. "
-            + ("Pixels differ only by rounding." if self.plan.winograd_layers else "Pixels stay the same.")
+            + ("Pixels stay the same." if keeps_its_bits else "Pixels differ only by rounding.")
         )
 
     def _leave_winograd(self) -> None:
@@ -264,7 +277,12 @@ class Job:
                 f"{self.latent.abs().max():.3g}, where about 10 is usual. Check the sampler and the VAE file."
             )
         warn(f"The decoder overflowed {dtype_name(narrow)}, so the decode is redone in {dtype_name(wider)}.")
-        self._go_on_directly(wider)
+        try:
+            self._go_on_directly(wider)
+        except RouteError as error:
+            raise DecodeError(f"The decoder overflowed {dtype_name(narrow)}. {error}") from error
+        # The next decode would only pack the narrower weights and overflow again.
+        self._model.auto_dtype = self._model.dtype
         if not self._planner.allows(self._budget):
             raise OutOfMemoryError(
                 f"The decoder overflowed {dtype_name(narrow)}, and in {dtype_name(wider)} it needs "

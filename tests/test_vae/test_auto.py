@@ -5,21 +5,26 @@ import collections
 import pytest
 import torch
 
-from comfyui_tacit import Autoencoder, BudgetError, DecodeError, RouteError
+from comfyui_tacit import Autoencoder, BudgetError, DecodeError, RouteError, load_vae
 from comfyui_tacit.benchmarks.budget import allocator_capped_at
 from comfyui_tacit.benchmarks.geforce import CLIPS
 from comfyui_tacit.benchmarks.harness.measure import empty_the_gpu, error_against
 from comfyui_tacit.benchmarks.harness.traffic import most_gigabytes_per_second
 from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21, seeded_weights
+from comfyui_tacit.demo.files import LATENT_FILE, VAE_FILE
+from comfyui_tacit.files.latent_file import load_latent
 from comfyui_tacit.kernels import self_test
+from comfyui_tacit.kernels.conv import pack_weights
 from comfyui_tacit.kernels.conv.arithmetic import DIRECT
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES
 from comfyui_tacit.kernels.runtime.card import Card, standing_in_for
+from comfyui_tacit.vae import job
 from comfyui_tacit.vae.budget import GIB
 from comfyui_tacit.vae.checkpoint import Checkpoint
 from comfyui_tacit.vae.engine import programs
 from comfyui_tacit.vae.engine.fp16_range import bounded_stages
 from comfyui_tacit.vae.families import hunyuan15, ltx, wan21
+from comfyui_tacit.vae.options import Options
 from comfyui_tacit.vae.planner.program import fastest_program
 
 from support.accuracy import assert_no_worse_than_stock
@@ -148,6 +153,42 @@ def test_a_budget_that_holds_only_the_direct_algorithm_still_decodes(way, caplog
     assert "this budget gets the direct algorithm" in warning
     with pytest.raises(BudgetError):
         vae.decode(latent, route=way.name, vram_budget=least - 1)
+    assert vae.decode_bytes(latent.shape, Options(way.name, least)) <= least
+
+
+@pytest.mark.parametrize("shortage", ["foreseen", "met"])
+@EMULATED_IN_BF16
+def test_so_does_a_card_with_only_that_much_free(way, shortage, monkeypatch, caplog):
+    def out_of_memory(*_):
+        raise torch.cuda.OutOfMemoryError
+
+    vae = small_vae(way)
+    latent = latent_for(vae, 1, 2, 2)
+    direct, decode = job_of(vae, latent, way.name, algorithm="direct"), job_of(vae, latent, way.name)
+    if shortage == "foreseen":
+        monkeypatch.setattr(job, "_ALWAYS_FREE", 0)
+        decode.granted_bytes = direct.least_bytes
+    else:
+        monkeypatch.setattr(pack_weights, "_for_row_pairs", out_of_memory)
+    assert torch.equal(decode.collect(CPU), direct.collect(CPU))
+    assert sum("goes on by the direct algorithm" in warning for warning in tacit_warnings(caplog)) == 1
+
+
+@pytest.mark.parametrize("way", GEFORCE_WAYS[1:2], indirect=True)
+def test_an_overflow_that_a_forced_route_cannot_redo_is_a_decode_error(way):
+    vae = small_vae(way)
+    with pytest.raises(DecodeError, match=r"overflowed fp16\. Route sm75"):
+        vae.decode(latent_for(vae, 1, 2, 2) * 1e7, route=way.name)
+
+
+@pytest.mark.parametrize("way", [way for way in GEFORCE_WAYS if way in GPU_WAYS], indirect=True)
+def test_a_flat_colour_shows_no_stripes(way):
+    latent = load_latent(LATENT_FILE)[:, :, 1:2, 25:26, 20:21].expand(-1, -1, 2, 64, 64)
+    vae = load_vae(VAE_FILE, GPU, way.dtype)
+    with by_row_pairs("half_pairs", "pairs"):
+        inside = vae.decode(latent, route=way.name)[0, :, 160:-160, 160:-160]
+    even, odd = (inside[:, parity::2].mean((1, 2)) for parity in (0, 1))
+    assert (even - odd).abs().max() < 0.1 / 255
 
 
 @ON_GPU_IN_BF16

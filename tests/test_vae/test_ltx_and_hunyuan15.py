@@ -243,20 +243,20 @@ def test_fp16_chains_are_no_further_from_fp32_than_stock(name, way):
 
 
 @pytest.mark.parametrize(
-    ("card", "asked_for_fp32", "algorithm", "dtype"),
+    ("card", "flag", "algorithm", "dtype"),
     [
-        ("RTX 2060", False, "auto", torch.float16),
-        ("RTX 2060", False, "direct", torch.float32),
-        ("RTX 2060", True, "auto", torch.float32),
-        ("RTX 3060", False, "auto", torch.float32),
+        ("RTX 2060", None, "auto", torch.float16),
+        ("RTX 2060", None, "direct", torch.float32),
+        ("RTX 2060", "fp32_vae", "auto", torch.float32),
+        ("RTX 2060", "force_fp32", "auto", torch.float32),
+        ("RTX 3060", None, "auto", torch.float32),
     ],
     ids=str,
 )
-def test_ltx_runs_in_fp16_where_the_host_gives_it_fp32_for_want_of_bf16(
-    monkeypatch, card, asked_for_fp32, algorithm, dtype
-):
+def test_ltx_runs_in_fp16_where_the_host_gives_it_fp32_for_want_of_bf16(monkeypatch, card, flag, algorithm, dtype):
     monkeypatch.setattr(host_vae, "card_of", lambda _: standing_in_for(card, RTX_4090))
-    monkeypatch.setattr("comfy.cli_args.args.fp32_vae", asked_for_fp32)
+    if flag:
+        monkeypatch.setattr(f"comfy.cli_args.args.{flag}", True)
     job = job_of(autoencoder_of(quiet_vae("LTX 0.9.5")), latent_in("LTX 0.9.5", 1, 1, 1), algorithm=algorithm)
     assert job.route.dtype == dtype
 
@@ -266,3 +266,4 @@ def test_if_it_overflows_there_it_goes_on_in_fp32(monkeypatch, caplog):
     vae, latent = quiet_vae("LTX 0.9.5"), latent_in("LTX 0.9.5", 1, 2, 2) * 1e5
     assert_same_pixels(autoencoder_of(vae).decode(latent), vae.decode(latent))
     assert tacit_warnings(caplog) == ["[Tacit] The decoder overflowed fp16, so the decode is redone in fp32."]
+    assert job_of(autoencoder_of(vae), latent).route.dtype == torch.float32
