@@ -34,7 +34,8 @@ TRANSFORMED_DTYPE = torch.float16
 
 # Tiles go in bands of this much scratch memory. One product's share of it stays in the L2 cache for its time taps.
 _BAND_BYTES = 512 * 2**20
-# Our product's speed beside our direct convolution's.
+# What an H100 multiplies in the time that it moves a byte, and our product's speed beside our direct convolution's.
+_MULTIPLY_ADDS_PER_BYTE = {"sm90": 125, "sm80": 90, "sm75": 60}
 _PRODUCT_SPEED = 0.8
 
 
@@ -116,7 +117,7 @@ class WinogradMethod(KernelMethod):
         sizes, tile = _Sizes(layer, _tile_count(height, width), frames, time_taps), self.gemm.tile
         padded = round_up(frames * sizes.tiles, tile.rows) * round_up(sizes.columns, tile.columns)
         multiplying = PRODUCTS * padded * sizes.time_taps * sizes.slab / _PRODUCT_SPEED
-        per_element = self.route.multiply_adds_per_byte * bytes_of(TRANSFORMED_DTYPE)
+        per_element = _MULTIPLY_ADDS_PER_BYTE[self.route.name] * bytes_of(TRANSFORMED_DTYPE)
         # Each is moved once by a transform, and once by the products.
         transformed = (sizes.weights + sizes.tiles * sizes.per_tile) * per_element
         pixels = height * width * (sizes.inputs * layer.in_channels + 2 * frames * layer.filters)

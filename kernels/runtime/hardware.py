@@ -11,7 +11,7 @@ from .compiler import architecture_for
 from .target import Target
 
 H100_MULTIPROCESSORS = 132
-_SHARE_OF_PEAK, _SHARE_OF_BANDWIDTH = 0.9, 0.8
+_SHARE_OF_PEAK = 0.9
 
 
 class Hardware(abc.ABC):
@@ -43,12 +43,6 @@ class Hardware(abc.ABC):
         if not self.tensor_cores:
             return self.card.multiprocessors / H100_MULTIPROCESSORS
         return min(1, _SHARE_OF_PEAK * self.card.speeds.fp32_sum_tflops / self.most_tflops)
-
-    @property
-    def multiply_adds_per_byte(self) -> float:
-        """What the direct algorithm does in the time that the card moves one byte."""
-        bytes_per_second = _SHARE_OF_BANDWIDTH * 1e9 * self.card.speeds.gigabytes_per_second
-        return self.relative_speed * self.most_tflops * 1e12 / 2 / bytes_per_second
 
     def architecture(self) -> str:
         return architecture_for(self.card)

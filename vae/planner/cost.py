@@ -18,10 +18,6 @@ _WINOGRAD_LAUNCHES = 3
 _WINOGRAD_SHARE = 0.8
 
 
-def _launch_cost(blocks: Blocks) -> float:
-    return _LAUNCH * blocks.relative_speed * blocks.at_once
-
-
 class Price(NamedTuple):
     frame_cost: float
     """For one input frame."""
@@ -30,9 +26,9 @@ class Price(NamedTuple):
 
 
 class StageCost:
-    def __init__(self, stage: Stage, methods: Sequence[Method], length: int) -> None:
+    def __init__(self, stage: Stage, methods: Sequence[Method], length: int, as_h100: bool) -> None:
         """In a clip of which `length` frames enter the stage."""
-        self._stage, self._length = stage, length
+        self._stage, self._length, self._as_h100 = stage, length, as_h100
         self.method = methods[0] if methods else None
         self.time_taps = stage.layer.time_taps if stage.layer else 1
         if isinstance(stage.step, Conv) and stage.step.edges.time == "zeros":
@@ -49,10 +45,13 @@ class StageCost:
         direct = self._direct(height, width, chunk)
         if may_use_winograd and isinstance(method := self.method, WinogradMethod):
             call = height, width, chunk, self.time_taps
-            cost = (method.winograd_cost(*call) + _WINOGRAD_LAUNCHES * _launch_cost(method.blocks)) / chunk
+            cost = (method.winograd_cost(*call) + _WINOGRAD_LAUNCHES * self._launch_cost(method.blocks)) / chunk
             if cost < _WINOGRAD_SHARE * direct:
                 return Price(cost, method.winograd_bytes(*call))
         return Price(direct)
+
+    def _launch_cost(self, blocks: Blocks) -> float:
+        return _LAUNCH * (1 if self._as_h100 else blocks.relative_speed) * blocks.at_once
 
     def _direct(self, height: int, width: int, chunk: int) -> float:
         if isinstance(self._stage.step, Attention):
@@ -64,4 +63,4 @@ class StageCost:
         # A folded upsampling has four phases, each of 4/9 of the taps.
         multiply_adds = layer.weight_count // layer.time_taps * self.time_taps * (2 if layer.upsample else 1)
         block = blocks.height * blocks.width * multiply_adds / blocks.sharing_pixels * blocks.relative_time
-        return (round_up(count, blocks.at_once) * block + _launch_cost(blocks)) / chunk
+        return (round_up(count, blocks.at_once) * block + self._launch_cost(blocks)) / chunk

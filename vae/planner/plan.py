@@ -85,7 +85,7 @@ class Planner:
         self._frame_bytes = math.prod(frame_shape) * bytes_of(torch.float32)
         self._fixed_bytes = program.weight_bytes + _CUDA_RESERVE * (route.device.type == "cuda")
         self._packing_bytes = max(_packing_bytes(method, route.dtype) for method in program.all_methods)
-        self._byte_cost = _BYTE_COST * route.relative_speed
+        self._byte_cost = _BYTE_COST * (1 if program.is_priced_as_h100 else route.relative_speed)
 
     @functools.cached_property
     def unlimited(self) -> Plan:

@@ -26,6 +26,11 @@ class Program:
     """For each stage, one for each of its layers."""
     allows_winograd: bool = False
 
+    @property
+    def is_priced_as_h100(self) -> bool:
+        """Winograd's bits follow its plan, so its prices stay fixed, and a change to the cards' table changes none."""
+        return self.allows_winograd
+
     @functools.cached_property
     def all_methods(self) -> tuple[Method, ...]:
         return tuple(method for stage in self.methods for method in stage)

@@ -89,7 +89,10 @@ class Sections:
         extents = program.description.extents(latent_size)
         self.lengths, self.sizes = [extent[0] for extent in extents], [extent[1:] for extent in extents]
         """The whole clip before each stage and after the last."""
-        self._costs = list(map(StageCost, self._stages, program.methods, self.lengths))
+        self._costs = [
+            StageCost(*stage, program.is_priced_as_h100)
+            for stage in zip(self._stages, program.methods, self.lengths, strict=False)
+        ]
         self._longest_sides: dict[tuple[range, int, int], list[int]] = {}
 
     def section(self, stages: range, grid: tuple[int, int], chunking: Chunking) -> Section:
