@@ -178,7 +178,8 @@ def test_without_tensor_cores_it_says_so_and_decodes(weights, caplog):
 def test_the_planner_takes_it_for_wide_layers_and_counts_its_memory(monkeypatch, name, card, family, size):
     monkeypatch.setattr(attention, "card_of", lambda _: card)
     description, route = family.describe(), KERNEL_ROUTES[name](card, GPU, BF16)
-    direct = Planner(program_of(description, route), size)
+    # It has no Winograd layer, but is priced as the other is.
+    direct = Planner(dataclasses.replace(program_of(description, route), allows_winograd=True), size)
     allowed = Planner(program_of(description, route, Winograd(route, GEMM_ROUTES[name](card, GPU, FP16))), size)
     [whole] = allowed.unlimited.sections
     assert min(description.stages[index].layer.out_channels for index in whole.winograd_stages) >= 128
