@@ -1,5 +1,6 @@
 """Writes frames as they arrive: to a video, one tensor, or a folder of PNGs. A failed run changes nothing."""
 
+import contextlib
 import functools
 import json
 import math
@@ -75,8 +76,9 @@ class Destination:
             raise InputError(f"{self._suffix} holds at most {limit} pixels a side, not {width}x{height}. Write PNGs.")
         if self._suffix == ".mp4" and (height % 2 or width % 2):
             raise InputError(f"MP4 holds only even sizes, not {width}x{height}. Write WebM.")
-        if self.png_stem is None and self.path.is_dir():
-            raise InputError(f"Cannot write {self.path}: a folder has that name. Choose another.")
+        if self.png_stem is None and self.path.exists() and not self.path.is_file():
+            other = "a folder" if self.path.is_dir() else "a pipe or a device"
+            raise InputError(f"Cannot write {self.path}: {other} has that name. Choose another.")
         check_writable(self.path.parent if self.png_stem is None else self.path, "Choose another output.")
 
     def write(self, chunks: Chunks, shape: tuple[int, ...], fps: Fraction, sound: Soundtrack | None = None) -> None:
@@ -150,6 +152,8 @@ def _move_all_or_none(new: Path, folder: Path) -> set[str]:
     try:
         for name in names:
             if (folder / name).is_file():
+                with contextlib.suppress(OSError):
+                    shutil.copymode(folder / name, new / name)
                 (folder / name).replace(earlier / name)
             (new / name).replace(folder / name)
     except BaseException:

@@ -113,7 +113,7 @@ def _read_cached(path: Path) -> bytes | None:
 def _write_cached(path: Path, cubin: bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as scratch:
+        with replacing(path, expendable=True) as scratch:
             scratch.write_bytes(hashlib.sha256(cubin).digest() + cubin)
     except OSError as error:
         warn_once(

@@ -169,3 +169,35 @@ def test_what_cannot_be_written_is_refused_beforehand(tmp_path):
         Destination(tmp_path / "a.mp4").check((1, 1, 16392, 8, 3))
     with pytest.raises(InputError, match="only even sizes"):
         Destination(tmp_path / "a.mp4").check((1, 1, 8, 9, 3))
+
+
+@pytest.mark.parametrize("refused", [[0], [0, 1]], ids=["the old name", "every name"])
+def test_a_finished_file_that_cannot_take_its_name_is_kept(tmp_path, monkeypatch, refused):
+    (path := tmp_path / "a.safetensors").write_text("open in a player")
+    fail_moves(monkeypatch, PermissionError(13, "Access is denied"), refused)
+    if 1 in refused:
+        monkeypatch.setattr(Path, "rename", Path.replace)
+    with pytest.raises(TacitError, match="Access is denied") as raised:
+        write(Destination(path))
+    [kept] = set(tmp_path.iterdir()) - {path}
+    assert str(kept) in str(raised.value)
+    assert (kept.suffix == path.suffix) == (refused == [0])
+    assert load_file(kept)["frames"].shape == (1, 5, 24, 40, 3)
+    assert path.read_text() == "open in a player"
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes")
+@pytest.mark.parametrize(("name", "stem"), [("a.mp4", None), ("a_00000.png", "a")])
+def test_a_replaced_file_keeps_its_mode(tmp_path, name, stem):
+    (path := tmp_path / name).touch(0o600)
+    write(Destination(tmp_path, stem) if stem else Destination(path))
+    assert path.stat().st_size
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no named pipes in folders")
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "a.webm")
+    with pytest.raises(InputError, match="a pipe or a device"):
+        write(Destination(tmp_path / "a.webm"))
+    assert (tmp_path / "a.webm").is_fifo()
