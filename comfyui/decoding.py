@@ -9,7 +9,6 @@ import torch
 
 from ..errors import BudgetError, DecodeError, OutOfMemoryError, UnknownVAEError
 from ..files.frame_files import Chunks
-from ..files.latent_file import save_latent
 from ..kernels.layout.frames import bytes_of
 from ..kernels.routes import check_route_name
 from ..log import warn
@@ -17,12 +16,13 @@ from ..vae.autoencoder import Autoencoder
 from ..vae.budget import size_text
 from ..vae.engine.memory import ResultTooLargeError
 from ..vae.job import Job
-from ..vae.latent import check_finite, checked_latent
+from ..vae.latent import check_finite, video_member
 from ..vae.options import Options
 from . import host
 from .decode_options import inheriting
 from .host_vae import autoencoder_of
 from .own_modules import OwnModules, own_modules
+from .rescue import with_latent_saved
 
 
 def as_stock(vae: host.VAE) -> host.VAE:
@@ -103,17 +103,7 @@ def _rescued_job(autoencoder: Autoencoder, latent: Any, options: Options) -> Ite
     try:
         yield autoencoder.job(latent, options)
     except (DecodeError, BudgetError) as error:
-        raise type(error)(f"{error} {_rescue(checked_latent(latent, autoencoder.description))}") from None
-
-
-def _rescue(latent: torch.Tensor) -> str:
-    """Save what may have taken an hour to sample, and say where."""
-    try:
-        path = host.new_output_path("latents/Tacit", ".latent")
-        save_latent(latent, path)
-    except OSError as error:
-        return f"The latent could not be saved ({error}); add a SaveLatent node to keep it."
-    return f"The latent is saved as {path}, for `tacit decode` or Load Latent."
+        raise with_latent_saved(error, video_member(latent)) from None
 
 
 def _make_room(job: Job, result_bytes: int = 0, must_fit: bool = False) -> None:

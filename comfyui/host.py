@@ -126,6 +126,11 @@ def raise_if_cancelled() -> None:
     model_management.throw_exception_if_processing_interrupted()
 
 
+def is_cancellation(error: BaseException) -> bool:
+    """By name, since the headless runner has no ComfyUI. In older hosts it is an ordinary Exception."""
+    return type(error).__name__ == "InterruptProcessingException"
+
+
 @replaceable
 def progress_bar(total: int) -> Progress:
     """Shows progress on the running node, and stops the run once Cancel is pressed."""

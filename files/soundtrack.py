@@ -16,7 +16,7 @@ _BITS_PER_CHANNEL_SECOND = 96_000
 @dataclass(frozen=True)
 class Soundtrack:
     samples: torch.Tensor
-    """(channels, samples) in -1..1."""
+    """(channels, samples). Beyond -1..1 they are clipped, since the AAC encoder can hang on them."""
     rate: int
 
     def __post_init__(self) -> None:
@@ -41,7 +41,7 @@ class SoundEncoder:
         piece = self._sound.samples[:, self._done : round(seconds * self._sound.rate)]
         if not piece.numel():
             return []
-        planes = piece.detach().to("cpu", torch.float32).contiguous().numpy()
+        planes = piece.detach().to("cpu", torch.float32).clamp(-1, 1).contiguous().numpy()
         frame = av.AudioFrame.from_ndarray(planes, format="fltp", layout=self._layout)
         frame.sample_rate, frame.time_base, frame.pts = self._sound.rate, Fraction(1, self._sound.rate), self._done
         self._done += piece.shape[1]

@@ -12,6 +12,7 @@ from ..comfyui import host
 from ..comfyui.decode_options import DECODE_INPUTS, options_from_inputs
 from ..comfyui.decoding import streamed
 from ..comfyui.inputs import CATEGORY
+from ..comfyui.rescue import keeping
 from ..errors import InputError
 from ..files.file_names import prefix_fault
 from ..files.frame_files import MAX_FPS, MIN_FPS, Destination
@@ -92,17 +93,18 @@ class TacitDecodeToVideo:
         decoder_seed: int = 0,
         algorithm: str = "auto",
     ) -> dict[str, Any]:
-        rate = _frame_rate(fps)
-        if fault := prefix_fault(filename_prefix):
-            raise InputError(fault)
-        if format not in _FORMATS:
-            raise InputError(f"There is no format {format!r}. Choose one of: {', '.join(_FORMATS)}.")
-        options = options_from_inputs(route, vram_budget, decoder_seed, algorithm)
-        with streamed(vae, video_member(samples["samples"]), options) as (chunks, shape):
-            clips, frames, height, width, _ = shape
-            sound = None if audio is None else _soundtrack(audio, clips, frames / rate)
-            prefix = filename_prefix.replace("%width%", str(width)).replace("%height%", str(height))
-            destination = Destination(host.new_output_path(prefix, f".{format}"))
-            destination.check(shape)
-            destination.write(chunks, shape, rate, sound)
+        with keeping(latent := video_member(samples["samples"])):
+            rate = _frame_rate(fps)
+            if fault := prefix_fault(filename_prefix):
+                raise InputError(fault)
+            if format not in _FORMATS:
+                raise InputError(f"There is no format {format!r}. Choose one of: {', '.join(_FORMATS)}.")
+            options = options_from_inputs(route, vram_budget, decoder_seed, algorithm)
+            with streamed(vae, latent, options) as (chunks, shape):
+                clips, frames, height, width, _ = shape
+                sound = None if audio is None else _soundtrack(audio, clips, frames / rate)
+                prefix = filename_prefix.replace("%width%", str(width)).replace("%height%", str(height))
+                destination = Destination(host.new_output_path(prefix, f".{format}"))
+                destination.check(shape)
+                destination.write(chunks, shape, rate, sound)
         return {"ui": {"images": [host.output_entry(destination.path)], "animated": (True,)}}

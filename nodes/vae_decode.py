@@ -8,6 +8,7 @@ from ..comfyui import host
 from ..comfyui.decode_options import DECODE_INPUTS, options_from_inputs
 from ..comfyui.decoding import decode
 from ..comfyui.inputs import CATEGORY
+from ..comfyui.rescue import keeping
 from ..vae.latent import video_member
 
 
@@ -41,6 +42,6 @@ class TacitVAEDecode:
         decoder_seed: int = 0,
         algorithm: str = "auto",
     ) -> tuple[torch.Tensor]:
-        options = options_from_inputs(route, vram_budget, decoder_seed, algorithm)
-        images = decode(vae, video_member(samples["samples"]), options)
+        with keeping(latent := video_member(samples["samples"])):
+            images = decode(vae, latent, options_from_inputs(route, vram_budget, decoder_seed, algorithm))
         return (images.flatten(0, 1) if images.ndim == 5 else images,)

@@ -1,5 +1,6 @@
 """The TacitDecodeToVideo node."""
 
+import errno
 import math
 
 import av
@@ -7,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from comfyui_tacit.errors import InputError
+from comfyui_tacit.errors import BudgetError, DecodeError, InputError
 from comfyui_tacit.files import frame_files
+from comfyui_tacit.files.latent_file import load_latent
 from comfyui_tacit.nodes.decode_to_video import TacitDecodeToVideo
 
 from support.models import latent_of
@@ -144,7 +146,37 @@ def test_each_clip_of_a_batch_gets_its_own_sound(save):
         ({"audio": {"waveform": torch.full((1, 1, 99), math.nan), "sample_rate": 8000}}, "NaN"),
     ],
 )
-def test_bad_input_is_refused_before_decoding(save, engine_calls, inputs, words):
-    with pytest.raises(InputError, match=words):
+def test_bad_input_is_refused_before_decoding_and_the_latent_kept(save, engine_calls, tmp_path, inputs, words):
+    with pytest.raises(InputError, match=rf"{words}.*saved as .*Tacit_00001_\.latent"):
         save(**inputs)
     assert not engine_calls
+    assert torch.equal(load_latent(tmp_path / "latents/Tacit_00001_.latent"), LATENT)
+
+
+@pytest.mark.parametrize("on_the_engine", [True, False])
+def test_a_writer_that_fails_does_not_cost_the_latent(
+    save, host_vae, unknown_vae, tmp_path, monkeypatch, on_the_engine
+):
+    def full_disk(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    latent, vae = (LATENT, host_vae) if on_the_engine else (latent_of(1, 4, 6, channels=4)[:, :, 0], unknown_vae)
+    monkeypatch.setattr(av, "open", full_disk)
+    with pytest.raises(DecodeError, match=r"No space left.*saved as"):
+        save(latent, vae)
+    [saved] = tmp_path.rglob("*.*")
+    assert torch.equal(load_latent(saved), latent)
+
+
+def test_a_latent_is_saved_once_and_a_broken_one_not_at_all(save, tmp_path):
+    with pytest.raises(InputError, match="sampler"):
+        save(LATENT * torch.nan)
+    with pytest.raises(BudgetError):
+        save(vram_budget=1e-6)
+    assert [path.name for path in tmp_path.rglob("*.*")] == ["Tacit_00001_.latent"]
+
+
+def test_sound_far_beyond_full_scale_is_clipped(save):
+    samples, rate = sound_in(save(fps=9, audio={"waveform": tones(44100, 1, 440, 880) * 1e20, "sample_rate": 44100}))
+    assert pitches_of(samples, rate) == pytest.approx([440, 880], abs=3)
+    assert 0.5 < samples.std() < 1.1
