@@ -1,9 +1,10 @@
 """`tacit decode`."""
 
 import argparse
+import contextlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
 
@@ -22,13 +23,15 @@ from ..vae.budget import parse_size
 from ..vae.devices import DTYPES
 from ..vae.families.recognition import SUPPORTED
 from ..vae.job import Job
+from ..vae.latent import check_shape
 from ..vae.options import Options
 
 
 def _frame_rate(text: str) -> Fraction:
     try:
-        fps = Fraction(text).limit_denominator(1001)
-    except (ValueError, ZeroDivisionError):
+        # Fraction would work a huge exponent out digit by digit.
+        fps = Fraction(text if "/" in text else float(text)).limit_denominator(1001)
+    except (ValueError, ArithmeticError):
         fps = Fraction(0)
     if not MIN_FPS <= fps <= MAX_FPS:
         raise argparse.ArgumentTypeError(f"{text!r} is no frame rate from 0.01 to 1000, such as 16 or 30000/1001")
@@ -92,12 +95,18 @@ def _check_nothing_is_overwritten(destinations: Sequence[Destination], inputs: S
             raise InputError(f"The output {destination} is one of the inputs. Choose another name.")
 
 
-def _job_for(autoencoder: Autoencoder, path: Path, options: Options) -> Job:
-    latent = load_latent(path)
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
     try:
-        return autoencoder.job(latent, options)
+        yield
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def _job_for(autoencoder: Autoencoder, path: Path, options: Options) -> Job:
+    latent = load_latent(path, _naming(path)(lambda shape: check_shape(shape, autoencoder.description)))
+    with _naming(path):
+        return autoencoder.job(latent, options)
 
 
 def _write(job: Job, destination: Destination, fps: Fraction) -> None:

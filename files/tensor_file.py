@@ -18,6 +18,7 @@ Shape = tuple[int, ...]
 _DOWNLOAD_AGAIN = "Download or copy it again."
 _ZIP_MAGIC, _PICKLE_MAGIC = b"PK\x03\x04", b"\x80"
 _HEADER_LENGTH_BYTES, _MAX_HEADER_BYTES = 8, 100_000_000  # safetensors' own limit
+_MAX_AXES = 8
 _TORCH_CAN_MAP = torch.__version__ >= "2.1"
 _OTHER_FORMATS = {b"GGUF": "a GGUF file", b"\x89PNG": "a PNG image", b"\x93NUMPY": "a NumPy array"}
 
@@ -44,6 +45,10 @@ class TensorFile:
             self.shapes = {key: tuple(tensor.shape) for key, tensor in self._unpickled.items()}
         else:
             raise InputError(f"{self.path} {_what_else(start)}")
+        if (axes := max(map(len, self.shapes.values()), default=0)) > _MAX_AXES:
+            raise InputError(
+                f"{self.path} has a tensor of {axes:,} axes, and the limit is {_MAX_AXES}. Check the file."
+            )
 
     def __str__(self) -> str:
         return str(self.path)

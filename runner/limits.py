@@ -2,6 +2,8 @@
 
 MAX_BYTES = 16 * 2**20
 MAX_YAML_BYTES = 2**20
+MAX_BRACKETS = 1_000_000
+"""Each can open a list or an object, which takes far more memory than its text."""
 MAX_NESTING = 64
 MAX_NODES = 10_000
 MAX_SUBGRAPH_NESTING = 16

@@ -1,6 +1,7 @@
 """Stand-ins for the few ComfyUI nodes that surround ours, with the same ids, inputs and widget order."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from PIL.PngImagePlugin import PngInfo
 from ..atomic import replacing
 from ..comfyui import host
 from ..comfyui.decoding import decode
-from ..comfyui.reports import with_report
+from ..comfyui.reports import describe, with_report
 from ..errors import InputError
 from ..files.latent_file import load_latent
 from ..files.tensor_file import TensorFile
@@ -176,7 +177,9 @@ class PreviewAny(StockNode):
         return {"required": {"source": ("*",)}}
 
     def run(self, source: Any) -> dict[str, Any]:
-        return with_report(report=str(source))
+        # torch abridges only long axes, and prints a tensor of many short ones in full.
+        is_endless = isinstance(source, torch.Tensor) and math.prod(min(side, 6) for side in source.shape) > 6**5
+        return with_report(report=f"A tensor of {describe(source)}" if is_endless else str(source))
 
 
 STOCK_NODES = {

@@ -23,30 +23,33 @@ def check_finite(latent: torch.Tensor) -> None:
         )
 
 
+def check_shape(shape: tuple[int, ...], description: Description) -> None:
+    if len(shape) not in (4, 5):
+        raise InputError(
+            f"The latent has shape {shape}, but must be (batch, channels, frames, height, width), "
+            "or (batch, channels, height, width) for still images."
+        )
+    if 0 in shape:
+        raise InputError(f"The latent is empty: its shape is {shape}.")
+    if shape[1] != description.latent_channels:
+        fitting = VAES_BY_LATENT_CHANNELS.get(shape[1])
+        advice = f"Use the {fitting} VAE." if fitting else "Use the VAE of the model that made the latent."
+        if len(shape) == 4 and shape[0] == description.latent_channels:
+            advice += " If this is a single clip without its batch axis, add that axis in front."
+        raise InputError(
+            f"The latent has {shape[1]} channels (shape {shape}), "
+            f"but this {description.family} VAE takes {description.latent_channels}. {advice}"
+        )
+
+
 def checked_latent(latent: Any, description: Description) -> torch.Tensor:
     """`latent` as (B, C, T, h, w), or an InputError that says what is wrong with it."""
     latent = video_member(latent)
     if not isinstance(latent, torch.Tensor):
         hint = ' Pass its "samples" entry.' if isinstance(latent, dict) else ""
         raise InputError(f"The latent must be a torch tensor, not a {type(latent).__name__}.{hint}")
-    shape = tuple(latent.shape)
-    if latent.ndim not in (4, 5):
-        raise InputError(
-            f"The latent has shape {shape}, but must be (batch, channels, frames, height, width), "
-            "or (batch, channels, height, width) for still images."
-        )
-    if latent.numel() == 0:
-        raise InputError(f"The latent is empty: its shape is {shape}.")
+    check_shape(tuple(latent.shape), description)
     if latent.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
         raise InputError(f"The latent holds {latent.dtype} values, but must hold 16, 32 or 64-bit floating point.")
-    if shape[1] != description.latent_channels:
-        fitting = VAES_BY_LATENT_CHANNELS.get(shape[1])
-        advice = f"Use the {fitting} VAE." if fitting else "Use the VAE of the model that made the latent."
-        if latent.ndim == 4 and shape[0] == description.latent_channels:
-            advice += " If this is a single clip without its batch axis, add that axis in front."
-        raise InputError(
-            f"The latent has {shape[1]} channels (shape {shape}), "
-            f"but this {description.family} VAE takes {description.latent_channels}. {advice}"
-        )
     check_finite(latent)
     return (latent.unsqueeze(2) if latent.ndim == 4 else latent).detach()

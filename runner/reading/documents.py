@@ -12,7 +12,7 @@ import safetensors
 from PIL import Image
 
 from ...errors import InputError
-from ..limits import MAX_BYTES, MAX_NESTING, TOO_DEEP, too_large
+from ..limits import MAX_BRACKETS, MAX_BYTES, MAX_NESTING, TOO_DEEP, too_large
 from .yaml_text import parse_yaml
 
 _VERSION_KEY, _VERSION = "tacit_workflow", "1"
@@ -54,6 +54,10 @@ def _check_nesting(data: Any) -> None:
 def _parse_json(text: str) -> Any:
     if len(text) > MAX_BYTES:
         raise InputError(too_large(MAX_BYTES))
+    if text.count("[") + text.count("{") > MAX_BRACKETS:
+        raise InputError(
+            f"it has more than the limit of {MAX_BRACKETS:,} opening brackets. Check that it is a workflow."
+        )
     try:
         data = json.loads(text, object_pairs_hook=_without_duplicates, parse_float=_number, strict=False)
     except RecursionError:

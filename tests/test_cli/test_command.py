@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 
 from comfyui_tacit.benchmarks.harness.rivals import reference_frames
 from comfyui_tacit.cli import main
+from comfyui_tacit.files.tensor_file import TensorFile
 from comfyui_tacit.kernels.conv.torch_route import TorchMethod
 
 from support.checks import assert_same_pixels
@@ -133,3 +134,17 @@ def test_bench_lists_the_families_when_given_an_unknown_one(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["bench", "families", "--family", "LTX"])
     assert "LTX 2.3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fps", ["1e99999999", "1e-99999999", "1/1e99999999", "nan"])
+def test_a_frame_rate_beyond_all_numbers_is_refused(decode, capsys, fps):
+    with pytest.raises(SystemExit, match="2"):
+        decode("a.latent", "-o", "out.mp4", "--fps", fps)
+    assert "is no frame rate" in capsys.readouterr().err
+
+
+def test_a_latent_of_the_wrong_shape_is_refused_before_it_is_read(decode, capsys, monkeypatch):
+    read = TensorFile.read
+    monkeypatch.setattr(TensorFile, "read", lambda file, keys: None if file.path.stem == "b" else read(file, keys))
+    assert decode(str(save_latent(torch.ones(20, 20), "b.latent")), "-o", "out.mp4") == 2
+    assert "b.latent: The latent has shape (20, 20)" in capsys.readouterr().err

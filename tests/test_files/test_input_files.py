@@ -1,6 +1,7 @@
 """VAE and latent files as people have them, whole and broken."""
 
 import io
+import json
 
 import pytest
 import torch
@@ -138,3 +139,25 @@ def test_a_single_tensor_under_any_key(content, tmp_path):
 def test_other_tensors_in_place_of_a_latent(weights, tmp_path):
     assert f"holds {len(weights)} tensors" in error_from(load_latent, tmp_path / "a", save(weights))
     assert "int64" in error_from(load_latent, tmp_path / "b", save({"ids": torch.arange(3)}))
+
+
+def test_only_a_file_named_latent_gets_the_old_scale(tmp_path):
+    torch.save({"latent_tensor": LATENT}, tmp_path / "a.pt")
+    assert torch.equal(load_latent(tmp_path / "a.pt"), LATENT)
+
+
+@pytest.mark.parametrize("load", [load_vae, load_latent])
+def test_a_tensor_of_endless_axes_is_refused_from_the_header(load, tmp_path):
+    header = json.dumps({"latent_tensor": {"dtype": "F32", "shape": [1] * 100_000, "data_offsets": [0, 4]}}).encode()
+    message = error_from(load, tmp_path / "a.latent", len(header).to_bytes(8, "little") + header + bytes(4))
+    assert message == " has a tensor of 100,000 axes, and the limit is 8. Check the file."
+
+
+def test_an_ltx_configuration_of_more_layers_than_weights_is_refused_before_it_is_built(tmp_path, monkeypatch):
+    monkeypatch.delattr("comfyui_tacit.vae.families.ltx.describe")
+    weights = {
+        "decoder.conv_out.conv.weight": torch.ones(48, 8, 3, 3, 3),
+        "decoder.up_blocks.0.res_blocks.0.conv1.conv.weight": torch.ones(1),
+    }
+    config = json.dumps({"vae": {"norm_layer": "pixel_norm", "decoder_blocks": [["res_x", 1000]] * 100}})
+    assert "100,000 layers" in error_from(load_vae, tmp_path / "a.safetensors", save(weights, {"config": config}))

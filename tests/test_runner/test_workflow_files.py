@@ -10,7 +10,7 @@ from PIL.PngImagePlugin import PngInfo
 from safetensors.torch import save_file
 
 from support.checks import tacit_warnings
-from support.workflows import EXAMPLES, decoding_graph, without_browser_widgets
+from support.workflows import EXAMPLES, decoding_graph, node, without_browser_widgets
 
 # Each holds what the browser saved for a script in support/drawn_graphs.py, and what it exported.
 DRAWN = {path.stem: path for path in sorted(Path(__file__).with_name("graphs").glob("*.json"))}
@@ -192,3 +192,16 @@ BAD_FILES = {
 @pytest.mark.parametrize("words", BAD_FILES)
 def test_a_bad_file_is_refused_with_its_cause(tacit_run, words):
     assert words in tacit_run.refusal(tacit_run.save(*BAD_FILES[words]))
+
+
+def test_millions_of_empty_lists_are_refused_before_they_are_built(tacit_run, monkeypatch):
+    path = tacit_run.save("a.json", "[" + "[]," * 5_500_000 + "[]]")
+    monkeypatch.setattr("comfyui_tacit.runner.reading.documents._check_nesting", None)
+    assert "limit of 1,000,000 opening brackets" in tacit_run.refusal(path)
+
+
+def test_a_tensor_of_many_short_axes_is_previewed_in_a_line(tacit_run):
+    graph = {"x": node("TacitRandomTensor", shape="6,6,6,6,6,6,6,6"), "show": node("PreviewAny", source=["x", 0])}
+    assert tacit_run(tacit_run.save("a.yaml", json.dumps({"tacit_workflow": 1, "nodes": graph}))) == 0
+    assert "A tensor of 6x6x6x6x6x6x6x6" in tacit_run.out
+    assert len(tacit_run.out) < 200

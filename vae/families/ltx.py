@@ -137,7 +137,10 @@ def describe_like(shapes: Mapping[str, Shape], config: Mapping[str, Any] | None)
         if "decoder.mid_block.resnets.0.conv1.conv.weight" in shapes and head[:1] == (16 * _IMAGE_CHANNELS,):
             raise UnknownVAEError("it is diffusers' copy of an LTX VAE, which lacks the original's configuration")
         return None
-    return describe(parse_config(config) if config else config_suggested_by(shapes), width=head[1])
+    structure = parse_config(config) if config else config_suggested_by(shapes)
+    if (layers := sum(block.layers for block in structure.blocks)) > len(shapes):
+        raise UnknownVAEError(f"its LTX configuration has {layers:,} layers, but it has only {len(shapes)} weights")
+    return describe(structure, width=head[1])
 
 
 def original_name(key: str) -> str:
