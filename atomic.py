@@ -14,15 +14,18 @@ def _scratch_in(folder: Path) -> Path:
     return folder / f".{uuid.uuid4().hex}.partial"
 
 
-def check_writable(folder: Path, fix: str) -> None:
-    """Refuse a folder that takes no new file. One that is still to be made is judged by the nearest above it."""
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    probe = _scratch_in(existing)
-    try:
-        probe.touch()
-    except OSError as error:
-        raise InputError(f"Cannot write in {existing}: {error.strerror}. {fix}") from error
+def probe_for_writing(folder: Path) -> None:
+    """Raise OSError if it takes no new file. One that is still to be made is judged by the nearest above it."""
+    probe = _scratch_in(next((path for path in (folder, *folder.absolute().parents) if path.exists()), folder))
+    probe.touch()
     probe.unlink()
+
+
+def check_writable(folder: Path, fix: str) -> None:
+    try:
+        probe_for_writing(folder)
+    except OSError as error:
+        raise InputError(f"Cannot write in {folder}: {error.strerror}. {fix}") from error
 
 
 def _keep_beside(finished: Path, path: Path, error: OSError) -> TacitError:

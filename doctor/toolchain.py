@@ -1,11 +1,11 @@
 """Checks of what turns source into kernels: CuPy, NVRTC and the disk cache."""
 
 import sys
-import tempfile
 from collections.abc import Iterator
 from types import ModuleType
 
 from .. import environment
+from ..atomic import probe_for_writing
 from ..kernels.runtime.compiler import cache_folder
 from ..kernels.runtime.cupy_import import CupyError, NvrtcError, cupy_cuda, reinstall_nvrtc
 from .finding import Finding
@@ -44,10 +44,8 @@ def check_compiler() -> Iterator[Finding]:
 def check_cache() -> Finding:
     folder = cache_folder().absolute()
     try:
-        # The doctor leaves nothing behind, so a folder that is not there yet is judged by the one above it.
-        nearest = next((path for path in (folder, *folder.parents) if path.exists()), folder)
-        with tempfile.TemporaryFile(dir=nearest):
-            sizes = [path.stat().st_size for path in folder.glob("*.bin")]
+        probe_for_writing(folder)
+        sizes = [path.stat().st_size for path in folder.glob("*.bin")]
     except OSError as error:
         detail = f"cannot write to {folder} ({error.strerror}), so kernels compile at every start"
         return Finding("Kernel cache", "fault", detail, "Set TACIT_CACHE_DIR to a writable folder.")

@@ -101,7 +101,9 @@ def _command(checkout: Path, scratch: Path, folders: Folders, device: str | None
         "--front-end-root": scratch / "front_end",
     }
     words = [str(word) for pair in options.items() for word in pair]
-    return [python, "main.py", *words, "--disable-auto-launch", "--disable-api-nodes", *_device_flags(device, python)]
+    # The portable build hides the user's own packages in this way.
+    start = [python, *["-s"] * (Path(python).parent.name == "python_embeded"), "main.py"]
+    return [*start, *words, "--disable-auto-launch", "--disable-api-nodes", *_device_flags(device, python)]
 
 
 def _wait_until_ready(client: Client, process: subprocess.Popen[bytes]) -> None:

@@ -1,6 +1,7 @@
 """Single-head self-attention among pixels."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
@@ -13,6 +14,8 @@ from ..runtime.card import card_of
 
 # Queries go in blocks whose size depends on the machine alone, so that a budget cannot change the order of a sum.
 _FUSED_QUERIES, _UNFUSED_QUERIES = 32768, 512
+# torch's attention flags are global, so two threads would each restore what the other had set.
+_flags_lock = threading.Lock()
 
 
 def _without_cudnn() -> AbstractContextManager[object]:
@@ -57,7 +60,7 @@ def attend(
     query, key, value = (operand[None, None] for operand in qkv)
     block = _FUSED_QUERIES if _is_fused(output.shape[1], output.device) else _UNFUSED_QUERIES
     wanted = wanted or range(len(output))
-    with _without_cudnn():
+    with _flags_lock, _without_cudnn():
         for start in range(wanted.start // block * block, wanted.stop, block):
             operands = query[:, :, start : start + block], key, value
             output[start : start + block] = attention(*operands)[0, 0]

@@ -19,6 +19,7 @@ from comfyui_tacit.kernels.runtime.card import Card
 
 from support.emulator import RTX_4090, EmulatedKernel, emulating
 from support.faults import failing_cublas
+from support.folders import refusing_new_files
 from support.sandbox import ROOT, Sandbox
 
 DRIVER = Driver("580.88", (13, 0), (RTX_4090.name,))
@@ -350,3 +351,8 @@ def test_a_check_that_raises_does_not_stop_the_others(machine, monkeypatch, owne
     lines = examined(subject)
     assert "KeyError: 'surprise'" in lines[subject]
     assert "Decoding" in lines
+
+
+def test_a_cache_that_refuses_files_is_asked_only_once():
+    with refusing_new_files():
+        assert toolchain.check_cache().status == "fault"

@@ -3,6 +3,7 @@
 import json
 import shutil
 import socket
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -284,3 +285,12 @@ def test_the_kernels_run_under_dynamic_vram(gpu_server):
     }
     assert torch.equal(saved_levels(gpu_server, tight), ours)
     assert "exact tiles" in gpu_server.log
+
+
+@pytest.mark.parametrize(("python", "flags"), [("python_embeded/python.exe", ["-s"]), ("ComfyUI/venv/bin/python", [])])
+def test_the_portable_build_is_started_without_the_users_packages(tmp_path, python, flags):
+    for folder in ("ComfyUI", "scratch", Path(python).parent):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+    (tmp_path / python).touch()
+    command = launch._command(tmp_path / "ComfyUI", tmp_path / "scratch", Folders(*[tmp_path] * 3), "cpu", 1)
+    assert command[1 : command.index("main.py")] == flags

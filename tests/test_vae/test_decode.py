@@ -4,7 +4,9 @@ import contextlib
 import copy
 import gc
 import itertools
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +17,7 @@ from comfyui_tacit.benchmarks.harness.measure import error_against
 from comfyui_tacit.benchmarks.harness.rivals import as_frames, diffusers_vae, reference_frames
 from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21
 from comfyui_tacit.errors import DecodeError, InputError, OutOfMemoryError, RouteError
+from comfyui_tacit.kernels.conv.attention import attend
 from comfyui_tacit.kernels.conv.torch_route import TorchMethod
 from comfyui_tacit.kernels.runtime.card import Card
 from comfyui_tacit.vae import devices
@@ -287,3 +290,35 @@ def test_unusable_devices_and_dtypes(vae_file, options, message):
 def test_the_decoder_hands_on_its_seed_and_algorithm(vae_file, job_seeds, job_algorithms, method):
     getattr(load_vae(vae_file, "cpu"), method)(latent_of(1, 1, 1), seed=7, algorithm="winograd")
     assert (job_seeds, job_algorithms) == ([7], ["winograd"])
+
+
+def test_a_windows_that_cannot_tell_its_swap_still_decodes(decoder, monkeypatch, tmp_path):
+    def no_counters():
+        raise RuntimeError("PdhAddEnglishCounterW failed. Performance counters may be disabled.")
+
+    expected = decoder.decode(latent_of(1, 2, 2))
+    monkeypatch.setattr(memory, "_MEMINFO", tmp_path / "absent")
+    monkeypatch.setattr("psutil.swap_memory", no_counters)
+    assert torch.equal(decoder.decode(latent_of(1, 2, 2)), expected)
+
+
+def test_threads_leave_torchs_attention_flags_as_they_were():
+    first_is_in, second_is_in, first_is_out = (threading.Event() for _ in range(3))
+
+    def attend_between(enter, leave):
+        def waiting(query, key, value):
+            enter.set()
+            leave.wait(0.2)
+            return query
+
+        attend([torch.ones(2, 8)] * 3, torch.empty(2, 8), attention=waiting)
+
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(attend_between, first_is_in, second_is_in)
+        first_is_in.wait()
+        second = pool.submit(attend_between, second_is_in, first_is_out)
+        first.result()
+        first_is_out.set()
+        second.result()
+    assert torch.backends.cuda.cudnn_sdp_enabled()

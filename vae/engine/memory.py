@@ -87,7 +87,10 @@ def _most_host_bytes() -> float:
     """What is worth trying. Off Linux swap grows on demand, so only more than all the RAM and free swap is hopeless."""
     if _MEMINFO.exists():
         return _free_host_bytes()
-    return psutil.virtual_memory().total + psutil.swap_memory().free
+    try:
+        return psutil.virtual_memory().total + psutil.swap_memory().free
+    except (RuntimeError, OSError):  # Windows, with its performance counters turned off.
+        return math.inf
 
 
 def _free_host_bytes() -> float:
