@@ -55,7 +55,9 @@ def torch_convolve(
         except RuntimeError as error:
             if not cudnn.enabled or not is_cudnn_fault(error):
                 raise
-            warn_once(f"cuDNN failed ({first_line(error)}), so torch convolves without it.")
+            warn_once(
+                f"{'MIOpen' if torch.version.hip else 'cuDNN'} failed ({first_line(error)}), so torch convolves without it."
+            )
         return convolve(with_cudnn=False)
 
     def unfolded() -> torch.Tensor:

@@ -9,8 +9,12 @@ _DEAD_CONTEXT = (
     "illegal memory access", "illegal address", "illegal instruction", "misaligned address", "launch failure",
     "launch failed", "launch timed out", "launch timeout", "device-side assert",
 )  # fmt: skip
-_CUDNN_FAULTS = ("cudnn", "unable to find an engine")
-_BLAS_FAULT = re.compile(r"(cu|hip|roc)blas(lt)?_status_\w+|no kernel image|named symbol not found", re.IGNORECASE)
+_CUDNN_FAULTS = ("cudnn", "miopen", "unable to find an engine")
+_BLAS_FAULT = re.compile(
+    r"(cu|hip|roc)blas(lt)?_status_\w+|hipblaslt on an? unsupported architecture"
+    r"|no kernel image|invalid device function|named symbol not found",
+    re.IGNORECASE,
+)
 
 
 def killed_the_context(error: BaseException) -> bool:

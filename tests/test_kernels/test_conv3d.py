@@ -244,12 +244,15 @@ def test_bad_arguments(arguments, message):
         conv3d(**{"x": X, "weight": WEIGHT} | arguments)
 
 
-def test_route_torch_outlives_a_failing_cudnn(monkeypatch, caplog):
+@pytest.mark.parametrize(
+    "fault", ["GET was unable to find an engine to execute this computation", "miopenStatusInternalError"]
+)
+def test_route_torch_outlives_a_failing_cudnn(monkeypatch, caplog, fault):
     real = torch._convolution
 
     def failing(*arguments, cudnn_enabled, **options):
         if cudnn_enabled:
-            raise RuntimeError("GET was unable to find an engine to execute this computation")
+            raise RuntimeError(fault)
         return real(*arguments, cudnn_enabled=False, **options)
 
     monkeypatch.setattr(torch, "_convolution", failing)

@@ -50,6 +50,19 @@ def test_a_cublas_that_refuses_odd_sizes_gets_them_padded_and_keeps_the_rest(cap
     assert len(tacit_warnings(caplog)) == 1
 
 
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Attempting to use hipBLASLt on a unsupported architecture!",
+        "Attempting to use hipBLASLt on an unsupported architecture!",
+        "HIP error: invalid device function",
+    ],
+)
+def test_rocms_errors_without_a_status_are_rerouted_too(message):
+    with failing_cublas(lambda call: call.name == "addmm", message):
+        assert route_of_linear() == "unfused"
+
+
 def test_where_only_cublaslt_fails_the_bias_is_added_afterwards():
     with failing_cublas(lambda call: call.name == "addmm"):
         assert route_of_linear() == "unfused"
