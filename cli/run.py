@@ -16,9 +16,12 @@ from ..log import decode_logger
 from ..runner.catalog import Catalog
 from ..runner.folders import Folders
 from ..runner.graph import Graph, to_api
+from ..runner.limits import SILENCE_SECONDS
 from ..runner.reading.documents import read_document
 from ..runner.reading.loading import load_graph
 from ..runner.report import Report
+
+_DAY = 86_400
 
 
 class _Runner(Protocol):
@@ -29,6 +32,13 @@ class _Runner(Protocol):
 
 def _path(text: str) -> Path:
     return Path(text).expanduser()
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= _DAY:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0 and up to {_DAY}")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +59,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="such as cuda:1 or cpu; default: the GPU if there is one")
     parser.add_argument("--dry-run", action="store_true", help="only check the graph, and print it as API-format JSON")
     parser.add_argument("--json", action="store_true", help="print the outcome, files and times as JSON")
+    parser.add_argument(
+        "--timeout", type=_seconds, default=SILENCE_SECONDS, metavar="SECONDS",
+        help="give up on a ComfyUI that answers nothing for this long; a slow node is no fault; default: %(default)s",
+    )  # fmt: skip
     host = parser.add_mutually_exclusive_group()
     host.add_argument("--comfyui", type=_path, metavar="DIR", help="start the ComfyUI in DIR for this run")
     host.add_argument("--server", metavar="URL", help="use a running ComfyUI, and fetch what it saves")
@@ -78,9 +92,10 @@ def _runner(args: argparse.Namespace, folders: Folders, report: Report) -> Itera
     from ..runner.server import Client, ServerRunner
 
     if args.server is not None:
-        yield ServerRunner(Client(args.server), folders, report)
+        yield ServerRunner(Client(args.server, args.timeout), folders, report)
         return
     with launched_comfyui(args.comfyui, folders, args.device, getattr(args, "verbose", False)) as client:
+        client.timeout = args.timeout
         yield ServerRunner(client, folders, report, fetches=False)
 
 

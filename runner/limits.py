@@ -11,6 +11,8 @@ MAX_HOPS = 256
 """Reroutes, bypassed nodes and subgraph borders along one link."""
 MAX_PROBLEMS = 100
 """Checking stops once this many are found."""
+SILENCE_SECONDS = 60
+"""Of a server, before a run gives up on it."""
 
 TOO_DEEP = f"it nests deeper than the limit of {MAX_NESTING} levels. Check that it is a workflow."
 TOO_MANY_NODES = f"The workflow has more than the limit of {MAX_NODES:,} nodes. Split it up."

@@ -19,9 +19,10 @@ from ..log import warn, warn_once
 from .catalog import Catalog, NodeSpec
 from .folders import Folders
 from .graph import Graph, GraphError, Node, Problem, to_api
+from .limits import SILENCE_SECONDS
 from .report import Report, saved_names
 
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=300)
+_CONNECT_SECONDS = 10
 _POLL_SECONDS, _CANCEL_SECONDS, _HISTORY_SECONDS = 0.1, 30, 60
 _ADVICE = "this ComfyUI has no such node. Install the pack that provides it, or update ComfyUI."
 
@@ -60,13 +61,14 @@ def _untaken(path: Path) -> Path:
 
 
 class Client:
-    def __init__(self, url: str) -> None:
-        self._url = _base_url(url)
+    def __init__(self, url: str, timeout: float = SILENCE_SECONDS) -> None:
+        self._url, self.timeout = _base_url(url), timeout
 
     @contextlib.asynccontextmanager
     async def session(self) -> AsyncIterator[aiohttp.ClientSession]:
+        timeout = aiohttp.ClientTimeout(sock_connect=min(_CONNECT_SECONDS, self.timeout), sock_read=self.timeout)
         try:
-            async with aiohttp.ClientSession(f"{self._url}/", timeout=_TIMEOUT) as session:
+            async with aiohttp.ClientSession(f"{self._url}/", timeout=timeout) as session:
                 yield session
         except (aiohttp.ClientError, asyncio.TimeoutError) as error:
             raise self.lost(getattr(error, "message", None) or str(error) or "it timed out") from error
@@ -142,9 +144,11 @@ class ServerRunner:
         body = {"prompt": to_api(self._graph), "client_id": client_id, "prompt_id": self._prompt_id}
         if ui_workflow:
             body["extra_data"] = {"extra_pnginfo": {"workflow": ui_workflow}}
+        # A quiet server is pinged after this long, and gets half as long again to answer.
+        heartbeat = self._client.timeout * 2 / 3
         async with (
             self._client.session() as session,
-            session.ws_connect("ws", params={"clientId": client_id}, max_msg_size=0) as socket,
+            session.ws_connect("ws", params={"clientId": client_id}, max_msg_size=0, heartbeat=heartbeat) as socket,
         ):
             async with session.post("prompt", json=body) as response:
                 if response.status != 400:
@@ -165,7 +169,8 @@ class ServerRunner:
                     self._show(kind, data)
                 elif kind == "status" and not has_started:
                     await self._check_place_in_queue(session)
-        raise self._client.lost("it closed the connection during the run")
+        fell_silent = isinstance(socket.exception(), asyncio.TimeoutError)
+        raise self._client.lost(f"it {'fell silent' if fell_silent else 'closed the connection'} during the run")
 
     async def _check_place_in_queue(self, session: aiohttp.ClientSession) -> None:
         """The server sends no word to a run that someone clears from its queue."""
