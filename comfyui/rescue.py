@@ -13,7 +13,7 @@ from . import host
 _SAVED, _NOT_SAVED = "The latent is saved as", "The latent could not be saved"
 
 
-def with_latent_saved(error: Exception, latent: torch.Tensor) -> TacitError:
+def with_latent_saved(error: Exception, latent: torch.Tensor) -> Exception:
     """The error to raise instead, which also says where the latent is."""
     try:
         path = host.new_output_path("latents/Tacit", ".latent")
@@ -21,9 +21,11 @@ def with_latent_saved(error: Exception, latent: torch.Tensor) -> TacitError:
         outcome = f"{_SAVED} {path}, for `tacit decode` or Load Latent."
     except (OSError, TacitError) as refusal:
         outcome = f"{_NOT_SAVED} ({refusal}); add a SaveLatent node to keep it."
-    if isinstance(error, TacitError):
-        return type(error)(f"{error} {outcome}")
-    return DecodeError(f"{type(error).__name__}: {str(error).strip().removesuffix('.')}. {outcome}")
+    message = f"{str(error).strip().removesuffix('.')}. {outcome}"
+    # The host unloads its models after torch's own out-of-memory error, so that must keep its class.
+    if isinstance(error, TacitError) or type(error) in (RuntimeError, torch.cuda.OutOfMemoryError):
+        return type(error)(message)
+    return DecodeError(f"{type(error).__name__}: {message}")
 
 
 def _is_sound(latent: Any) -> bool:

@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 _DOWNLOAD_AGAIN = "Download or copy it again."
 _ZIP_MAGIC, _PICKLE_MAGIC = b"PK\x03\x04", b"\x80"
 _HEADER_LENGTH_BYTES, _MAX_HEADER_BYTES = 8, 100_000_000  # safetensors' own limit
-_MAX_AXES = 8
+_MAX_AXES = 64
 _TORCH_CAN_MAP = torch.__version__ >= "2.1"
 _OTHER_FORMATS = {b"GGUF": "a GGUF file", b"\x89PNG": "a PNG image", b"\x93NUMPY": "a NumPy array"}
 

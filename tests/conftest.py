@@ -120,11 +120,14 @@ def comfyui_dir():
 
 
 @pytest.fixture(scope="session")
-def comfyui(comfyui_dir):
-    """Makes `comfy` importable."""
+def comfyui(comfyui_dir, tmp_path_factory):
+    """Makes `comfy` importable. The latents that failing nodes save stay out of the checkout."""
     from comfyui_tacit.benchmarks.harness.rivals import import_comfyui
 
     import_comfyui(comfyui_dir)
+    import folder_paths
+
+    folder_paths.set_output_directory(str(tmp_path_factory.mktemp("output")))
 
 
 @pytest.fixture

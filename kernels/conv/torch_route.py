@@ -55,9 +55,8 @@ def torch_convolve(
         except RuntimeError as error:
             if not cudnn.enabled or not is_cudnn_fault(error):
                 raise
-            warn_once(
-                f"{'MIOpen' if torch.version.hip else 'cuDNN'} failed ({first_line(error)}), so torch convolves without it."
-            )
+            library = "MIOpen" if torch.version.hip else "cuDNN"
+            warn_once(f"{library} failed ({first_line(error)}), so torch convolves without it.")
         return convolve(with_cudnn=False)
 
     def unfolded() -> torch.Tensor:

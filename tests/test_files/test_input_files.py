@@ -150,7 +150,7 @@ def test_only_a_file_named_latent_gets_the_old_scale(tmp_path):
 def test_a_tensor_of_endless_axes_is_refused_from_the_header(load, tmp_path):
     header = json.dumps({"latent_tensor": {"dtype": "F32", "shape": [1] * 100_000, "data_offsets": [0, 4]}}).encode()
     message = error_from(load, tmp_path / "a.latent", len(header).to_bytes(8, "little") + header + bytes(4))
-    assert message == " has a tensor of 100,000 axes, and the limit is 8. Check the file."
+    assert message == " has a tensor of 100,000 axes, and the limit is 64. Check the file."
 
 
 def test_an_ltx_configuration_of_more_layers_than_weights_is_refused_before_it_is_built(tmp_path, monkeypatch):

@@ -300,7 +300,7 @@ def test_a_torch_file_is_opened_only_by_a_torch_that_does_so_safely(tacit_run, w
         (KeyboardInterrupt(), 130, "interrupted", "interrupted"),
     ],
 )
-def test_a_failure_while_running_leaves_no_file(tacit_run, monkeypatch, error, status, outcome, words):
+def test_a_failure_while_running_leaves_only_the_latent(tacit_run, monkeypatch, error, status, outcome, words):
     def fail(*args):
         raise error
 
@@ -308,7 +308,7 @@ def test_a_failure_while_running_leaves_no_file(tacit_run, monkeypatch, error, s
     assert tacit_run(json.loads((EXAMPLES / "decode_latent.json").read_text()), "--json") == status
     assert words in tacit_run.err
     assert json.loads(tacit_run.out)["status"] == outcome
-    assert not [path for path in tacit_run.output.rglob("*") if path.is_file()]
+    assert [path.suffix for path in tacit_run.output.rglob("*") if path.is_file()] == [".latent"] * (outcome == "error")
 
 
 def test_out_of_memory_saves_the_latent(tacit_run, monkeypatch):

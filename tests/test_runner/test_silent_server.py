@@ -11,7 +11,7 @@ from aiohttp import web
 from support.workflows import node
 
 GRAPH = {"1": node("Slow")}
-INFO = {"Slow": {"input": {"required": {}}, "output": [], "output_node": True}}
+INFO = {"Slow": {"display_name": "Slow", "input": {"required": {}}, "output": [], "output_node": True}}
 
 
 @contextlib.contextmanager
@@ -66,6 +66,6 @@ def test_a_quiet_node_that_outlasts_the_timeout_is_no_fault(tacit_run):
 
 
 @pytest.mark.parametrize("seconds", ["0", "nan", "1e9", "soon"])
-def test_a_timeout_that_is_none_is_refused(tacit_run, seconds):
+def test_a_timeout_out_of_range_is_refused(tacit_run, seconds):
     with pytest.raises(SystemExit, match="2"):
         tacit_run(GRAPH, "--timeout", seconds)
