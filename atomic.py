@@ -60,7 +60,7 @@ def replacing(path: Path, expendable: bool = False) -> Iterator[Path]:
     try:
         scratch.replace(path)
     except OSError as error:
-        if not expendable:
+        if not expendable and scratch.exists():
             raise _keep_beside(scratch, path, error) from error
         scratch.unlink(missing_ok=True)
         raise

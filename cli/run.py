@@ -60,8 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="only check the graph, and print it as API-format JSON")
     parser.add_argument("--json", action="store_true", help="print the outcome, files and times as JSON")
     parser.add_argument(
-        "--timeout", type=_seconds, default=SILENCE_SECONDS, metavar="SECONDS",
-        help="give up on a ComfyUI that answers nothing for this long; a slow node is no fault; default: %(default)s",
+        "--timeout", type=_seconds, metavar="SECONDS",
+        help=f"give up on a ComfyUI that answers nothing for this long; default with --server: {SILENCE_SECONDS}",
     )  # fmt: skip
     host = parser.add_mutually_exclusive_group()
     host.add_argument("--comfyui", type=_path, metavar="DIR", help="start the ComfyUI in DIR for this run")
@@ -92,10 +92,11 @@ def _runner(args: argparse.Namespace, folders: Folders, report: Report) -> Itera
     from ..runner.server import Client, ServerRunner
 
     if args.server is not None:
-        yield ServerRunner(Client(args.server, args.timeout), folders, report)
+        yield ServerRunner(Client(args.server, args.timeout or SILENCE_SECONDS), folders, report)
         return
     with launched_comfyui(args.comfyui, folders, args.device, getattr(args, "verbose", False)) as client:
-        client.timeout = args.timeout
+        # Giving up would stop it, and lose what it has sampled.
+        client.timeout = args.timeout or _DAY
         yield ServerRunner(client, folders, report, fetches=False)
 
 

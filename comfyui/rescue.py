@@ -20,11 +20,12 @@ def with_latent_saved(error: Exception, latent: torch.Tensor) -> Exception:
         save_latent(latent, path)
         outcome = f"{_SAVED} {path}, for `tacit decode` or Load Latent."
     except (OSError, TacitError) as refusal:
-        outcome = f"{_NOT_SAVED} ({refusal}); add a SaveLatent node to keep it."
+        outcome = f"{_NOT_SAVED} ({str(refusal).removesuffix('.')}); add a SaveLatent node to keep it."
     message = f"{str(error).strip().removesuffix('.')}. {outcome}"
-    # The host unloads its models after torch's own out-of-memory error, so that must keep its class.
-    if isinstance(error, TacitError) or type(error) in (RuntimeError, torch.cuda.OutOfMemoryError):
-        return type(error)(message)
+    # The host unloads its models after torch's own out-of-memory errors, so those must stay what they are.
+    if isinstance(error, TacitError | RuntimeError):
+        error.args = (message,)
+        return error
     return DecodeError(f"{type(error).__name__}: {message}")
 
 
@@ -44,4 +45,7 @@ def keeping(latent: Any) -> Iterator[None]:
         is_dealt_with = _SAVED in str(error) or _NOT_SAVED in str(error)
         if is_dealt_with or host.is_cancellation(error) or not _is_sound(latent):
             raise
-        raise with_latent_saved(error, latent) from error
+        told = with_latent_saved(error, latent)
+        if told is error:
+            raise
+        raise told from error

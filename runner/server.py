@@ -22,7 +22,7 @@ from .graph import Graph, GraphError, Node, Problem, to_api
 from .limits import SILENCE_SECONDS
 from .report import Report, saved_names
 
-_CONNECT_SECONDS = 10
+_CONNECT_SECONDS, _QUIET_SECONDS = 10, 2
 _POLL_SECONDS, _CANCEL_SECONDS, _HISTORY_SECONDS = 0.1, 30, 60
 _ADVICE = "this ComfyUI has no such node. Install the pack that provides it, or update ComfyUI."
 
@@ -144,11 +144,9 @@ class ServerRunner:
         body = {"prompt": to_api(self._graph), "client_id": client_id, "prompt_id": self._prompt_id}
         if ui_workflow:
             body["extra_data"] = {"extra_pnginfo": {"workflow": ui_workflow}}
-        # A quiet server is pinged after this long, and gets half as long again to answer.
-        heartbeat = self._client.timeout * 2 / 3
         async with (
             self._client.session() as session,
-            session.ws_connect("ws", params={"clientId": client_id}, max_msg_size=0, heartbeat=heartbeat) as socket,
+            session.ws_connect("ws", params={"clientId": client_id}, max_msg_size=0) as socket,
         ):
             async with session.post("prompt", json=body) as response:
                 if response.status != 400:
@@ -159,7 +157,7 @@ class ServerRunner:
             if response.status == 400 or answer.get("node_errors"):
                 raise _refusal(answer)
             has_started = False
-            async for message in socket:
+            async for message in self._messages(session, socket):
                 event = message.json() if message.type == aiohttp.WSMsgType.TEXT else {}
                 kind, data = event.get("type"), event.get("data")
                 if isinstance(data, dict) and data.get("prompt_id") == self._prompt_id:
@@ -169,8 +167,18 @@ class ServerRunner:
                     self._show(kind, data)
                 elif kind == "status" and not has_started:
                     await self._check_place_in_queue(session)
-        fell_silent = isinstance(socket.exception(), asyncio.TimeoutError)
-        raise self._client.lost(f"it {'fell silent' if fell_silent else 'closed the connection'} during the run")
+        raise self._client.lost("it closed the connection during the run")
+
+    async def _messages(
+        self, session: aiohttp.ClientSession, socket: aiohttp.ClientWebSocketResponse
+    ) -> AsyncIterator[aiohttp.WSMessage]:
+        """A slow node sends nothing, so a quiet server is asked a question. That times out if it has hung."""
+        while not socket.closed:
+            try:
+                yield await socket.receive(min(_QUIET_SECONDS, self._client.timeout / 4))
+            except asyncio.TimeoutError:
+                async with session.get("prompt") as response:
+                    await response.read()
 
     async def _check_place_in_queue(self, session: aiohttp.ClientSession) -> None:
         """The server sends no word to a run that someone clears from its queue."""

@@ -132,7 +132,7 @@ class SaveImage(StockNode):
         paths = self._new_paths(filename_prefix, images, ".png", len(images))
         try:
             for picture, path in zip(_pictures(images), paths, strict=True):
-                with replacing(path) as scratch:
+                with replacing(path, expendable=True) as scratch:
                     picture.save(scratch, "PNG", pnginfo=texts, compress_level=4)
         except BaseException:
             # The first frames would pass for a whole clip.

@@ -112,6 +112,11 @@ class Job:
         return self._planner.plan(self._budget).peak_bytes
 
     @property
+    def resident_bytes(self) -> int:
+        """The weights that are on the device already, and so are not among its free memory."""
+        return self._model.resident_bytes()
+
+    @property
     def least_bytes(self) -> int:
         return self._planner.least_budget
 
@@ -217,7 +222,7 @@ class Job:
     def _make_plan(self, streaming: bool, unwritten: int) -> float:
         """Returns how much of the budget is left over."""
         free = free_bytes(self.route.device) - (unwritten if self.route.device.type == "cpu" else 0)
-        limit = min(self._budget, max(min(free + self._model.resident_bytes(), self.granted_bytes), _ALWAYS_FREE))
+        limit = min(self._budget, max(min(free + self.resident_bytes, self.granted_bytes), _ALWAYS_FREE))
         self.make_do_with(limit)
         # A halo on both sides of a window is only worth its time around a longer one.
         host_bytes: float = HOST_BYTES * (_LOOK_AHEAD_WINDOWS if self._model.description.look_ahead else 1)
@@ -281,8 +286,6 @@ class Job:
             self._go_on_directly(wider)
         except RouteError as error:
             raise DecodeError(f"The decoder overflowed {dtype_name(narrow)}. {error}") from error
-        # The next decode would only pack the narrower weights and overflow again.
-        self._model.auto_dtype = self._model.dtype
         if not self._planner.allows(self._budget):
             raise OutOfMemoryError(
                 f"The decoder overflowed {dtype_name(narrow)}, and in {dtype_name(wider)} it needs "

@@ -12,6 +12,7 @@ import torch
 from PIL import Image, ImageSequence
 from safetensors.torch import load_file
 
+from comfyui_tacit.atomic import replacing
 from comfyui_tacit.errors import InputError, TacitError
 from comfyui_tacit.files.frame_files import FILE_SUFFIXES, Destination
 
@@ -201,3 +202,8 @@ def test_a_pipe_is_not_replaced(tmp_path):
     with pytest.raises(InputError, match="a pipe or a device"):
         write(Destination(tmp_path / "a.webm"))
     assert (tmp_path / "a.webm").is_fifo()
+
+
+def test_a_file_that_has_vanished_is_not_said_to_be_kept(tmp_path):
+    with pytest.raises(FileNotFoundError), replacing(tmp_path / "a.mp4"):
+        pass

@@ -199,6 +199,24 @@ def test_a_damaged_vae_does_not_cost_the_latent(host_vae, output_folder):
     assert torch.equal(load_latent(output_folder / "latents/Tacit_00001_.latent"), LATENT)
 
 
+def test_the_host_still_knows_its_own_errors(host_vae, output_folder, monkeypatch):
+    from comfy.model_management import is_oom
+
+    def decode(*_):
+        raise error
+
+    monkeypatch.setattr("comfyui_tacit.nodes.vae_decode.decode", decode)
+    error = type("InterruptProcessingException", (Exception,), {})()  # As older hosts define it.
+    with pytest.raises(type(error)):
+        run(host_vae)
+    assert not output_folder.exists()
+
+    for error in (torch.cuda.OutOfMemoryError("full"), torch.AcceleratorError("CUDA error: out of memory")):
+        with pytest.raises(type(error), match="saved as") as raised:
+            run(host_vae)
+        assert is_oom(raised.value)
+
+
 def test_a_latent_that_cannot_be_saved_does_not_hide_the_cause(host_vae, output_folder, monkeypatch):
     monkeypatch.setattr("comfyui_tacit.vae.engine.memory._free_host_bytes", lambda: 1000)
     output_folder.touch()

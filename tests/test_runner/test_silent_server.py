@@ -15,11 +15,11 @@ INFO = {"Slow": {"display_name": "Slow", "input": {"required": {}}, "output": []
 
 
 @contextlib.contextmanager
-def server_with_a_slow_node(answers_pings):
+def server_with_a_slow_node(answers):
     async def follow(request):
-        await (events := web.WebSocketResponse(autoping=answers_pings)).prepare(request)
+        await (events := web.WebSocketResponse()).prepare(request)
         finished = {"type": "execution_success", "data": {"prompt_id": "run"}}
-        if answers_pings:
+        if answers:
             loop.call_later(1.5, loop.create_task, events.send_json(finished))
         async for _ in events:
             pass
@@ -31,8 +31,15 @@ def server_with_a_slow_node(answers_pings):
 
         return answer
 
+    async def queue_length(_):
+        if not answers:
+            await over.wait()
+        return web.json_response({})
+
+    over = asyncio.Event()
     app, loop = web.Application(), asyncio.new_event_loop()
     app.router.add_get("/ws", follow)
+    app.router.add_get("/prompt", queue_length)
     app.router.add_get("/object_info", answering(INFO))
     app.router.add_post("/prompt", answering({"prompt_id": "run"}))
     app.router.add_get("/history/run", answering({"run": {}}))
@@ -42,6 +49,7 @@ def server_with_a_slow_node(answers_pings):
     try:
         yield f"127.0.0.1:{runner.addresses[0][1]}"
     finally:
+        loop.call_soon_threadsafe(over.set)
         asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
@@ -55,13 +63,14 @@ def test_a_server_that_accepts_and_sends_nothing_is_given_up(tacit_run):
 
 
 def test_so_is_one_that_falls_silent_during_the_run(tacit_run):
-    with server_with_a_slow_node(answers_pings=False) as address:
+    with server_with_a_slow_node(answers=False) as address:
         assert tacit_run(GRAPH, "--server", address, "--timeout", 1) == 1
-    assert "fell silent during the run" in tacit_run.err
+    assert "No ComfyUI answers" in tacit_run.err
+    assert "closed the connection" not in tacit_run.err
 
 
 def test_a_quiet_node_that_outlasts_the_timeout_is_no_fault(tacit_run):
-    with server_with_a_slow_node(answers_pings=True) as address:
+    with server_with_a_slow_node(answers=True) as address:
         assert tacit_run(GRAPH, "--server", address, "--timeout", 1) == 0, tacit_run.err
 
 

@@ -1,6 +1,7 @@
 """The algorithm auto: which layers take what on which card, and whole decodes by it."""
 
 import collections
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from comfyui_tacit.benchmarks.geforce import CLIPS
 from comfyui_tacit.benchmarks.harness.measure import empty_the_gpu, error_against
 from comfyui_tacit.benchmarks.harness.traffic import most_gigabytes_per_second
 from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21, seeded_weights
+from comfyui_tacit.comfyui import decoding
 from comfyui_tacit.demo.files import LATENT_FILE, VAE_FILE
 from comfyui_tacit.files.latent_file import load_latent
 from comfyui_tacit.kernels import self_test
@@ -172,6 +174,19 @@ def test_so_does_a_card_with_only_that_much_free(way, shortage, monkeypatch, cap
         monkeypatch.setattr(pack_weights, "_for_row_pairs", out_of_memory)
     assert torch.equal(decode.collect(CPU), direct.collect(CPU))
     assert sum("goes on by the direct algorithm" in warning for warning in tacit_warnings(caplog)) == 1
+
+
+@EMULATED_IN_BF16
+def test_weights_that_are_on_the_card_already_need_no_free_memory(way, monkeypatch, caplog):
+    vae = small_vae(way)
+    latent = latent_for(vae, 1, 2, 2)
+    vae.decode(latent, route=way.name)
+    again = job_of(vae, latent, way.name)
+    assert again.resident_bytes > again.least_bytes / 2
+    monkeypatch.setattr(again, "route", SimpleNamespace(device=GPU, dtype=way.dtype))
+    monkeypatch.setattr(decoding.host, "request_memory", lambda *_: again.wanted_bytes - again.resident_bytes)
+    decoding._make_room(again)
+    assert not tacit_warnings(caplog)
 
 
 @pytest.mark.parametrize("way", GEFORCE_WAYS[1:2], indirect=True)

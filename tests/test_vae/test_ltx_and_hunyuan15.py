@@ -266,4 +266,4 @@ def test_if_it_overflows_there_it_goes_on_in_fp32(monkeypatch, caplog):
     vae, latent = quiet_vae("LTX 0.9.5"), latent_in("LTX 0.9.5", 1, 2, 2) * 1e5
     assert_same_pixels(autoencoder_of(vae).decode(latent), vae.decode(latent))
     assert tacit_warnings(caplog) == ["[Tacit] The decoder overflowed fp16, so the decode is redone in fp32."]
-    assert job_of(autoencoder_of(vae), latent).route.dtype == torch.float32
+    assert job_of(autoencoder_of(vae), latent).route.dtype == torch.float16
