@@ -68,18 +68,19 @@ def cupy_conflict(cupys: Sequence[str], cuda: str | None) -> str | None:
     return None
 
 
-def is_portable() -> bool:
+def is_portable(python: str | None = None) -> bool:
     """ComfyUI's Windows portable build, which starts Python with -s to hide the user's own packages."""
-    return Path(sys.executable).parent.name == "python_embeded"
+    return Path(python or sys.executable).parent.name == "python_embeded"
 
 
-def _python() -> Command:
-    return [sys.executable, "-s"] if is_portable() else [sys.executable]
+def python_command(python: str | None = None) -> Command:
+    python = python or sys.executable
+    return [python, "-s"] if is_portable(python) else [python]
 
 
 def _uv() -> Command | None:
     if importlib.util.find_spec("uv"):
-        return [*_python(), "-m", "uv"]
+        return [*python_command(), "-m", "uv"]
     program = shutil.which(os.environ.get("UV") or "uv")
     return [program] if program else None
 
@@ -91,8 +92,8 @@ def pip_commands(install: Sequence[str], uninstall: Sequence[str] = ()) -> list[
         first = []
         remove, add = ([*uv, "pip", verb, "--python", sys.executable] for verb in ("uninstall", "install"))
     else:
-        first = [] if has_pip else [[*_python(), "-m", "ensurepip"]]
-        remove, add = [*_python(), "-m", "pip", "uninstall", "-y"], [*_python(), "-m", "pip", "install"]
+        first = [] if has_pip else [[*python_command(), "-m", "ensurepip"]]
+        remove, add = [*python_command(), "-m", "pip", "uninstall", "-y"], [*python_command(), "-m", "pip", "install"]
     return [*first, *([[*remove, *uninstall]] if uninstall else []), [*add, *install]]
 
 

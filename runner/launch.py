@@ -13,6 +13,7 @@ from pathlib import Path
 
 import yaml
 
+from ..environment import python_command
 from ..errors import InputError, TacitError
 from .folders import Folders
 from .server import Client, ConnectionLostError
@@ -101,8 +102,7 @@ def _command(checkout: Path, scratch: Path, folders: Folders, device: str | None
         "--front-end-root": scratch / "front_end",
     }
     words = [str(word) for pair in options.items() for word in pair]
-    # The portable build hides the user's own packages in this way.
-    start = [python, *["-s"] * (Path(python).parent.name == "python_embeded"), "main.py"]
+    start = [*python_command(python), "main.py"]
     return [*start, *words, "--disable-auto-launch", "--disable-api-nodes", *_device_flags(device, python)]
 
 
