@@ -22,7 +22,7 @@ from . import host
 from .decode_options import inheriting
 from .host_vae import autoencoder_of
 from .own_modules import OwnModules, own_modules
-from .rescue import with_latent_saved
+from .rescue import keeping
 
 
 def as_stock(vae: host.VAE) -> host.VAE:
@@ -100,10 +100,8 @@ def streamed(vae: host.VAE, latent: Any, options: Options) -> Iterator[tuple[Chu
 @contextlib.contextmanager
 def _rescued_job(autoencoder: Autoencoder, latent: Any, options: Options) -> Iterator[Job]:
     """If the decode cannot finish or the budget falls short, here or in the block, the latent is saved."""
-    try:
+    with keeping(video_member(latent), (DecodeError, BudgetError)):
         yield autoencoder.job(latent, options)
-    except (DecodeError, BudgetError) as error:
-        raise with_latent_saved(error, video_member(latent)) from None
 
 
 def _make_room(job: Job, result_bytes: int = 0, must_fit: bool = False) -> None:

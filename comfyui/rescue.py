@@ -13,7 +13,7 @@ from . import host
 _SAVED, _NOT_SAVED = "The latent is saved as", "The latent could not be saved"
 
 
-def with_latent_saved(error: Exception, latent: torch.Tensor) -> Exception:
+def _with_latent_saved(error: Exception, latent: torch.Tensor) -> Exception:
     """The error to raise instead, which also says where the latent is."""
     try:
         path = host.new_output_path("latents/Tacit", ".latent")
@@ -37,15 +37,15 @@ def _is_sound(latent: Any) -> bool:
 
 
 @contextlib.contextmanager
-def keeping(latent: Any) -> Iterator[None]:
-    """Whatever fails in the block, a sound latent is saved. Cancelling is no failure."""
+def keeping(latent: Any, failures: tuple[type[Exception], ...] = (Exception,)) -> Iterator[None]:
+    """After one of `failures` in the block, a sound latent is saved, and only once. Cancelling is no failure."""
     try:
         yield
-    except Exception as error:
+    except failures as error:
         is_dealt_with = _SAVED in str(error) or _NOT_SAVED in str(error)
         if is_dealt_with or host.is_cancellation(error) or not _is_sound(latent):
             raise
-        told = with_latent_saved(error, latent)
+        told = _with_latent_saved(error, latent)
         if told is error:
             raise
         raise told from error
