@@ -111,7 +111,6 @@ def _make_room(job: Job, result_bytes: int = 0, must_fit: bool = False) -> None:
         return
     free = host.request_memory(device, job.wanted_bytes + result_bytes) + job.resident_bytes
     job.granted_bytes = free - result_bytes
-    job.make_do_with(job.granted_bytes)
     if job.granted_bytes < job.wanted_bytes and free < (least := job.least_bytes + result_bytes):
         shortage = f"This decode needs {size_text(least)} on {device} and only {size_text(free)} are free"
         if must_fit:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ..errors import BudgetError, DecodeError, InputError, OutOfMemoryError, RouteError
+from ..errors import DecodeError, InputError, OutOfMemoryError, RouteError
 from ..kernels.layout.frames import bytes_of
 from ..kernels.runtime.out_of_memory import is_out_of_memory
-from ..log import decode_logger, warn, warn_once
+from ..log import decode_logger, warn
 from .budget import check_budget, size_text
 from .devices import dtype_name, wider_dtype
 from .engine.copy_out import FinishedPart, copied_out
@@ -49,20 +49,7 @@ def program_within_budget(model: Model, options: Options, latent_size: Extent, t
     """Raises BudgetError if there is none."""
     dtype = model.auto_dtype if options.algorithm == "auto" else model.dtype
     program = model.programs.ready(options.route, dtype, options.algorithm)
-    try:
-        check_budget(options.budget, planner_for(program, latent_size), task)
-    except BudgetError:
-        if not program.arithmetics:
-            raise
-        # Row pairs' weights are a third larger. A budget that holds only the direct algorithm's must still decode.
-        least = planner_for(program, latent_size).least_budget
-        program = model.programs.ready(options.route, dtype, "direct")
-        if not planner_for(program, latent_size).allows(options.budget or 0):
-            raise
-        warn_once(
-            f"Algorithm auto needs {size_text(least)} for {task}, so this budget gets the direct algorithm, "
-            "which is slower and differs by rounding."
-        )
+    check_budget(options.budget, planner_for(program, latent_size), task)
     return program
 
 
@@ -92,15 +79,6 @@ class Job:
 
     def _go_on_directly(self, dtype: torch.dtype) -> None:
         self._use(self._model.programs.ready(self._options.route, dtype, "direct"))
-
-    def make_do_with(self, available: float) -> None:
-        """Give up row pairs, whose weights are larger, if even their least plan would take more than this."""
-        if self._program.arithmetics and not self._planner.allows(available):
-            warn(
-                f"Algorithm auto needs {size_text(self.least_bytes)} on {self.route.device}, which is not free, so the "
-                "decode goes on by the direct algorithm. That is slower, and differs by rounding."
-            )
-            self._go_on_directly(self.route.dtype)
 
     @property
     def frame_count(self) -> int:
@@ -223,7 +201,6 @@ class Job:
         """Returns how much of the budget is left over."""
         free = free_bytes(self.route.device) - (unwritten if self.route.device.type == "cpu" else 0)
         limit = min(self._budget, max(min(free + self.resident_bytes, self.granted_bytes), _ALWAYS_FREE))
-        self.make_do_with(limit)
         # A halo on both sides of a window is only worth its time around a longer one.
         host_bytes: float = HOST_BYTES * (_LOOK_AHEAD_WINDOWS if self._model.description.look_ahead else 1)
         # Asking the system is slow, and only a plan in tiles needs to know.
@@ -251,9 +228,6 @@ class Job:
         return FinishedPart(item, part, total)
 
     def _shrink(self) -> None:
-        program = self._program
-        self.make_do_with(self.plan.peak_bytes - 1)
-        keeps_its_bits = self._program is program and not self.plan.winograd_layers
         if self.plan.peak_bytes <= self.least_bytes:
             raise OutOfMemoryError(
                 f"Out of memory on {self.route.device}: this decode needs {size_text(self.least_bytes)} there. "
@@ -263,7 +237,7 @@ class Job:
         self._budget = max(self.least_bytes, _SHRINKING * self.plan.peak_bytes)
         warn(
             f"Out of memory on {self.route.device}, so the decode goes on in {size_text(self._budget)}. "
-            + ("Pixels stay the same." if keeps_its_bits else "Pixels differ only by rounding.")
+            + ("Pixels differ only by rounding." if self.plan.winograd_layers else "Pixels stay the same.")
         )
 
     def _leave_winograd(self) -> None:

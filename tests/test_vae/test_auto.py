@@ -1,6 +1,7 @@
 """The algorithm auto: which layers take what on which card, and whole decodes by it."""
 
 import collections
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -16,7 +17,7 @@ from comfyui_tacit.comfyui import decoding
 from comfyui_tacit.demo.files import LATENT_FILE, VAE_FILE
 from comfyui_tacit.files.latent_file import load_latent
 from comfyui_tacit.kernels import self_test
-from comfyui_tacit.kernels.conv import pack_weights
+from comfyui_tacit.kernels.conv import attention
 from comfyui_tacit.kernels.conv.arithmetic import DIRECT
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES
 from comfyui_tacit.kernels.runtime.card import Card, standing_in_for
@@ -25,12 +26,15 @@ from comfyui_tacit.vae.budget import GIB
 from comfyui_tacit.vae.checkpoint import Checkpoint
 from comfyui_tacit.vae.engine import programs
 from comfyui_tacit.vae.engine.fp16_range import bounded_stages
+from comfyui_tacit.vae.engine.model import Model
 from comfyui_tacit.vae.families import hunyuan15, ltx, wan21
-from comfyui_tacit.vae.options import Options
-from comfyui_tacit.vae.planner.program import fastest_program
+from comfyui_tacit.vae.planner import plan
+from comfyui_tacit.vae.planner.plan import Planner
+from comfyui_tacit.vae.planner.program import Program, fastest_program, program_of
 
 from support.accuracy import assert_no_worse_than_stock
 from support.checks import by_row_pairs, poisoned_allocations, tacit_warnings
+from support.emulator import RTX_4090
 from support.models import CPU, job_of, latent_for, latent_of, model_of
 from support.plans import Layout, cuts_of, planned_as
 from support.routes import BF16, FP16, GEFORCE_WAYS, GPU, GPU_WAYS
@@ -142,38 +146,43 @@ def test_row_pairs_that_fail_their_self_test_leave_the_route_to_the_direct_algor
     assert tacit_warnings(caplog) == ["[Tacit] Decoding by the direct algorithm, since auto cannot run: it is wrong."]
 
 
-@EMULATED_IN_BF16
-def test_a_budget_that_holds_only_the_direct_algorithm_still_decodes(way, caplog):
-    vae = small_vae(way)
-    latent = latent_for(vae, 1, 2, 2)
-    least, least_for_auto = (job_of(vae, latent, way.name, algorithm=name).least_bytes for name in ("direct", "auto"))
-    with by_row_pairs("half_pairs", "pairs"):
-        vae.decode(latent, route=way.name, vram_budget=least_for_auto)
-    with by_row_pairs():
-        vae.decode(latent, route=way.name, vram_budget=least)
-    [warning] = tacit_warnings(caplog)
-    assert "this budget gets the direct algorithm" in warning
-    with pytest.raises(BudgetError):
-        vae.decode(latent, route=way.name, vram_budget=least - 1)
-    assert vae.decode_bytes(latent.shape, Options(way.name, least)) <= least
+@pytest.mark.parametrize("size", [(1, 1, 1), (1, 90, 160), (21, 22, 38)])
+@pytest.mark.parametrize("clip", CLIPS, ids=lambda clip: clip.family)
+def test_row_pairs_fit_any_budget_that_holds_all_the_direct_algorithms_weights(clip, size, monkeypatch):
+    monkeypatch.setattr(attention, "card_of", lambda _: RTX_4090)
+    family, route = clip.describe(), KERNEL_ROUTES["sm80"](RTX_4090, GPU, BF16)
+    auto = Planner(fastest_program(family, route, is_bounded=lambda _: True), size)
+    monkeypatch.setattr(Program, "may_park_weights", False)  # A planner asks as it is made.
+    budget = Planner(program_of(family, route), size).least_budget
+    assert auto.least_budget <= budget
 
 
-@pytest.mark.parametrize("shortage", ["foreseen", "met"])
-@EMULATED_IN_BF16
-def test_so_does_a_card_with_only_that_much_free(way, shortage, monkeypatch, caplog):
+@pytest.mark.parametrize("shortage", ["a budget", "foreseen", "met"])
+@pytest.mark.parametrize("resident", [True, False])
+@pytest.mark.parametrize("way", IN_BF16, indirect=True)
+def test_weights_that_do_not_fit_together_take_turns_and_change_no_bit(way, shortage, resident, monkeypatch):
     def out_of_memory(*_):
         raise torch.cuda.OutOfMemoryError
 
-    vae = small_vae(way)
-    latent = latent_for(vae, 1, 2, 2)
-    direct, decode = job_of(vae, latent, way.name, algorithm="direct"), job_of(vae, latent, way.name)
-    if shortage == "foreseen":
-        monkeypatch.setattr(job, "_ALWAYS_FREE", 0)
-        decode.granted_bytes = direct.least_bytes
-    else:
-        monkeypatch.setattr(pack_weights, "_for_row_pairs", out_of_memory)
-    assert torch.equal(decode.collect(CPU), direct.collect(CPU))
-    assert sum("goes on by the direct algorithm" in warning for warning in tacit_warnings(caplog)) == 1
+    family = ltx.describe(ltx.Config((ltx.Block("res_x"), ltx.Block("compress_time"), ltx.Block("res_x")), patch=1), 32)
+    monkeypatch.setattr(Program, "may_park_weights", True)
+    monkeypatch.setattr(plan, "_packing_bytes", lambda *_: 0)
+    monkeypatch.setattr(job, "_ALWAYS_FREE", 0)
+    monkeypatch.setattr(job, "_SHRINKING", 0)
+    vae = Autoencoder(Checkpoint(family, seeded_weights(family.weight_shapes)), way.device, way.dtype, resident)
+    latent = latent_for(vae, 1, 2, 1)
+    least = job_of(vae, latent, way.name).least_bytes
+    decode = job_of(vae, latent, way.name, least if shortage == "a budget" else None)
+    decode.granted_bytes = least if shortage == "foreseen" else math.inf
+    with by_row_pairs("half_pairs", "pairs"), poisoned_allocations(), monkeypatch.context() as patch:
+        if shortage == "met":
+            patch.setattr(Model, "packed_for", out_of_memory)
+        frames = decode.collect(CPU)
+    assert (decode.plan.parks_weights, decode.resident_bytes) == (True, 0)
+    assert torch.equal(frames, vae.decode(latent, route=way.name))
+    assert (decode.resident_bytes > 0) == (resident or way.device == CPU)
+    with pytest.raises(BudgetError):
+        vae.decode(latent, route=way.name, vram_budget=least - 1)
 
 
 @EMULATED_IN_BF16
@@ -214,7 +223,10 @@ def test_wan_21_errs_by_far_less_than_stock(way):
 
 
 @ON_GPU_IN_BF16
-@pytest.mark.parametrize(("family", "size", "budget"), [(wan21, (6, 61, 104), 0.5), (hunyuan15, (3, 15, 27), 4.3)])
+@pytest.mark.parametrize(
+    ("family", "size", "budget"),
+    [(wan21, (6, 61, 104), 0.5), (hunyuan15, (3, 15, 27), 4.3), (hunyuan15, (3, 15, 27), 2)],
+)
 def test_a_budget_is_never_exceeded_and_changes_no_bit(way, family, size, budget):
     checkpoint = Checkpoint(family.describe(), seeded_weights(family.describe().weight_shapes, drawn_on=GPU))
     vae = Autoencoder(checkpoint, GPU, way.dtype)

@@ -17,7 +17,7 @@ from ..planner.program import Program
 from ..planner.section import OUTPUT_BUFFERS, Section, output_dtype
 from .host_frames import HostFrames
 from .memory import plain_empty, release_cache_beyond
-from .model import Model
+from .model import Layers, Model
 from .noise import scaled_latent, seeded_noise
 from .pool import Pool
 from .running_conv import RunningConv
@@ -56,10 +56,21 @@ class _Chunk(NamedTuple):
     tile: int
 
 
+class _Memory(NamedTuple):
+    """What a section has on the device."""
+
+    layers: Layers
+    pool: Pool
+    winograd_scratch: torch.Tensor
+
+
 class Engine:
     def __init__(self, model: Model, program: Program, plan: Plan, spare: float, seed: int) -> None:
         """`spare` is the memory beyond the plan's peak that torch may keep in its cache."""
-        self._model, self._description, self._packed = model, model.description, model.packed_for(program)
+        if plan.parks_weights:
+            model.park(program)
+        self._packed = None if plan.parks_weights else model.packed_for(program)
+        self._model, self._description, self._program = model, model.description, program
         self._route, self._plan, self._spare, self._seed = program.route, plan, spare, seed
         self._extents = self._description.extents(plan.latent_size)
         self._output_buffers: Iterator[torch.Tensor] | None = None
@@ -105,28 +116,30 @@ class Engine:
         device, (first, end) = self._route.device, (section.stages.start, section.stages.stop)
         stages = self._description.stages[first:end]
         release_cache_beyond(self._spare, device)
-        pool = Pool(dict(section.slot_counts), device)
-        scratch = plain_empty((section.winograd_bytes,), torch.uint8, device)
+        memory = _Memory(
+            self._packed or self._model.fetched(self._program, section.stages),
+            Pool(dict(section.slot_counts), device),
+            plain_empty((section.winograd_bytes,), torch.uint8, device),
+        )
         for tile, (rows, columns) in enumerate(itertools.product(*map(even_parts, size, section.grid))):
             spans = held_pixels(stages, rows, size[0]), held_pixels(stages, columns, size[1])
             regions = list(map(Region, frames[first : end + 1], *spans))
             done = frames[end].start
-            for values in self._run_tile(section, host_frames, regions, pool, scratch):
+            for values in self._run_tile(section, host_frames, regions, memory):
                 exact = Region(range(done, done := done + len(values)), rows, columns)
                 yield _Chunk(values, regions[-1], exact, tile)
             if done != frames[end].stop:
                 raise miscount(done - frames[end].start, len(frames[end]))
 
     def _run_tile(
-        self, section: Section, host_frames: HostFrames, regions: Sequence[Region], pool: Pool, scratch: torch.Tensor
+        self, section: Section, host_frames: HostFrames, regions: Sequence[Region], memory: _Memory
     ) -> Iterator[list[Values]]:
         """Depth first: a chunk reaches the last stage before the next starts, so memory does not grow with the clip."""
-        scratches = [scratch if index in section.winograd_stages else None for index in section.stages]
-        places = zip(section.stages, section.output_slots, scratches, itertools.pairwise(regions), strict=True)
-        running = [self._start_stage(pool, index, slot, own, *pair) for index, slot, own, pair in places]
+        places = zip(section.stages, itertools.pairwise(regions), strict=True)
+        running = [self._start_stage(section, memory, index, *pair) for index, pair in places]
         incoming = regions[0].frames
         for part in even_parts(len(incoming), ceil_div(len(incoming), section.chunk_lengths[0])):
-            frames = [self._fetch(section, host_frames, incoming[offset], regions[0], pool) for offset in part]
+            frames = [self._fetch(section, host_frames, incoming[offset], regions[0], memory.pool) for offset in part]
             waiting = [(0, running[0].lengthened(frames))]
             while waiting:
                 index, frames = waiting.pop()
@@ -144,16 +157,19 @@ class Engine:
                 frames.clear()
 
     def _start_stage(
-        self, pool: Pool, index: int, slot: int, scratch: torch.Tensor | None, incoming: Region, outgoing: Region
+        self, section: Section, memory: _Memory, index: int, incoming: Region, outgoing: Region
     ) -> RunningStage:
-        stage = self._description.stages[index]
+        stage, slot = self._description.stages[index], section.output_slots[index - section.stages.start]
         shape = (len(outgoing.rows), len(outgoing.columns), stage.out_channels)
-        take = functools.partial(pool.take, slot, shape, output_dtype(stage, self._route), stage.step.target == PIXELS)
+        take = functools.partial(
+            memory.pool.take, slot, shape, output_dtype(stage, self._route), stage.step.target == PIXELS
+        )
         place = Place(stage, incoming, outgoing, take)
         if stage.layer is None:
             return running_in_torch(place)
         noise = self._noise(stage.noise, self._extents[index + 1][1:], outgoing) if stage.noise else None
-        return RunningConv(place, self._route, self._packed[index], scratch, noise)
+        scratch = memory.winograd_scratch if index in section.winograd_stages else None
+        return RunningConv(place, self._route, memory.layers[index], scratch, noise)
 
     def _noise(self, key: str, size: tuple[int, int], held: Region) -> Pair:
         _, rows, columns = held

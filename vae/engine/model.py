@@ -1,7 +1,7 @@
 """A decoder's weights, and their packed form for the route in use."""
 
 import contextlib
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
 import torch
 
@@ -17,6 +17,17 @@ from .programs import Programs
 
 _Weights = list[list[ConvWeights]]
 """For each stage, its layers."""
+Layers = dict[int, list[PackedLayer]]
+"""By the number of their stage."""
+
+
+def _each_part(change: Callable[[torch.Tensor], torch.Tensor], stages: Iterable[Iterable[ConvWeights]]) -> _Weights:
+    # A loop's variable would keep one layer alive while the next is packed.
+    return [list(map(lambda weights: ConvWeights(*map(change, weights)), stage)) for stage in stages]  # noqa: C417
+
+
+def _layers(program: Program, stages: range, packed: _Weights) -> Layers:
+    return {i: list(map(PackedLayer, program.methods[i], own)) for i, own in zip(stages, packed, strict=True)}
 
 
 class Model:
@@ -37,36 +48,58 @@ class Model:
         self.description, self.weights, self.device, self.dtype = description, weights, device, dtype
         self._resident = resident or device.type == "cpu"
         self.programs = Programs(description, weights, device)
-        self._packed: dict[Hashable, _Weights] = {}
+        self._packing: Hashable = None
+        self._packed: _Weights = []
+        self._is_parked = False
 
     def resident_bytes(self) -> int:
         """The weights that are on the device already, or that `packed_for` would free there."""
-        packed = next(iter(self._packed.values()), []) if self._resident else []
+        packed = [] if self._is_parked else self._packed
         return sum(part.numel() * part.element_size() for stage in packed for weights in stage for part in weights)
 
-    def packed_for(self, program: Program) -> list[list[PackedLayer]]:
-        """Each stage's layers, on the device. Only the latest packing is kept."""
-        stages = zip(program.methods, self._packed_weights(program), strict=True)
-        return [list(map(PackedLayer, methods, weights)) for methods, weights in stages]
+    def packed_for(self, program: Program) -> Layers:
+        """All on the device. Only the latest packing is kept."""
+        stages = range(len(program.methods))
+        if self._packing != program.packing:
+            packed = self._in_one_block(self._packed_anew(program), program.weight_bytes)
+        else:
+            packed = self._in_one_block(self._packed, program.weight_bytes) if self._is_parked else self._packed
+        if self._resident or self._packing != program.packing:
+            self._packing, self._packed, self._is_parked = program.packing, packed, False
+        if not self._resident:
+            self.park()
+        return _layers(program, stages, packed)
 
-    def _packed_weights(self, program: Program) -> _Weights:
-        if (packed := self._packed.get(program.packing)) is not None:
-            return packed if self._resident else self._in_one_block(packed, program)
-        self._packed = {}
+    def fetched(self, program: Program, stages: range) -> Layers:
+        """Parked stages, on the device for as long as the caller keeps them."""
+        return _layers(
+            program,
+            stages,
+            self._in_one_block(self._packed[stages.start : stages.stop], program.weight_bytes_of(stages)),
+        )
+
+    def park(self, program: Program | None = None) -> None:
+        """Keep the packed weights on the host. With a `program`, they are that one's afterwards."""
+        if program and self._packing != program.packing:
+            self._packing, self._packed = program.packing, self._parked(self._packed_anew(program))
+        elif not self._is_parked:
+            self._packed = self._parked(self._packed)
+        self._is_parked = True
+
+    def _packed_anew(self, program: Program) -> Iterable[Iterable[ConvWeights]]:
+        """Each layer is packed as it is asked for."""
+        self._packing, self._packed = None, []
 
         def pack(stage: Stage, methods: Iterable[Method]) -> Iterator[ConvWeights]:
             for filters, method in zip(stage.layers, methods, strict=True):
                 dtype = method.arithmetic.operand_dtype(program.route.dtype)
                 yield method.pack(stage.read_weights(filters, self.weights, self.device, dtype)).weights
 
-        packed = self._in_one_block(map(pack, self.description.stages, program.methods), program)
-        kept = packed if self._resident else [list(map(self._parked, stage)) for stage in packed]
-        self._packed = {program.packing: kept}
-        return packed
+        return map(pack, self.description.stages, program.methods)
 
-    def _in_one_block(self, stages: Iterable[Iterable[ConvWeights]], program: Program) -> _Weights:
+    def _in_one_block(self, stages: Iterable[Iterable[ConvWeights]], size: int) -> _Weights:
         """Apart, they would lie among the leftovers of packing, and keep the allocator from giving those back."""
-        block = plain_empty((program.weight_bytes,), torch.uint8, self.device)
+        block = plain_empty((size,), torch.uint8, self.device)
 
         def placed(part: torch.Tensor) -> torch.Tensor:
             nonlocal block
@@ -74,12 +107,14 @@ class Model:
             memory, block = block[:size], block[size:]
             return memory.view(part.dtype).as_strided(part.shape, part.stride()).copy_(part, non_blocking=True)
 
-        # A loop's variable would keep one layer alive while the next is packed.
-        return [list(map(lambda weights: ConvWeights(*map(placed, weights)), stage)) for stage in stages]  # noqa: C417
+        return _each_part(placed, stages)
 
-    def _parked(self, weights: ConvWeights) -> ConvWeights:
-        if self.device.type == "cuda":
-            # Pinned memory makes the upload at the start of each decode a few milliseconds, but Windows has little.
-            with contextlib.suppress(RuntimeError):
-                return ConvWeights(*(torch.empty_like(x, device="cpu", pin_memory=True).copy_(x) for x in weights))
-        return ConvWeights(*(x.cpu() for x in weights))
+    def _parked(self, stages: Iterable[Iterable[ConvWeights]]) -> _Weights:
+        def on_the_host(part: torch.Tensor) -> torch.Tensor:
+            if part.is_cuda:
+                # Pinned memory makes an upload a few milliseconds, but Windows has little.
+                with contextlib.suppress(RuntimeError):
+                    return torch.empty_like(part, device="cpu", pin_memory=True).copy_(part)
+            return part.cpu()
+
+        return _each_part(on_the_host, stages)

@@ -2,6 +2,7 @@
 
 A plan cuts the decoder into sections. Each has its own grid of tiles, and leaves its frames in host memory for the
 next. Where that would take too much of it, the clip goes through all the sections a window of frames at a time.
+Where the weights would take much of the budget, they are parked on the host too, and each section fetches its own.
 """
 
 import bisect
@@ -36,6 +37,8 @@ _SHORTEST_WINDOW = 32
 _FAR = 2**30
 # A byte's way to the host and back, in the multiply-adds that an H100 does meanwhile.
 _BYTE_COST = 60_000
+# Parked weights take RAM, which is not worth a smaller gain.
+_PARKING_HANDICAP = 1.1
 # torch's CUDA allocator takes memory for small tensors in blocks of 2 and 20 MiB.
 _CUDA_RESERVE = 32 * 2**20
 
@@ -52,6 +55,8 @@ class Plan:
     """Frames that wait on the host, without the result."""
     cost: float
     """The time, in multiply-adds."""
+    parks_weights: bool = False
+    """Only the running section's weights are on the device."""
 
     @property
     def winograd_layers(self) -> int:
@@ -83,7 +88,8 @@ class Planner:
         self._search = functools.lru_cache(maxsize=8)(self._fastest_plan)
         self._frames, *frame_shape = description.output_shape(latent_size)
         self._frame_bytes = math.prod(frame_shape) * bytes_of(torch.float32)
-        self._fixed_bytes = program.weight_bytes + _CUDA_RESERVE * (route.device.type == "cuda")
+        self._program, self._reserve = program, _CUDA_RESERVE * (route.device.type == "cuda")
+        self._parking_choices = (False, True) if program.may_park_weights else (False,)
         self._packing_bytes = max(_packing_bytes(method, route.dtype) for method in program.all_methods)
         self._byte_cost = _BYTE_COST * (1 if program.is_priced_as_h100 else route.relative_speed)
 
@@ -93,7 +99,8 @@ class Planner:
 
     @functools.cached_property
     def least_budget(self) -> int:
-        return min(self._peak_bytes([self._smallest(stages) for stages in parts]) for _, parts in self._partitions)
+        smallest = [list(map(self._smallest, parts)) for _, parts in self._partitions]
+        return min(self._peak_bytes(sections, parks) for sections in smallest for parks in self._parking_choices)
 
     def fits_unlimited(self, budget: float) -> bool:
         return self.unlimited.peak_bytes <= budget
@@ -109,23 +116,30 @@ class Planner:
         """
         if self.fits_unlimited(budget):
             return self.unlimited
-        return self._search(max(budget, self.least_budget) - self._fixed_bytes, streaming, host_bytes)
+        return self._search(max(budget, self.least_budget), streaming, host_bytes)
 
-    def _fastest_plan(self, room: float, streaming: bool, host_bytes: float) -> Plan:
-        fastest = functools.cache(lambda stages: self._fastest_section(stages, room))
+    def _fastest_plan(self, budget: float, streaming: bool, host_bytes: float) -> Plan:
+        @functools.cache
+        def fastest(stages: range, parks: bool) -> Section:
+            return self._fastest_section(stages, budget - self._bytes_beside(stages, parks))
+
         best, best_rank = self.unlimited, math.inf
-        for untiled_cost, parts in self._partitions:
-            if best_rank <= untiled_cost:
-                break
-            if all(self._smallest(stages).working_bytes <= room for stages in parts):
-                plan = self.plan_of([fastest(stages) for stages in parts], streaming, host_bytes)
-                # Even the shortest window may overrun the host. Twice the allowance is as bad as four times the work.
-                overrun = max(1, plan.host_bytes / max(1, host_bytes))
-                if (rank := plan.cost * overrun**2) < best_rank:
-                    best, best_rank = plan, rank
+        for parks in self._parking_choices:
+            handicap = _PARKING_HANDICAP if parks else 1
+            for untiled_cost, parts in self._partitions:
+                if best_rank <= untiled_cost * handicap:
+                    break
+                if self._peak_bytes(list(map(self._smallest, parts)), parks) <= budget:
+                    plan = self.plan_of([fastest(stages, parks) for stages in parts], streaming, host_bytes, parks)
+                    # Even the shortest window may overrun the host. Twice the allowance is as bad as 4x the work.
+                    overrun = max(1, plan.host_bytes / max(1, host_bytes))
+                    if (rank := plan.cost * handicap * overrun**2) < best_rank:
+                        best, best_rank = plan, rank
         return best
 
-    def plan_of(self, sections: Sequence[Section], streaming: bool = False, host_bytes: float = HOST_BYTES) -> Plan:
+    def plan_of(
+        self, sections: Sequence[Section], streaming: bool = False, host_bytes: float = HOST_BYTES, parks: bool = False
+    ) -> Plan:
         """With as few windows as `host_bytes` allows."""
 
         def waiting(window: int) -> int:
@@ -135,8 +149,9 @@ class Planner:
         lengths = range(min(_SHORTEST_WINDOW, self._frames), self._frames + 1)
         longest = lengths[max(0, bisect.bisect_right(lengths, host_bytes, key=waiting) - 1)]
         window = ceil_div(self._frames, ceil_div(self._frames, longest))
-        needs = self._peak_bytes(sections), waiting(window), self._cost(sections, window)
-        return Plan(self._latent_size, tuple(sections), window, *needs)
+        fetching = ceil_div(self._frames, window) * self._program.weight_bytes * self._byte_cost / 2 if parks else 0
+        needs = self._peak_bytes(sections, parks), waiting(window), self._cost(sections, window) + fetching
+        return Plan(self._latent_size, tuple(sections), window, *needs, parks)
 
     @functools.cached_property
     def _partitions(self) -> list[tuple[float, list[range]]]:
@@ -175,8 +190,13 @@ class Planner:
                 yield section
                 columns -= 1
 
-    def _peak_bytes(self, sections: Sequence[Section]) -> int:
-        return self._fixed_bytes + max(self._packing_bytes, *(section.working_bytes for section in sections))
+    def _bytes_beside(self, stages: range, parks: bool) -> int:
+        """What the device holds beyond the working memory of these stages."""
+        return self._reserve + (self._program.weight_bytes_of(stages) if parks else self._program.weight_bytes)
+
+    def _peak_bytes(self, sections: Sequence[Section], parks: bool) -> int:
+        running = (self._bytes_beside(section.stages, parks) + section.working_bytes for section in sections)
+        return max(self._bytes_beside(range(0), parks) + self._packing_bytes, *running)
 
     def _needed_lengths(self, wanted: range, lengths: Sequence[int]) -> list[int]:
         return [len(frames) for frames in needed_frames(self._stages, wanted, lengths)]

@@ -31,6 +31,11 @@ class Program:
         """Winograd's bits follow its plan, so its prices stay fixed, and a change to the cards' table changes none."""
         return self.allows_winograd
 
+    @property
+    def may_park_weights(self) -> bool:
+        """On a CPU that would save nothing. With Winograd it would change plans, and so bits."""
+        return self.route.device.type != "cpu" and not self.allows_winograd
+
     @functools.cached_property
     def all_methods(self) -> tuple[Method, ...]:
         return tuple(method for stage in self.methods for method in stage)
@@ -42,8 +47,16 @@ class Program:
 
     @functools.cached_property
     def weight_bytes(self) -> int:
-        parts = (part for method in self.all_methods for part in method.packed_bytes)
-        return sum(round_up(part, ALIGNMENT) for part in parts)
+        return sum(self._stage_bytes)
+
+    def weight_bytes_of(self, stages: range) -> int:
+        return sum(self._stage_bytes[stages.start : stages.stop])
+
+    @functools.cached_property
+    def _stage_bytes(self) -> list[int]:
+        return [
+            sum(round_up(part, ALIGNMENT) for method in own for part in method.packed_bytes) for own in self.methods
+        ]
 
     @functools.cached_property
     def packing(self) -> Hashable:
