@@ -19,8 +19,9 @@ def _clip_size(text: str) -> tuple[int, int, int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "suite", nargs="?", choices=["conv3d", "gemm", "decode", "budget", "winograd", "families", "geforce", "quick"],
-        help="default: all but quick, which is one short table for a bug report; winograd and families need ComfyUI",
+        "suite", nargs="?",
+        choices=["conv3d", "gemm", "decode", "encode", "budget", "winograd", "families", "geforce", "quick"],
+        help="default: all but quick, a short table for a bug report; encode, winograd and families need ComfyUI",
     )  # fmt: skip
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument(
@@ -38,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..benchmarks import budget, conv3d, decode, families, geforce, gemm, quick, winograd
+    from ..benchmarks import budget, conv3d, decode, encode, families, geforce, gemm, quick, winograd
     from ..benchmarks.harness.report import Report
 
     if args.suite not in (None, "decode") and args.size:
@@ -47,8 +48,8 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--family is for the families suite. Leave it out of the {args.suite} suite.")
     if (args.suite == "families" or args.family) and not args.comfyui:
         raise InputError("The families suite runs ComfyUI's own VAEs. Name a checkout with --comfyui DIR.")
-    if args.suite == "winograd" and not args.comfyui:
-        raise InputError("The winograd suite compares with ComfyUI's decode. Name a checkout with --comfyui DIR.")
+    if args.suite in ("encode", "winograd") and not args.comfyui:
+        raise InputError(f"The {args.suite} suite compares with ComfyUI's VAE. Name a checkout with --comfyui DIR.")
     report = Report(args.json)
     if args.suite in (None, "conv3d"):
         conv3d.run(report)
@@ -56,6 +57,8 @@ def run(args: argparse.Namespace) -> int:
         gemm.run(report, args.comfyui)
     if args.suite in (None, "decode"):
         decode.run(report, args.size, args.comfyui)
+    if args.suite in (None, "encode") and args.comfyui:
+        encode.run(report, args.comfyui)
     if args.suite in (None, "budget"):
         budget.run(report, args.comfyui)
     if args.suite in (None, "winograd") and args.comfyui:

@@ -18,12 +18,13 @@ from ..files.hub import local_path
 from ..files.latent_file import load_latent
 from ..kernels.algorithms import ALGORITHMS
 from ..kernels.routes import ROUTE_NAMES
-from ..vae.autoencoder import Autoencoder, load_vae
+from ..vae.autoencoder import Autoencoder, load_one_direction
 from ..vae.budget import parse_size
 from ..vae.devices import DTYPES
 from ..vae.families.recognition import SUPPORTED
 from ..vae.job import Job
 from ..vae.latent import check_shape
+from ..vae.network.direction import DECODE
 from ..vae.options import Options
 
 
@@ -126,7 +127,7 @@ def run(args: argparse.Namespace) -> int:
     destinations = _destinations(args.output, args.latents)
     vae = local_path(args.vae)
     _check_nothing_is_overwritten(destinations, [vae, *(path.expanduser() for path in args.latents)])
-    autoencoder = load_vae(vae, args.device, DTYPES.get(args.dtype))
+    autoencoder = load_one_direction(DECODE, vae, args.device, DTYPES.get(args.dtype))
     fps = args.fps or Fraction(autoencoder.description.frame_rate)
     # Everything is checked before anything is decoded. Latents are read twice so that only one is in memory.
     for path, destination in zip(args.latents, destinations, strict=True):

@@ -1,23 +1,27 @@
-"""A copy of a ComfyUI VAE whose every way of decoding goes through Tacit.
+"""A copy of a ComfyUI VAE whose every way of decoding and encoding goes through Tacit.
 
 The copy's attributes are the original's, and a subclass changes what they look like from outside. So it stays right
 when another node copies it again and gives that copy another device or patcher.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from ..errors import OutOfMemoryError, UnknownVAEError
+from ..errors import OutOfMemoryError, RouteError, UnknownVAEError
 from ..kernels.routes import first_ready
 from ..log import warn, warn_once
 from ..vae.autoencoder import Autoencoder
 from ..vae.engine.memory import new_result
+from ..vae.network.direction import DECODE, ENCODE, Direction
 from ..vae.options import Options
+from ..vae.pixels import clips_in
 from . import host
 from .decoding import as_stock, decode_with, decoder_for
+from .encoding import encode_for_another_node, encoder_for, lenient_job, stock_notice
 from .host_vae import autoencoder_of
 from .own_modules import OwnModules, own_modules, untouched
 from .safe_clones import class_keeping_guard
@@ -47,7 +51,7 @@ def _decode_as_network(
         with decoder.decoding(warn_once):  # Such nodes call it for each tile.
             return vae.first_stage_model.decode(latent, *args, **kwargs)
     job = decoder.job(latent, options, unit_range=False)
-    try:
+    with _torchs_own_error():
         if (buffer := kwargs.get("output_buffer")) is None:
             # A network that writes its frames as it goes, as LTX's does, keeps them off the card.
             is_chunked = getattr(vae.first_stage_model, "comfy_has_chunked_io", False)
@@ -55,17 +59,40 @@ def _decode_as_network(
             buffer = new_result(job.shape, latent.dtype, device).movedim(-1, 1)
         job.fill(buffer.movedim(1, -1), lambda *_: host.raise_if_cancelled())
         return buffer
+
+
+def _encode_as_network(vae: host.VAE, options: Options, pixels: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Stands in for `first_stage_model.encode`: (B, C, F, H, W) in -1..1, with nothing cropped or padded."""
+    encoder = encoder_for(vae, pixels)
+    if not isinstance(encoder, str):
+        shape, own = pixels.shape, encoder.description
+        is_whole = len(shape) == 5 and shape[1] == own.image_channels and not any(n % own.scale for n in shape[3:])
+        if is_whole and not args and kwargs.keys() <= {"device"}:
+            job = lenient_job(encoder, clips_in(pixels.movedim(1, -1)), options, unit_range=False)
+            device = torch.device(kwargs.get("device") or pixels.device)
+            with _torchs_own_error():
+                return job.latent(device, pixels.dtype, lambda *_: host.raise_if_cancelled())
+        encoder = "its caller gives a shape or options that the engine does not take"
+    warn_once(stock_notice(encoder))
+    return vae.first_stage_model.encode(pixels, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _torchs_own_error() -> Iterator[None]:
+    """Those who call a network recover from no other."""
+    try:
+        yield
     except OutOfMemoryError as error:
-        # Callers at this level recover from torch's own error only.
         raise torch.cuda.OutOfMemoryError(str(error)) from None
 
 
-def _memory_used_decode(vae: host.VAE, options: Options, shape: Sequence[int], dtype: torch.dtype) -> float:
+def _memory_used(
+    vae: host.VAE, direction: Direction, options: Options, shape: Sequence[int], dtype: torch.dtype
+) -> float:
     try:
-        autoencoder = autoencoder_of(vae)
-    except UnknownVAEError:
-        return vae.memory_used_decode(shape, dtype)
-    return autoencoder.decode_bytes(shape, options)
+        return autoencoder_of(vae, direction).peak_bytes(shape, options)
+    except (UnknownVAEError, RouteError):
+        return getattr(vae, f"memory_used_{direction.verb}")(shape, dtype)
 
 
 def _shadow(name: str, view: Callable[[Any], Any]) -> property:
@@ -75,14 +102,14 @@ def _shadow(name: str, view: Callable[[Any], Any]) -> property:
 
 @functools.cache
 def _network_class(stock_class: type[torch.nn.Module]) -> type:
-    """Other nodes change a network's settings, such as its tiling, and it is the original that decodes."""
+    """Other nodes change a network's settings, such as its tiling, and it is the original that runs."""
 
     def set_on_both(network: torch.nn.Module, name: str, value: Any) -> None:
         stock_class.__setattr__(network, name, value)
-        if name != "decode":
+        if name not in ("decode", "encode"):
             setattr(network.tacit_original, name, value)
         else:
-            warn_once("Another node has replaced an accelerated VAE's decode, in vain. Put it before Accelerate VAE.")
+            warn_once(f"Another node has replaced an accelerated VAE's {name}, in vain. Put it before Accelerate VAE.")
 
     return type(stock_class.__name__, (stock_class,), {"__setattr__": set_on_both})
 
@@ -96,10 +123,10 @@ class _Accelerated:
     def without_tacit(self) -> host.VAE:
         return _with_class(self, class_keeping_guard(self, self.stock_class))
 
-    def _unwrapped(self) -> host.VAE:
+    def _unwrapped(self, verb: str) -> host.VAE:
         """Another node's wrappers around these methods have run already, and would call them again without end."""
         stock = self.without_tacit()
-        for name in ("decode", "decode_tiled"):
+        for name in (verb, f"{verb}_tiled"):
             stock.__dict__.pop(name, None)
         return stock
 
@@ -115,24 +142,43 @@ class _Accelerated:
         return self._decode("decode_tiled", False, samples, *tiling, **named_tiling)
 
     def _decode(self, method: str, has_options: bool, latent: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor:
-        stock, options = self._unwrapped(), self.tacit_options
+        stock, options = self._unwrapped("decode"), self.tacit_options
         decoder = _decoder_for_call(stock, options.route, latent, has_options)
         return decode_with(decoder, stock, latent, options, lambda: getattr(stock, method)(latent, *args, **kwargs))
+
+    def encode(self, pixel_samples: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        stock = self._unwrapped("encode")
+        by_host = functools.partial(stock.encode, pixel_samples, *args, **kwargs)
+        if args or kwargs:
+            warn_once(stock_notice("its caller gives options that the engine does not take"))
+            return by_host()
+        return encode_for_another_node(stock, pixel_samples, self.tacit_options, by_host)
+
+    def encode_tiled(self, pixel_samples: Any, *tiling: Any, **named_tiling: Any) -> torch.Tensor:
+        """The engine chooses its own tiles, which need no blending."""
+        stock = self._unwrapped("encode")
+        return encode_for_another_node(
+            stock, pixel_samples, self.tacit_options, lambda: stock.encode_tiled(pixel_samples, *tiling, **named_tiling)
+        )
 
     def _network(self) -> torch.nn.Module:
         stock = self.without_tacit()
         original = stock.first_stage_model
-        # A shallow copy shares every layer and weight, so encoding and the host's loading work as before.
+        # A shallow copy shares every layer and weight, so the host's loading works as before.
         network: torch.nn.Module = _with_class(original, _network_class(original.__class__))
-        decode = functools.partial(_decode_as_network, stock, self.tacit_options)
-        vars(network).update(decode=decode, tacit_original=original)
+        vars(network).update(
+            decode=functools.partial(_decode_as_network, stock, self.tacit_options),
+            encode=functools.partial(_encode_as_network, stock, self.tacit_options),
+            tacit_original=original,
+        )
         return network
 
-    def _estimator(self) -> Callable[..., float]:
-        return functools.partial(_memory_used_decode, self.without_tacit(), self.tacit_options)
+    def _estimator(self, direction: Direction) -> Callable[..., float]:
+        return functools.partial(_memory_used, self.without_tacit(), direction, self.tacit_options)
 
     first_stage_model = _shadow("first_stage_model", _network)
-    memory_used_decode = _shadow("memory_used_decode", _estimator)
+    memory_used_decode = _shadow("memory_used_decode", lambda self: self._estimator(DECODE))
+    memory_used_encode = _shadow("memory_used_encode", lambda self: self._estimator(ENCODE))
 
 
 @functools.cache
@@ -149,7 +195,7 @@ def _check_options(vae: host.VAE, decoder: Autoencoder | OwnModules, options: Op
 
 
 def accelerated(vae: host.VAE, options: Options) -> host.VAE:
-    """The accelerated copy, or `vae` itself if it has to decode the stock way."""
+    """The accelerated copy, or `vae` itself if it has to run the stock way in both directions."""
     stock = as_stock(vae)
     decoder = decoder_for(stock, options.route)
     if isinstance(decoder, OwnModules):
@@ -157,7 +203,8 @@ def accelerated(vae: host.VAE, options: Options) -> host.VAE:
             decoder = untouched(decoder.reason, options.route)
         if decoder.is_stock:
             warn(decoder.stock_notice)
-            return stock
+            if isinstance(encoder_for(stock), str):
+                return stock
     _check_options(stock, decoder, options)
     twin = _with_class(stock, _accelerated_class(stock.__class__))
     twin.tacit_options = options

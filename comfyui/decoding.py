@@ -1,28 +1,25 @@
 """Decoding as a guest of ComfyUI: memory, progress, and the way back to a VAE's own modules."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from ..errors import BudgetError, DecodeError, OutOfMemoryError, UnknownVAEError
+from ..errors import BudgetError, DecodeError, UnknownVAEError
 from ..files.frame_files import Chunks
-from ..kernels.layout.frames import bytes_of
 from ..kernels.routes import check_route_name
 from ..log import warn
 from ..vae.autoencoder import Autoencoder
-from ..vae.budget import size_text
-from ..vae.engine.memory import ResultTooLargeError
 from ..vae.job import Job
 from ..vae.latent import check_finite, video_member
 from ..vae.options import Options
 from . import host
-from .decode_options import inheriting
 from .host_vae import autoencoder_of
 from .own_modules import OwnModules, own_modules
 from .rescue import keeping
+from .room import make_room, result_if_it_fits
+from .vae_options import inheriting
 
 
 def as_stock(vae: host.VAE) -> host.VAE:
@@ -52,23 +49,11 @@ def decode_with(
     if isinstance(decoder, Autoencoder):
         options = inheriting(options, vae)
         with _rescued_job(decoder, latent, options) as job:
-            # Only the host's blended tiles can make a long clip's attention smaller.
-            host_may_fit = job.grows_with_the_clip and options.budget is None
-            try:
-                return _collect(job, vae, must_fit=host_may_fit)
-            except OutOfMemoryError as error:
-                if isinstance(error, ResultTooLargeError) or not host_may_fit:
-                    raise
-                warn(f"{error} ComfyUI decodes it instead, in blended tiles if it has to.")
+            if (frames := result_if_it_fits(job, vae, options.budget is not None, job.collect)) is not None:
+                return frames
         decoder = own_modules(as_stock(vae), "an exact decode does not fit", options.route)
     with _without_engine(decoder, latent, options):
         return by_host()
-
-
-def _collect(job: Job, vae: host.VAE, must_fit: bool) -> torch.Tensor:
-    output_device, dtype = torch.device(vae.output_device), host.output_dtype(vae)
-    _make_room(job, math.prod(job.shape) * bytes_of(dtype) if output_device.type != "cpu" else 0, must_fit)
-    return job.collect(output_device, dtype, host.progress_bar(job.frame_count))
 
 
 def _without_engine(modules: OwnModules, latent: Any, options: Options) -> contextlib.AbstractContextManager[None]:
@@ -92,7 +77,7 @@ def streamed(vae: host.VAE, latent: Any, options: Options) -> Iterator[tuple[Chu
         yield (frame[None].float().cpu().clamp(0, 1) for clip in clips for frame in clip), tuple(clips.shape)
         return
     with _rescued_job(decoder, latent, inheriting(options, vae)) as job:
-        _make_room(job)
+        make_room(job)
         with contextlib.closing(job.stream(torch.device("cpu"), host.progress_bar(job.frame_count))) as chunks:
             yield chunks, job.shape
 
@@ -102,17 +87,3 @@ def _rescued_job(autoencoder: Autoencoder, latent: Any, options: Options) -> Ite
     """If the decode cannot finish or the budget falls short, here or in the block, the latent is saved."""
     with keeping(video_member(latent), (DecodeError, BudgetError)):
         yield autoencoder.job(latent, options)
-
-
-def _make_room(job: Job, result_bytes: int = 0, must_fit: bool = False) -> None:
-    """Ask first: Windows does not report a full card, but slows to a crawl in system RAM."""
-    device = job.route.device
-    if device.type == "cpu":
-        return
-    free = host.request_memory(device, job.wanted_bytes + result_bytes) + job.resident_bytes
-    job.granted_bytes = free - result_bytes
-    if job.granted_bytes < job.wanted_bytes and free < (least := job.least_bytes + result_bytes):
-        shortage = f"This decode needs {size_text(least)} on {device} and only {size_text(free)} are free"
-        if must_fit:
-            raise OutOfMemoryError(f"{shortage}.")
-        warn(f"{shortage}, so it may be very slow. Close other programs that use the card.")

@@ -22,11 +22,11 @@ def is_running() -> bool:
     return "comfy.model_management" in sys.modules
 
 
-def is_stock_vae(vae: VAE) -> bool:
-    """Whether `vae` decodes with ComfyUI's own method, and not another pack's."""
+def is_stock_vae(vae: VAE, verb: str) -> bool:
+    """Whether `vae` decodes or encodes with ComfyUI's own method, and not another pack's."""
     stock_class = getattr(sys.modules.get("comfy.sd"), "VAE", None)
-    method = getattr(vae.decode, "__func__", None)
-    return stock_class is not None and getattr(method, "without_safe_gemm", method) is stock_class.decode
+    method = getattr(getattr(vae, verb, None), "__func__", None)
+    return stock_class is not None and getattr(method, "without_safe_gemm", method) is getattr(stock_class, verb)
 
 
 def prompt_executor_class() -> Any:

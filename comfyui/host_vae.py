@@ -12,6 +12,7 @@ from ..vae.autoencoder import Autoencoder
 from ..vae.checkpoint import PLAIN_DTYPES, Checkpoint
 from ..vae.devices import DTYPES, choose_device
 from ..vae.families.recognition import Recognised, recognise
+from ..vae.network.direction import DECODE, ENCODE, Direction
 from . import host
 
 _LTX_SETTINGS = ("decode_timestep", "decode_noise_scale")
@@ -24,20 +25,24 @@ class _Known(NamedTuple):
 
 
 # Packing outlasts a run, and goes when the host drops the VAE's network.
-_known: weakref.WeakKeyDictionary[torch.nn.Module, _Known] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[torch.nn.Module, dict[Direction, _Known]] = weakref.WeakKeyDictionary()
 
 
-def _config_of(network: torch.nn.Module) -> dict[str, Any] | None:
+def _config_of(network: torch.nn.Module, direction: Direction) -> dict[str, Any] | None:
     """An LTX VAE's configuration as its modules hold it now, since other packs' nodes change its noise and timestep."""
-    decoder: Any = getattr(network, "decoder", None)
+    half: Any = getattr(network, direction.network, None)
     try:
-        return {
-            "decoder_blocks": copy.deepcopy(decoder.blocks_desc),
-            "norm_layer": {"PixelNorm": "pixel_norm"}.get(name := type(decoder.conv_norm_out).__name__, name),
-            "patch_size": decoder.patch_size,
-            "causal_decoder": decoder.causal,
-            "spatial_padding_mode": decoder.conv_in.conv.padding_mode,
-            "timestep_conditioning": decoder.timestep_conditioning,
+        config = {
+            f"{direction.network}_blocks": copy.deepcopy(half.blocks_desc),
+            "norm_layer": {"PixelNorm": "pixel_norm"}.get(name := type(half.conv_norm_out).__name__, name),
+            "patch_size": half.patch_size,
+            "spatial_padding_mode": half.conv_in.conv.padding_mode,
+        }
+        if direction is ENCODE:
+            return config
+        return config | {
+            "causal_decoder": half.causal,
+            "timestep_conditioning": half.timestep_conditioning,
             **{name: getattr(network, name) for name in _LTX_SETTINGS if hasattr(network, name)},
             **({} if network.timestep_conditioning else {"decode_noise_scale": 0}),
         }
@@ -45,27 +50,33 @@ def _config_of(network: torch.nn.Module) -> dict[str, Any] | None:
         return None
 
 
-def _is_altered(module: torch.nn.Module, padding_mode: str) -> bool:
+def _is_altered(module: torch.nn.Module, direction: Direction, padding_mode: str) -> bool:
     pads = isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d) and module.kernel_size[-1] > 1
     return (
         not type(module).__module__.startswith(("comfy.", "torch.nn."))
-        or not {"forward", "decode", "_conv_forward"}.isdisjoint(vars(module))
+        or not {"forward", direction.verb, "_conv_forward"}.isdisjoint(vars(module))
         or bool(module._forward_hooks or module._forward_pre_hooks)
         or (pads and module.padding_mode != padding_mode)
     )
 
 
-def _check_unaltered(vae: host.VAE, stored_keys: dict[str, str], padding_mode: str) -> None:
+def _scales_pixels_as_usual(vae: host.VAE, direction: Direction) -> bool:
+    probe = torch.tensor([-2.0, -0.5, 0.5, 2.0]).expand(1, 3, 1, 1, -1)
+    if direction is ENCODE:
+        return torch.equal(vae.process_input(probe.clone()), 2 * probe - 1)
+    return torch.equal(vae.process_output(probe.clone()), ((probe + 1) / 2).clamp(0, 1))
+
+
+def _check_unaltered(vae: host.VAE, direction: Direction, stored_keys: dict[str, str], padding_mode: str) -> None:
     """The weights do not show what other packs have done to a VAE, such as circular padding or a hook."""
     network, patcher = vae.first_stage_model, vae.patcher
     owners = {key.partition(".")[0] for key in stored_keys.values()}
     for name, module in network.named_modules():
-        if (not name or name.partition(".")[0] in owners) and _is_altered(module, padding_mode):
+        if (not name or name.partition(".")[0] in owners) and _is_altered(module, direction, padding_mode):
             raise UnknownVAEError(f"another node has changed its {name or 'network'}")
     if patcher.model is not network or patcher.object_patches or getattr(patcher, "weight_wrapper_patches", None):
         raise UnknownVAEError("another node has patched its network")
-    probe = torch.tensor([-2.0, -0.5, 0.5, 2.0]).expand(1, 3, 1, 1, -1)
-    if not torch.equal(vae.process_output(probe.clone()), ((probe + 1) / 2).clamp(0, 1)):
+    if not _scales_pixels_as_usual(vae, direction):
         raise UnknownVAEError("another node has changed how it scales its pixels")
 
 
@@ -76,23 +87,23 @@ def _auto_dtype(vae: host.VAE) -> torch.dtype | None:
     return torch.float16 if lacks_only_bf16 and host.chose_fp32_for_want_of_bf16(vae) else None
 
 
-def autoencoder_of(vae: host.VAE) -> Autoencoder:
-    """Raises UnknownVAEError, whose text completes "... because"."""
+def autoencoder_of(vae: host.VAE, direction: Direction = DECODE) -> Autoencoder:
+    """For one direction. Raises UnknownVAEError, whose text completes "... because"."""
     if hasattr(vae, "tacit_autoencoder"):  # The headless runner's VAE.
         return vae.tacit_autoencoder
-    if not host.is_stock_vae(vae):
-        raise UnknownVAEError("another pack provides its decoding")
+    if not host.is_stock_vae(vae, direction.verb):
+        raise UnknownVAEError(f"another pack provides its {direction.doing}")
     network = vae.first_stage_model
     if not isinstance(network, torch.nn.Module):
         raise UnknownVAEError("it has no weights")
-    parameters, config = network.state_dict(keep_vars=True), _config_of(network)
+    parameters, config = network.state_dict(keep_vars=True), _config_of(network, direction)
     shapes = {key: tuple(weight.shape) for key, weight in parameters.items()}
     version = (vae.patcher.patches_uuid, vae.device, vae.vae_dtype, config, shapes)
-    known = _known.get(network)
+    known = _known.setdefault(network, {}).get(direction)
     known = known if known and known.version == version else None
     # Recognising takes milliseconds, which show in a still image's time.
-    description, stored_keys = recognised = known.recognised if known else recognise(shapes, config)
-    _check_unaltered(vae, stored_keys, config["spatial_padding_mode"] if config else "zeros")
+    description, stored_keys = recognised = known.recognised if known else recognise(shapes, config, direction)
+    _check_unaltered(vae, direction, stored_keys, config["spatial_padding_mode"] if config else "zeros")
     for key in stored_keys.values():
         if type(parameters[key].data) is not torch.Tensor or parameters[key].dtype not in PLAIN_DTYPES:
             raise UnknownVAEError("its weights are quantised")
@@ -110,5 +121,5 @@ def autoencoder_of(vae: host.VAE) -> Autoencoder:
             resident=False,
             auto_dtype=_auto_dtype(vae),
         )
-        known = _known[network] = _Known(version, recognised, autoencoder)
+        known = _known[network][direction] = _Known(version, recognised, autoencoder)
     return known.autoencoder

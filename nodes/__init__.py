@@ -9,9 +9,11 @@ from .matmul import TacitMatmul
 from .random_tensor import TacitRandomTensor
 from .safe_gemm import TacitSafeGEMMCLIP, TacitSafeGEMMModel, TacitSafeGEMMVAE
 from .vae_decode import TacitVAEDecode
+from .vae_encode import TacitVAEEncode
 
 NODE_CLASS_MAPPINGS = {
     "TacitVAEDecode": TacitVAEDecode,
+    "TacitVAEEncode": TacitVAEEncode,
     "TacitAccelerateVAE": TacitAccelerateVAE,
     "TacitDecodeToVideo": TacitDecodeToVideo,
     "TacitSafeGEMMModel": TacitSafeGEMMModel,
@@ -26,6 +28,7 @@ NODE_CLASS_MAPPINGS = {
 
 NODE_DISPLAY_NAME_MAPPINGS = {
     "TacitVAEDecode": "VAE Decode (Implicit Conv3D)",
+    "TacitVAEEncode": "VAE Encode (Implicit Conv3D)",
     "TacitAccelerateVAE": "Accelerate VAE (Implicit Conv3D)",
     "TacitDecodeToVideo": "VAE Decode to Video File",
     "TacitSafeGEMMModel": "Safe GEMM (Model)",

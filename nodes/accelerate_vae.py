@@ -4,20 +4,20 @@ from typing import Any
 
 from ..comfyui import host
 from ..comfyui.accelerated_vae import accelerated
-from ..comfyui.decode_options import DECODE_INPUTS, options_from_inputs
 from ..comfyui.inputs import CATEGORY
+from ..comfyui.vae_options import DECODE_INPUTS, options_from_inputs
 
 
 class TacitAccelerateVAE:
     DESCRIPTION = (
-        "A copy of a VAE that decodes through Tacit in any decode node: faster and without seams for Wan 2.1, Wan 2.2, "
-        "Qwen-Image, LTX and HunyuanVideo 1.5. Any other video VAE keeps its own code, and gets Tacit's conv3d where "
-        "that helps. Image and audio VAEs pass through unchanged."
+        "A copy of a VAE that decodes and encodes through Tacit in any node: faster and without seams for Wan 2.1, "
+        "Wan 2.2, Qwen-Image, LTX and HunyuanVideo 1.5. Any other video VAE keeps its own code, and decodes with "
+        "Tacit's conv3d where that helps. Image and audio VAEs pass through unchanged."
     )
     CATEGORY = CATEGORY
     FUNCTION = "accelerate"
     RETURN_TYPES = ("VAE",)
-    OUTPUT_TOOLTIPS = ("Decodes through Tacit, and encodes as before.",)
+    OUTPUT_TOOLTIPS = ("Decodes and encodes through Tacit.",)
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:

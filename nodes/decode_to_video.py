@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 
 from ..comfyui import host
-from ..comfyui.decode_options import DECODE_INPUTS, options_from_inputs
 from ..comfyui.decoding import streamed
 from ..comfyui.inputs import CATEGORY
 from ..comfyui.rescue import keeping
+from ..comfyui.vae_options import DECODE_INPUTS, options_from_inputs
 from ..errors import InputError
 from ..files.file_names import prefix_fault
 from ..files.frame_files import MAX_FPS, MIN_FPS, Destination

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from ..comfyui import host
-from ..comfyui.decode_options import DECODE_INPUTS, options_from_inputs
 from ..comfyui.decoding import decode
 from ..comfyui.inputs import CATEGORY
 from ..comfyui.rescue import keeping
+from ..comfyui.vae_options import DECODE_INPUTS, options_from_inputs
 from ..vae.latent import video_member
 
 

@@ -169,9 +169,9 @@ def _given_to_jobs(monkeypatch, keyword):
 
     values, construct = [], Job.__init__
 
-    def recorded(job, model, latent, options, *rest):
+    def recorded(job, model, size, options):
         values.append(getattr(options, keyword))
-        construct(job, model, latent, options, *rest)
+        construct(job, model, size, options)
 
     monkeypatch.setattr(Job, "__init__", recorded)
     return values

@@ -1,5 +1,6 @@
-"""Finds a decoder among the weights of a VAE or a full checkpoint, in a file or a state dict."""
+"""Finds a decoder and an encoder among the weights of a VAE or a full checkpoint, in a file or a state dict."""
 
+import contextlib
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from ..files.state_dict import StateDict
 from ..files.tensor_file import TensorFile
 from .families.recognition import SUPPORTED, recognise
 from .network.description import Description
+from .network.direction import DECODE, ENCODE, Direction
 
 _LORA_KEY = re.compile(r"lora_(up|down|A|B)\b|\.lora\.(up|down)\b|\.(lokr|hada)_w\d")
 PLAIN_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -22,6 +24,8 @@ _Tensors = TensorFile | StateDict
 
 
 class Checkpoint(NamedTuple):
+    """One direction of a VAE."""
+
     description: Description
     weights: dict[str, torch.Tensor]
     """On the host, under the description's names."""
@@ -30,7 +34,7 @@ class Checkpoint(NamedTuple):
 
     @property
     def metadata(self) -> dict[str, str]:
-        """With it, `read_checkpoint` makes this checkpoint again from its weights."""
+        """With it, reading makes this checkpoint again from its weights."""
         return {} if self.config is None else {"config": json.dumps({"vae": self.config})}
 
 
@@ -47,13 +51,19 @@ def _opened(source: Source, metadata: Mapping[str, str] | None) -> _Tensors:
     return file
 
 
-def _what_instead(tensors: _Tensors) -> str | None:
+def _mentions(tensors: _Tensors, direction: Direction) -> bool:
+    return any(direction.network in key for key in tensors.shapes)
+
+
+def _what_instead(tensors: _Tensors, direction: Direction) -> str | None:
     if any(_LORA_KEY.search(key) for key in tensors.shapes):
         return "is a LoRA, not a VAE"
     if "latent_tensor" in tensors.shapes:
         return "is a latent, not a VAE"
-    if not any("decoder" in key for key in tensors.shapes):
+    if direction is DECODE and not _mentions(tensors, DECODE):
         return "holds no VAE decoder; it may be a diffusion model or a text encoder"
+    if not _mentions(tensors, direction):
+        return "holds a decoder but no encoder" if _mentions(tensors, DECODE) else "holds no VAE encoder"
     return None
 
 
@@ -71,19 +81,40 @@ def _config_of(tensors: _Tensors) -> dict[str, Any] | None:
     return config if isinstance(config, dict) else None
 
 
-def read_checkpoint(source: Source, metadata: Mapping[str, str] | None = None) -> Checkpoint:
+def read_checkpoint(
+    source: Source, metadata: Mapping[str, str] | None = None, direction: Direction = DECODE
+) -> Checkpoint:
+    return _read(_opened(source, metadata), direction)
+
+
+def read_both_directions(source: Source, metadata: Mapping[str, str] | None) -> tuple[Checkpoint, Checkpoint | str]:
+    """The decoder, and the encoder or why it cannot be used. Only weights with no decoder at all give the reverse."""
     tensors = _opened(source, metadata)
+    try:
+        decoder = _read(tensors, DECODE)
+    except UnknownVAEError as refusal:
+        if not _mentions(tensors, DECODE):
+            with contextlib.suppress(UnknownVAEError):
+                return _read(tensors, ENCODE), "This VAE has only an encoder. Load a whole VAE to decode."
+        raise refusal
+    try:
+        return decoder, _read(tensors, ENCODE)
+    except InputError as refusal:
+        return decoder, str(refusal)
+
+
+def _read(tensors: _Tensors, direction: Direction) -> Checkpoint:
     config, subject = _config_of(tensors), "The state dict" if isinstance(tensors, StateDict) else tensors
     try:
-        description, stored_keys = recognise(tensors.shapes, config)
+        description, stored_keys = recognise(tensors.shapes, config, direction)
     except UnknownVAEError as reason:
-        if instead := _what_instead(tensors):
-            fix = "Give the whole VAE's torch tensors" if isinstance(tensors, StateDict) else "Use a VAE file"
-            raise UnknownVAEError(f"{subject} {instead}. {fix}: Tacit decodes {SUPPORTED}.") from None
+        if instead := _what_instead(tensors, direction):
+            fix = "Give the whole VAE's torch tensors" if isinstance(tensors, StateDict) else "Use a whole VAE file"
+            raise UnknownVAEError(f"{subject} {instead}. {fix}: Tacit {direction.verb}s {SUPPORTED}.") from None
         advice = "Check that it is the right file."
         if isinstance(tensors, StateDict):
             advice = "Check that it is whole. For LTX, use the original file's weights, and pass that file's metadata."
-        raise UnknownVAEError(f"Cannot decode with {tensors}: {reason}. {advice}") from None
+        raise UnknownVAEError(f"Cannot {direction.verb} with {tensors}: {reason}. {advice}") from None
 
     stored = tensors.read(stored_keys.values())
     for key, weight in stored.items():

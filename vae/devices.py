@@ -34,10 +34,10 @@ def choose_dtype(dtype: torch.dtype | None, device: torch.device) -> torch.dtype
     if dtype is None:
         return torch.float32 if device.type == "cpu" else torch.bfloat16 if _has_fast_bf16(device) else torch.float16
     if dtype not in DTYPES.values():
-        raise InputError(f"Cannot decode in {dtype!r}. Use torch.bfloat16, torch.float16 or torch.float32.")
+        raise InputError(f"Cannot compute in {dtype!r}. Use torch.bfloat16, torch.float16 or torch.float32.")
     card = card_of(device)
     if dtype == torch.bfloat16 and card and not card.has_bf16:
-        warn_once(f"{card.name} has no bf16, so decoding runs in fp16.")
+        warn_once(f"{card.name} has no bf16, so the VAE runs in fp16.")
         return torch.float16
     return dtype
 

@@ -1,10 +1,10 @@
-"""One decode of one latent, from the checks to the last frame."""
+"""One decode or encode, from the checks to the last frame."""
 
+import abc
 import collections
 import contextlib
 import math
 from collections.abc import Callable, Generator
-from typing import Any
 
 import torch
 
@@ -15,10 +15,9 @@ from ..log import decode_logger, warn
 from .budget import check_budget, size_text
 from .devices import dtype_name, wider_dtype
 from .engine.copy_out import FinishedPart, copied_out
-from .engine.engine import Engine, ResultPart
+from .engine.engine import Engine, ResultPart, Source
 from .engine.memory import CPU, free_bytes, new_buffer, new_result, release_cache_beyond
 from .engine.model import Model
-from .latent import checked_latent
 from .network.description import Extent
 from .network.reach import within
 from .network.stage import WHOLE_CLIP
@@ -45,44 +44,57 @@ def _part_of(frames: torch.Tensor, first: int, part: ResultPart) -> torch.Tensor
     return frames[own.start - first : own.stop - first, rows.start : rows.stop, columns.start : columns.stop]
 
 
-def program_within_budget(model: Model, options: Options, latent_size: Extent, task: str) -> Program:
+def program_within_budget(model: Model, options: Options, input_size: Extent, task: str) -> Program:
     """Raises BudgetError if there is none."""
     dtype = model.auto_dtype if options.algorithm == "auto" else model.dtype
     program = model.programs.ready(options.route, dtype, options.algorithm)
-    check_budget(options.budget, planner_for(program, latent_size), task)
+    check_budget(options.budget, planner_for(program, input_size), task)
     return program
 
 
-class Job:
-    def __init__(self, model: Model, latent: Any, options: Options, unit_range: bool = True) -> None:
-        """Check the latent and the budget, and get the route ready; no frame is decoded yet.
-
-        Pixels are clamped to 0..1, or without `unit_range` left as the network gives them, in about -1..1.
-        """
-        options.check()
-        self._model, self._options, self._unit_range = model, options, unit_range
-        self.latent = checked_latent(latent, model.description)
-        items, _, frames, height, width = self.latent.shape
-        self._latent_size = frames, height, width
-        self.shape = (items, *model.description.output_shape(self._latent_size))
+class Job(abc.ABC):
+    def __init__(self, model: Model, batch_size: tuple[int, int, int, int], options: Options) -> None:
+        """Check the budget, and get the route ready; nothing is computed yet. The first stage gets (B, F, H, W)."""
+        self._model, self._options, self.direction = model, options, model.description.direction
+        items, self._input_size = batch_size[0], batch_size[1:]
+        self.shape = (items, *model.description.output_shape(self._input_size))
         """(B, F, H, W, C) of the whole result."""
-        task = f"{model.description.family} at {self.shape[3]}x{self.shape[2]}"
-        self._use(program_within_budget(model, options, self._latent_size, task))
+        frames, height, width = model.description.picture_size(self._input_size)
+        self.frame_count = items * frames
+        """Of pictures, whichever way it goes."""
+        self._size_text = f"{width}x{height}"
+        task = f"{'encoding ' * model.description.encodes}{model.description.family} at {self._size_text}"
+        self._use(program_within_budget(model, options, self._input_size, task))
         self._budget = math.inf if options.budget is None else options.budget
         self.plan = self._planner.unlimited
-        """Once the decode has started, the plan that it follows."""
+        """Once the job has started, the plan that it follows."""
+        self._queued_frames = 0.0
         self.granted_bytes = math.inf
         """For a host that wants some of the free memory left alone. Unlike a budget, it yields to the minimum."""
 
+    @abc.abstractmethod
+    def _source_of(self, item: int) -> Callable[[], Source]:
+        """A way to read one batch item, anew for each window."""
+
+    @abc.abstractmethod
+    def _convert(self, result: torch.Tensor) -> None:
+        """In place, from what the network gives to what the caller wants."""
+
+    @abc.abstractmethod
+    def _frames_done(self, finished: FinishedPart | None, queued_frames: float) -> int:
+        """Out of `frame_count`. `queued_frames` is the engine's, through all items."""
+
+    def _check_input(self) -> None:  # noqa: B027
+        """For faults that cost too much to look for before a result has shown them."""
+
+    @abc.abstractmethod
+    def _overflow_advice(self) -> str: ...
+
     def _use(self, program: Program) -> None:
-        self._program, self.route, self._planner = program, program.route, planner_for(program, self._latent_size)
+        self._program, self.route, self._planner = program, program.route, planner_for(program, self._input_size)
 
     def _go_on_directly(self, dtype: torch.dtype) -> None:
         self._use(self._model.programs.ready(self._options.route, dtype, "direct"))
-
-    @property
-    def frame_count(self) -> int:
-        return math.prod(self.shape[:2])
 
     @property
     def wanted_bytes(self) -> int:
@@ -103,11 +115,10 @@ class Job:
         return self._model.description.look_ahead == WHOLE_CLIP
 
     def __str__(self) -> str:
-        _, _, height, width, _ = self.shape
         frames = f"{self.frame_count} frames" if self.frame_count > 1 else "1 frame"
         tiles = max(section.tiles for section in self.plan.sections)
         return (
-            f"{self._model.description.family}, {width}x{height}, {frames}, "
+            f"{self._model.description.family}, {self._size_text}, {frames}, "
             f"route {self.route.name} in {dtype_name(self.route.dtype)} on {self.route.device}"
             + (f", {self.plan.winograd_layers} layers by Winograd" if self._program.allows_winograd else "")
             + (f", {paired} layers by row pairs" if (paired := self._program.arithmetics.total()) else "")
@@ -164,7 +175,7 @@ class Job:
         whole = shown = 0
         to_host, reporting = output_device.type == "cpu", False
         while True:
-            spare = self._make_plan(streaming, unwritten=(self.frame_count - whole) * ram_per_frame)
+            spare = self._make_plan(streaming, unwritten=(math.prod(self.shape[:2]) - whole) * ram_per_frame)
             try:
                 with (
                     contextlib.closing(self._queued(whole, spare)) as queued,
@@ -176,18 +187,17 @@ class Job:
                             if not math.isfinite(finished.total):
                                 raise _NotFiniteError
                             frames = take(finished.item, finished.part)
-                            earlier = finished.item * self.shape[1]
-                            whole = earlier + finished.part.whole_frames
-                            shown = max(shown, earlier + finished.part.progress)
+                            whole = finished.item * self.shape[1] + finished.part.whole_frames
                         if progress:
-                            reporting = True  # Whatever the caller raises is no failure of the decode.
+                            shown = max(shown, self._frames_done(finished, self._queued_frames))
+                            reporting = True  # Whatever the caller raises is no failure of the job.
                             progress(shown, self.frame_count)
                             reporting = False
                         if frames is not None:
                             yield frames
                 return
             except _NotFiniteError:
-                recover = self._leave_winograd if self.plan.winograd_layers else self._widen
+                recover = self._outgrow_overflow
             except RuntimeError as error:
                 if reporting or not is_out_of_memory(error):
                     raise
@@ -207,61 +217,64 @@ class Job:
         if not self._planner.fits_unlimited(limit):
             host_bytes = min(host_bytes, (free_bytes(CPU) - unwritten) / 2)
         self.plan = self._planner.plan(limit, streaming, host_bytes)
-        decode_logger.info("[Tacit] Decoding %s.", self)
-        return limit - self.plan.peak_bytes
+        decode_logger.info("[Tacit] %s %s.", self.direction.doing.capitalize(), self)
+        return self._model.make_way(limit - self.plan.peak_bytes)
 
     def _queued(self, first_frame: int, spare: float) -> Generator[FinishedPart | None, None, None]:
         release_cache_beyond(spare, self.route.device)
         engine = Engine(self._model, self._program, self.plan, spare, self._options.seed)
         first_item, start = divmod(first_frame, self.shape[1])
-        for item in range(first_item, len(self.latent)):
+        for item in range(first_item, self.shape[0]):
             wanted = range(start if item == first_item else 0, self.shape[1])
             # Python 3.12 keeps a closed generator's variables, and so the pool, unless it had a block to leave.
-            with contextlib.closing(engine.run(self.latent[item], wanted)) as parts:
+            with contextlib.closing(engine.run(self._source_of(item), wanted)) as parts:
                 for part in parts:
+                    self._queued_frames = item * self.shape[1] + engine.queued_frames
                     yield part and self._finished(item, part)
 
     def _finished(self, item: int, part: ResultPart) -> FinishedPart:
         total = part.pixels.sum()
-        if self._unit_range:
-            part.pixels.add_(1).mul_(0.5).clamp_(0, 1)
+        self._convert(part.pixels)
         return FinishedPart(item, part, total)
 
     def _shrink(self) -> None:
+        verb, made = self.direction.verb, self.direction.made.capitalize()
         if self.plan.peak_bytes <= self.least_bytes:
             raise OutOfMemoryError(
-                f"Out of memory on {self.route.device}: this decode needs {size_text(self.least_bytes)} there. "
-                "Close other programs that use that memory, or decode "
+                f"Out of memory on {self.route.device}: this {verb} needs {size_text(self.least_bytes)} there. "
+                f"Close other programs that use that memory, or {verb} "
                 + ("a smaller or shorter clip." if self.grows_with_the_clip else "at a lower resolution.")
             )
         self._budget = max(self.least_bytes, _SHRINKING * self.plan.peak_bytes)
         warn(
-            f"Out of memory on {self.route.device}, so the decode goes on in {size_text(self._budget)}. "
-            + ("Pixels differ only by rounding." if self.plan.winograd_layers else "Pixels stay the same.")
+            f"Out of memory on {self.route.device}, so the {verb} goes on in {size_text(self._budget)}. "
+            + (f"{made} differ only by rounding." if self.plan.winograd_layers else f"{made} stay the same.")
         )
 
-    def _leave_winograd(self) -> None:
-        warn("The decoder overflowed under Winograd, which works in fp16, so it goes on by the direct algorithm.")
+    def _outgrow_overflow(self) -> None:
+        self._check_input()
+        if not self.plan.winograd_layers:
+            self._widen()
+            return
+        network = self.direction.network
+        warn(f"The {network} overflowed under Winograd, which works in fp16, so it goes on by the direct algorithm.")
         self._go_on_directly(self.route.dtype)
 
     def _widen(self) -> None:
-        narrow = self.route.dtype
         for name, weight in self._model.weights.items():
             if not weight.float().isfinite().all():
                 raise DecodeError(f"The VAE is damaged: {name} holds NaN or infinity. Download it again.")
-        wider = wider_dtype(narrow, self.route.device)
+        overflowed = f"The {self.direction.network} overflowed {dtype_name(self.route.dtype)}"
+        wider = wider_dtype(self.route.dtype, self.route.device)
         if wider is None:
-            raise DecodeError(
-                f"The decoder overflowed {dtype_name(narrow)}. The latent's values reach "
-                f"{self.latent.abs().max():.3g}, where about 10 is usual. Check the sampler and the VAE file."
-            )
-        warn(f"The decoder overflowed {dtype_name(narrow)}, so the decode is redone in {dtype_name(wider)}.")
+            raise DecodeError(f"{overflowed}. {self._overflow_advice()}")
+        warn(f"{overflowed}, so the {self.direction.verb} is redone in {dtype_name(wider)}.")
         try:
             self._go_on_directly(wider)
         except RouteError as error:
-            raise DecodeError(f"The decoder overflowed {dtype_name(narrow)}. {error}") from error
+            raise DecodeError(f"{overflowed}. {error}") from error
         if not self._planner.allows(self._budget):
             raise OutOfMemoryError(
-                f"The decoder overflowed {dtype_name(narrow)}, and in {dtype_name(wider)} it needs "
-                f"{size_text(self.least_bytes)}. Raise the VRAM budget to that, or free that much."
+                f"{overflowed}, and in {dtype_name(wider)} it needs {size_text(self.least_bytes)}. "
+                "Raise the VRAM budget to that, or free that much."
             )

@@ -1,4 +1,4 @@
-"""Checks that a latent can be decoded, before any work is spent on it."""
+"""The formats of latents, and the checks that one can be decoded, before any work is spent on it."""
 
 from typing import Any
 
@@ -7,6 +7,23 @@ import torch
 from ..errors import InputError
 from .families.recognition import VAES_BY_LATENT_CHANNELS
 from .network.description import Description
+
+LATENT_FORMATS = ("comfyui", "diffusers")
+
+
+def check_latent_format(name: str) -> None:
+    if name not in LATENT_FORMATS:
+        raise InputError(f"There is no latent format {name!r}. Choose one of: {', '.join(LATENT_FORMATS)}.")
+
+
+def statistics_of(
+    description: Description, latent_format: str, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """The mean and deviation that this format takes out of ComfyUI's, if any."""
+    if latent_format == "comfyui" or (statistics := description.statistics) is None:
+        return None
+    mean, deviation = torch.tensor([statistics.mean, statistics.deviation], dtype=torch.float32, device=device)
+    return mean, deviation
 
 
 def video_member(latent: Any) -> Any:

@@ -1,10 +1,11 @@
-"""What a caller may choose about a decode."""
+"""What a caller may choose about a decode or an encode."""
 
 from typing import NamedTuple
 
 from ..kernels.algorithms import check_algorithm
 from ..kernels.routes import check_route_name
 from .engine.noise import check_seed
+from .latent import check_latent_format
 
 
 class Options(NamedTuple):
@@ -13,9 +14,11 @@ class Options(NamedTuple):
     """In bytes of device memory. None takes what is free."""
     seed: int = 0
     algorithm: str = "auto"
+    latent_format: str = "comfyui"
 
     def check(self) -> None:
-        """All but the budget, whose minimum depends on the latent."""
+        """All but the budget, whose minimum depends on the size of the frames."""
         check_seed(self.seed)
         check_algorithm(self.algorithm)
         check_route_name(self.route)
+        check_latent_format(self.latent_format)

@@ -21,7 +21,7 @@ def seeded_weights(shapes: Mapping[str, Shape], seed: int = 0, drawn_on: torch.d
     weights = {}
     for key, shape in sorted(shapes.items()):
         noise = torch.randn(shape, generator=generator, device=drawn_on)
-        if key.endswith(".gamma"):
+        if key.endswith((".gamma", ".std-of-means")):
             weight = 1 + 0.2 * noise
         elif key.endswith(".bias"):
             weight = 0.1 * noise
@@ -44,12 +44,19 @@ def seeded_wan22(width: int = 256, seed: int = 0) -> dict[str, torch.Tensor]:
 def seeded_latent(width: int, height: int, frames: int, family: Description | None = None) -> torch.Tensor:
     """The latent of a clip of this size in pixels. The default family is Wan 2.1."""
     family = family or wan21.describe()
-    frames_per_latent = math.prod(stage.frame_split for stage in family.stages)
     shape = (
         1,
         family.latent_channels,
-        ceil_div(frames, frames_per_latent),
+        ceil_div(frames, family.frame_scale),
         height // family.scale,
         width // family.scale,
     )
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def seeded_pixels(width: int, height: int, frames: int, drawn_on: torch.device = CPU) -> torch.Tensor:
+    """(F, H, W, 3) noise in 0..1 on the host. No frame repeats, so none is reused."""
+    generator, pixels = torch.Generator(drawn_on).manual_seed(0), torch.empty(frames, height, width, 3, device=CPU)
+    for frame in pixels:
+        frame.copy_(torch.rand(frame.shape, generator=generator, device=drawn_on))
+    return pixels

@@ -46,7 +46,7 @@ def check_key_count(pixels: int, channels: int) -> None:
     if pixels * channels >= 2**31:
         raise OutOfMemoryError(
             f"The clip is too long for attention over all of it, which takes {(2**31 - 1) // channels:,} latent pixels "
-            f"and not {pixels:,}. Decode it in shorter parts."
+            f"and not {pixels:,}. Split it into shorter parts."
         )
 
 

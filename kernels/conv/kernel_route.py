@@ -21,6 +21,7 @@ from .layer import ConvLayer, ConvWeights
 from .method import Blocks, ConvCall, Method, PackedLayer
 from .pack_weights import StepLayout, fold_upsampling, pack_variant, pack_weights, pad_to_tiles
 from .params import MAX_FRAME_SPLIT, MAX_TIME_TAPS, Geometry, ProblemParams, geometry_of
+from .pixel_patches import Patches, gather_patches, patches_variant
 from .problem import Problem, Tile, problem_of, streaming_problem
 
 Launcher = Callable[[tuple[int, ...], ProblemParams], None]
@@ -33,7 +34,7 @@ _MAX_COUNT = 2**30
 
 
 def _check_layer(layer: ConvLayer) -> None:
-    if layer.time_taps > MAX_TIME_TAPS or layer.space_taps % 2 == 0:
+    if layer.time_taps > MAX_TIME_TAPS or (layer.space_taps % 2 == 0 and layer.stride == 1):
         size = f"{layer.time_taps}x{layer.space_taps}x{layer.space_taps}"
         raise UnsuitedRouteError(f"it cannot stream a {size} convolution")
     if layer.frame_split > MAX_FRAME_SPLIT:
@@ -92,7 +93,7 @@ class KernelRoute(Hardware):
         """The self-tests' are among them, so that a first decode waits for one round of compiling."""
         own = {method for method in methods if isinstance(method, KernelMethod)}
         own |= set(map(self.self_test_method, {DIRECT, *(method.arithmetic for method in own)}))
-        helpers = {variant(self.target) for variant in (norm_variant, pack_variant, enlarge_variant)}
+        helpers = {variant(self.target) for variant in (norm_variant, pack_variant, enlarge_variant, patches_variant)}
         return frozenset(helpers | {method.variant for method in own})
 
     def prepare(self, layers: Iterable[ConvLayer]) -> None:
@@ -103,6 +104,9 @@ class KernelRoute(Hardware):
 
     def enlarge(self, small: torch.Tensor, large: torch.Tensor) -> None:
         enlarge(self.target, small, large)
+
+    def gather_patches(self, picture: torch.Tensor, patches: Patches, frame: torch.Tensor) -> None:
+        gather_patches(self.target, picture, patches, frame)
 
     def prepare_clip(self, problem: Problem) -> None:
         """Get ready for `convolve_clip`, or raise RouteError with the reason."""

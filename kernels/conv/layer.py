@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..layout.frames import new_frame
+from ..layout.frames import ceil_div, new_frame
 
 MAX_FRAMES = 8
 """The most new frames that one call takes."""
@@ -45,6 +45,20 @@ class ConvLayer:
     """A promise that the norm's shift is all zeros, which lets a kernel skip it."""
     fp16_normed: bool = False
     """`normed` holds fp16 bits whatever its dtype says. Only routes with row pairs can write and read those."""
+    stride: int = 1
+    time_stride: int = 1
+    """Only every so many frames of a call, from its first, end a window."""
+    pads_in_front: bool = True
+    """Without, only the right and the bottom are padded."""
+
+    @property
+    def is_strided(self) -> bool:
+        return self.stride * self.time_stride > 1
+
+    @property
+    def leading_padding(self) -> int:
+        """Above and to the left."""
+        return (self.space_taps - 1) // 2 * self.pads_in_front
 
     @property
     def scale(self) -> int:
@@ -59,7 +73,7 @@ class ConvLayer:
         return self.filters * self.in_channels * self.time_taps * self.space_taps**2
 
     def output_shape(self, height: int, width: int) -> tuple[int, int, int]:
-        return height * self.scale, width * self.scale, self.out_channels
+        return ceil_div(height * self.scale, self.stride), ceil_div(width * self.scale, self.stride), self.out_channels
 
 
 class ConvWeights(NamedTuple):
@@ -79,7 +93,7 @@ class ConvOutput(NamedTuple):
 
 def new_output(layer: ConvLayer, frames: list[torch.Tensor]) -> ConvOutput:
     """Room for all that `layer` makes of `frames`."""
-    like, count = frames[0], len(frames) * layer.frame_split
+    like, count = frames[0], len(frames[:: layer.time_stride]) * layer.frame_split
     shape = layer.output_shape(*like.shape[:2])
     if layer.float_output:
         return ConvOutput([like.new_empty(shape, dtype=torch.float32) for _ in range(count)], [])

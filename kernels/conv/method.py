@@ -8,6 +8,7 @@ import torch
 
 from .arithmetic import DIRECT, Arithmetic
 from .layer import ConvLayer, ConvOutput, ConvWeights
+from .pixel_patches import Patches
 
 
 class Blocks(NamedTuple):
@@ -15,7 +16,7 @@ class Blocks(NamedTuple):
 
     height: int = 1
     width: int = 1
-    """Both in pixels of the input."""
+    """Both in pixels of the output, before any upsampling."""
     sharing_pixels: int = 1
     """How many blocks cover the same pixels, each with filters of its own."""
     at_once: int = 1
@@ -109,3 +110,6 @@ class ConvRoute(Hashable, Protocol):
 
     def enlarge(self, small: torch.Tensor, large: torch.Tensor) -> None:
         """See enlarge.py."""
+
+    def gather_patches(self, picture: torch.Tensor, patches: Patches, frame: torch.Tensor) -> None:
+        """See pixel_patches.py."""

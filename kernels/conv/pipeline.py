@@ -51,7 +51,7 @@ class _PipelineRoute(KernelRoute):
         if not (self.tensor_cores and _has_row_pairs(problem)):
             return DIRECT
         if self.card.sums_faster_in_fp16:
-            # The error of the layer that writes pixels goes straight into the picture, and memory bounds it anyway.
+            # No kernel with fp16 chains stores floats: such a layer's error would go straight into the result.
             half_sums = fits_fp16 and problem.storage != Storage.FLOATS
             return Arithmetic(row_pairs=True, half_sums=half_sums, fp16_operands=fits_fp16)
         # Row pairs ask more of shared memory. With fp32 sums that pays only where it is fast beside the tensor cores.

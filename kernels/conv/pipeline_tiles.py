@@ -44,7 +44,7 @@ class Pipeline:
 
     def _channel_choices(self, problem: Problem, card: Card) -> tuple[int, ...]:
         if problem.storage == Storage.FLOATS:
-            return _TILE_CHANNELS[:1]  # Only a decoder's last layer, which has few channels, stores floats.
+            return _TILE_CHANNELS[:1]  # Only a network's last layer, which has few channels, stores floats.
         # The widest tile's fp16 chains leave no register for scattered stores, or for Turing's loop on a later card.
         is_forced_turing = self.row_pair_buffers == 1 and card.capability >= (8, 0)
         would_spill = problem.arithmetic.half_sums and (problem.storage == Storage.ELEMENTS or is_forced_turing)

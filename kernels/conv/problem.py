@@ -13,7 +13,7 @@ from .layer import ConvLayer
 PADDING_MODES = ("zeros", "replicate", "reflect")
 
 Window = tuple[int, int, int]
-"""Along one axis, before any upsampling: the input's length, and the first position and length of the output."""
+"""Along one axis, before any upsampling: the input's length, where in it the output starts, and the output's length."""
 
 
 class Storage(enum.IntEnum):
@@ -102,10 +102,13 @@ def problem_of(
     odd_rows: bool = False,
 ) -> Problem:
     """The defaults serve for choosing a tile, which never depends on the frames."""
-    taps = 2 if layer.upsample else layer.space_taps
-    y, x = (Axis(side, length, taps, padding=taps // 2 - first) for side, first, length in (rows, columns))
+    taps, made = 2 if layer.upsample else layer.space_taps, ceil_div(frames, layer.time_stride)
+    y, x = (
+        Axis(side, length, taps, layer.stride, padding=layer.leading_padding - first)
+        for side, first, length in (rows, columns)
+    )
     return Problem(
-        Axis(history + frames, frames, layer.time_taps, padding=layer.time_taps - 1 - history),
+        Axis(history + frames, made, layer.time_taps, layer.time_stride, padding=layer.time_taps - 1 - history),
         y,
         x,
         layer.in_channels,

@@ -56,7 +56,7 @@ def choose_tile(problem: Problem) -> Tile:
     if problem.storage != Storage.RUNS and problem.out_channels <= _NARROW_CHANNELS * (1 + floats):
         channels, width = _NARROW_CHANNELS, _NARROW_WIDTH
     else:
-        # Only a decoder's last layer, which has few channels, stores floats.
+        # Only a network's last layer, which has few channels, stores floats.
         channels = 64 if floats else cheapest_channels(problem.out_channels, tuple(_TILE_WIDTHS))
         width = _TILE_WIDTHS[channels]
     # The tensor cores wait for this kernel's epilogue, so it pays to compile one without the shift.

@@ -12,10 +12,12 @@ from ...log import warn_once
 from ..gemm.failures import Kind, first_served
 from ..layout.enlarge import enlarge_in_torch
 from ..layout.frames import bytes_of
+from ..layout.padded import padded
 from ..runtime.cuda_errors import is_cudnn_fault
 from ..runtime.launch import launch_counts
 from .layer import TINY, ConvLayer, ConvWeights
 from .method import Blocks, ConvCall, Method, PackedLayer
+from .pixel_patches import Patches, gather_patches_in_torch
 from .unfolded import convolve_unfolded
 
 
@@ -66,18 +68,6 @@ def torch_convolve(
     return first_served(convolution_kind(x), {"torch": by_torch, "unfolded": unfolded}).result
 
 
-def _padded(image: torch.Tensor, depth: int, mode: str) -> torch.Tensor:
-    """torch's own padding refuses to reflect a side of one pixel, and may leave channels-last."""
-
-    def sources(side: int) -> torch.Tensor:
-        positions = torch.arange(-depth, side + depth, device=image.device)
-        edge = positions.clamp(0, side - 1)
-        return (2 * edge - positions).clamp(0, side - 1) if mode == "reflect" else edge
-
-    rows, columns = map(sources, image.shape[2:])
-    return image.permute(0, 2, 3, 1)[:, rows[:, None], columns].permute(0, 3, 1, 2)
-
-
 def _lengths(pixels: torch.Tensor, epsilon: float) -> torch.Tensor:
     lengths = torch.linalg.vector_norm(pixels, dim=-1, keepdim=True)
     # TINY only keeps zero from being divided by, and a clamp does that in one pass.
@@ -108,6 +98,9 @@ class TorchRoute:
 
     def enlarge(self, small: torch.Tensor, large: torch.Tensor) -> None:
         enlarge_in_torch(small, large)
+
+    def gather_patches(self, picture: torch.Tensor, patches: Patches, frame: torch.Tensor) -> None:
+        gather_patches_in_torch(picture, patches, frame)
 
 
 @dataclass(frozen=True)
@@ -141,12 +134,13 @@ class TorchMethod(Method):
     def convolve(self, weights: ConvWeights, call: ConvCall) -> None:
         layer, (history, frames, residuals, output, corner, *_) = self.layer, call
         inputs = history + frames
-        for index in range(len(frames)):
-            end = len(history) + index + 1
-            sums = self._convolve_window(weights, inputs[max(0, end - layer.time_taps) : end])
+        # A stride starts at the corner. Without one, the whole frame is convolved, and cropped afterwards.
+        start, (top, left) = (corner, (0, 0)) if layer.stride > 1 else ((0, 0), corner)
+        for index, end in enumerate(range(len(history) + 1, len(inputs) + 1, layer.time_stride)):
+            sums = self._convolve_window(weights, inputs[max(0, end - layer.time_taps) : end], start)
             for target, raw in enumerate(sums.unbind(), index * layer.frame_split):
                 height, width, _ = (output.raw or output.normed)[target].shape
-                raw = raw.narrow(0, corner[0] * layer.scale, height).narrow(1, corner[1] * layer.scale, width)
+                raw = raw.narrow(0, top * layer.scale, height).narrow(1, left * layer.scale, width)
                 if residuals:
                     raw += residuals[target]
                 if layer.keeps_raw:
@@ -159,25 +153,28 @@ class TorchMethod(Method):
     def scratch_bytes(self, height: int, width: int, time_taps: int) -> int:
         layer = replace(self.layer, time_taps=time_taps)
         out_height, out_width, out_channels = layer.output_shape(height, width)
-        # Any padding but zeros is a copy.
+        # Any padding but zeros is a copy. A stride takes another, of the part that it reads.
         pixels = out_height * out_width if layer.upsample else height * width
-        pixels += (height + 2) * (width + 2) * (layer.padding_mode != "zeros")
+        pixels += (height + 2) * (width + 2) * ((layer.padding_mode != "zeros") + 2 * (layer.stride > 1))
         window = pixels * layer.in_channels * layer.time_taps * bytes_of(self.dtype)
         sums = math.prod((out_height, out_width, out_channels, layer.frame_split)) * bytes_of(self._wide_dtype)
         # At a clip's start torch copies the taps that are in use.
         return window + 2 * sums + layer.weight_count * bytes_of(self.dtype)
 
-    def _convolve_window(self, weights: ConvWeights, window: list[torch.Tensor]) -> torch.Tensor:
+    def _convolve_window(
+        self, weights: ConvWeights, window: list[torch.Tensor], start: tuple[int, int]
+    ) -> torch.Tensor:
         """(frame_split, H, W, C)."""
         layer = self.layer
-        image = (torch.cat(window, dim=-1) if len(window) > 1 else window[0])[None].permute(0, 3, 1, 2)
+        image, padding = torch.cat(window, dim=-1) if len(window) > 1 else window[0], (layer.space_taps - 1) // 2
+        if layer.padding_mode != "zeros" or layer.stride > 1:
+            top, left = (first + padding - layer.leading_padding for first in start)
+            image, padding = padded(image, padding, layer.padding_mode)[top:, left:], 0
+        image = image[None].permute(0, 3, 1, 2)
         if layer.upsample:
             image = F.interpolate(image, scale_factor=2, mode="nearest")
-        padding = layer.space_taps // 2
-        if padding and layer.padding_mode != "zeros":
-            image, padding = _padded(image, padding, layer.padding_mode), 0
         weight = weights.weight[:, -len(window) * layer.in_channels :]
-        [sums] = torch_convolve(image, weight, None, (1, 1), (padding, padding), (1, 1), groups=1)
+        [sums] = torch_convolve(image, weight, None, (layer.stride,) * 2, (padding,) * 2, (1, 1), groups=1)
         del image
         (_, height, width), phases = sums.shape, (layer.frame_split, layer.pixel_split, layer.pixel_split, -1)
         frames = sums.new_empty(

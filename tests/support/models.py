@@ -16,8 +16,8 @@ CPU = torch.device("cpu")
 
 LTX_BLOCKS = (
     Block("res_x", noise=True),
-    Block("compress_all", narrowing=2, residual=True),
-    Block("res_x_y", narrowing=2),
+    Block("compress_all", multiplier=2, residual=True),
+    Block("res_x_y", multiplier=2),
     Block("compress_time"),
     Block("compress_space"),
     Block("res_x", noise=True),

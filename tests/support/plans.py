@@ -56,11 +56,11 @@ def cuts_of(description):
 
 
 @st.composite
-def layouts(draw, description, latent_size, most_tiles=3):
+def layouts(draw, description, input_size, most_tiles=3):
     cuts = tuple(sorted(draw(st.sets(st.sampled_from(cuts_of(description))))))
-    grid = st.tuples(*(st.integers(1, min(side, most_tiles)) for side in latent_size[1:]))
+    grid = st.tuples(*(st.integers(1, min(side, most_tiles)) for side in input_size[1:]))
     grids = tuple(draw(grid) for _ in range(len(cuts) + 1))
-    frames = description.output_shape(latent_size)[0]
+    frames = description.output_shape(input_size)[0]
     window = draw(st.none() | st.integers(max(1, frames // 4), frames))
     return Layout(cuts, grids, draw(st.sampled_from([1, 5_000, 18_000_000])), window)
 

@@ -19,6 +19,7 @@ from comfyui_tacit.errors import UnsuitedRouteError
 from comfyui_tacit.kernels.conv.arithmetic import DIRECT, Arithmetic
 from comfyui_tacit.kernels.conv.channel_norm import norm_variant
 from comfyui_tacit.kernels.conv.pack_weights import pack_variant
+from comfyui_tacit.kernels.conv.pixel_patches import patches_variant
 from comfyui_tacit.kernels.conv.problem import Axis, Problem, Storage
 from comfyui_tacit.kernels.conv.winograd_transforms import transform_variants
 from comfyui_tacit.kernels.gemm.routes import GEMM_ROUTES
@@ -78,7 +79,10 @@ def routes_of(name, card):
 def variants_of(routes):
     variants = []
     for route in routes:
-        variants += [v(route.target) for v in (norm_variant, pack_variant, channels_last_variant, enlarge_variant)]
+        variants += [
+            v(route.target)
+            for v in (norm_variant, pack_variant, channels_last_variant, enlarge_variant, patches_variant)
+        ]
         variants += map(route.variant, every_tile(route))
         gemm = GEMM_ROUTES[route.name](route.card, GPU, route.dtype)
         variants += gemm.variants()

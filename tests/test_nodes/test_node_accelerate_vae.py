@@ -10,7 +10,7 @@ import torch
 from comfyui_tacit import NODE_CLASS_MAPPINGS
 from comfyui_tacit.benchmarks.harness.rivals import comfyui_vae
 from comfyui_tacit.comfyui import decoding
-from comfyui_tacit.comfyui.decode_options import inheriting
+from comfyui_tacit.comfyui.vae_options import inheriting
 from comfyui_tacit.errors import InputError, RouteError
 from comfyui_tacit.vae.options import Options
 
@@ -128,7 +128,7 @@ def test_encode_keeps_working(host_vae):
     pixels = torch.rand(5, 16, 24, 3, generator=torch.Generator().manual_seed(0))
     latent = run(host_vae).encode(pixels)
     assert latent.shape == (1, 16, 2, 2, 3)
-    assert torch.equal(latent, host_vae.encode(pixels))
+    assert_same_pixels(latent, host_vae.encode(pixels), tolerance=1e-5)
 
 
 @torch.inference_mode()

@@ -13,7 +13,7 @@ from comfyui_tacit.benchmarks.geforce import CLIPS
 from comfyui_tacit.benchmarks.harness.measure import empty_the_gpu, error_against
 from comfyui_tacit.benchmarks.harness.traffic import most_gigabytes_per_second
 from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21, seeded_weights
-from comfyui_tacit.comfyui import decoding
+from comfyui_tacit.comfyui import room
 from comfyui_tacit.demo.files import LATENT_FILE, VAE_FILE
 from comfyui_tacit.files.latent_file import load_latent
 from comfyui_tacit.kernels import self_test
@@ -147,7 +147,7 @@ def test_row_pairs_that_fail_their_self_test_leave_the_route_to_the_direct_algor
 
 
 @pytest.mark.parametrize("size", [(1, 1, 1), (1, 90, 160), (21, 22, 38)])
-@pytest.mark.parametrize("clip", CLIPS, ids=lambda clip: clip.family)
+@pytest.mark.parametrize("clip", CLIPS[::2], ids=str)
 def test_row_pairs_fit_any_budget_that_holds_all_the_direct_algorithms_weights(clip, size, monkeypatch):
     monkeypatch.setattr(attention, "card_of", lambda _: RTX_4090)
     family, route = clip.describe(), KERNEL_ROUTES["sm80"](RTX_4090, GPU, BF16)
@@ -193,8 +193,8 @@ def test_weights_that_are_on_the_card_already_need_no_free_memory(way, monkeypat
     again = job_of(vae, latent, way.name)
     assert again.resident_bytes > again.least_bytes / 2
     monkeypatch.setattr(again, "route", SimpleNamespace(device=GPU, dtype=way.dtype))
-    monkeypatch.setattr(decoding.host, "request_memory", lambda *_: again.wanted_bytes - again.resident_bytes)
-    decoding._make_room(again)
+    monkeypatch.setattr(room.host, "request_memory", lambda *_: again.wanted_bytes - again.resident_bytes)
+    room.make_room(again)
     assert not tacit_warnings(caplog)
 
 

@@ -234,13 +234,13 @@ def test_the_kernels_give_the_same_bits_in_any_layout(family, side, way):
 
 
 def test_a_repeat_too_many_is_an_error_and_not_shifted_pixels(monkeypatch):
-    lengthened = RunningStage.lengthened
+    admitted = RunningStage.admitted
 
     def with_a_surplus(stage, frames):
-        longer = lengthened(stage, frames)
+        longer = admitted(stage, frames)
         return longer + longer[-1:] if len(longer) > len(frames) else longer
 
-    monkeypatch.setattr(RunningStage, "lengthened", with_a_surplus)
+    monkeypatch.setattr(RunningStage, "admitted", with_a_surplus)
     model = seeded_model(EVERY_LTX_BLOCK)
     with pytest.raises(DecodeError, match="lost count of its frames"):
         decoded(model, latent_for(model, 4, 1, 2))

@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Generator, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -11,14 +11,13 @@ from ...kernels.layout.frames import ceil_div
 from ...kernels.layout.tensors import without_autocast
 from ..network.reach import even_parts, held_pixels, needed_frames
 from ..network.recipes import Pair
-from ..network.steps import LATENT, PIXELS
 from ..planner.plan import Plan
 from ..planner.program import Program
 from ..planner.section import OUTPUT_BUFFERS, Section, output_dtype
 from .host_frames import HostFrames
 from .memory import plain_empty, release_cache_beyond
 from .model import Layers, Model
-from .noise import scaled_latent, seeded_noise
+from .noise import seeded_noise
 from .pool import Pool
 from .running_conv import RunningConv
 from .running_stage import Place, Region, RunningStage, Values, miscount
@@ -29,7 +28,7 @@ class ResultPart(NamedTuple):
     """A few frames of one tile of the result."""
 
     pixels: torch.Tensor
-    """(f, h, w, C) in fp32 and about -1..1. It is overwritten OUTPUT_BUFFERS parts later."""
+    """(f, h, w, C) in fp32, of a picture or a latent. It is overwritten OUTPUT_BUFFERS parts later."""
     place: Region
     window: range
     tile: int
@@ -45,6 +44,16 @@ class ResultPart(NamedTuple):
         """The work so far, in frames of the clip."""
         done = self.tile * len(self.window) + self.place.frames.stop - self.window.start
         return self.window.start + done // self.tiles
+
+
+class Source(Protocol):
+    """Where a section's frames come from."""
+
+    def repeats(self, name: str, frame: int) -> bool:
+        """Whether a value equals the frame before's. If so, it is not fetched, unless it is a tile's first."""
+
+    def fetch(self, frame: int, values: Values, held: Region) -> None:
+        """Fill values that cover `held`."""
 
 
 class _Chunk(NamedTuple):
@@ -72,47 +81,48 @@ class Engine:
         self._packed = None if plan.parks_weights else model.packed_for(program)
         self._model, self._description, self._program = model, model.description, program
         self._route, self._plan, self._spare, self._seed = program.route, plan, spare, seed
-        self._extents = self._description.extents(plan.latent_size)
+        self._extents = self._description.extents(plan.input_size)
         self._output_buffers: Iterator[torch.Tensor] | None = None
+        self.queued_frames = 0.0
+        """The work that the current run has queued in any section, in frames of the result."""
 
-    def run(self, latent: torch.Tensor, wanted: range) -> Generator[ResultPart | None, None, None]:
-        """The `wanted` frames of a (C, T, h, w) latent, queued on the route's device.
+    def run(self, new_source: Callable[[], Source], wanted: range) -> Generator[ResultPart | None, None, None]:
+        """The `wanted` frames of one clip's result, queued on the route's device.
 
         It yields None now and then while it has no pixels to show, so that the caller can cancel.
         """
-        frames = latent.permute(1, 2, 3, 0)
-        if scaling := self._description.latent_scaling:
-            frames = scaled_latent(frames, scaling, self._model.weights, self._seed)
         for start in wanted[:: self._plan.window]:
-            yield from self._run_window(frames, range(start, min(start + self._plan.window, wanted.stop)))
+            self.queued_frames = start
+            yield from self._run_window(new_source, range(start, min(start + self._plan.window, wanted.stop)))
             if len(self._plan.sections) > 1:
                 # Only the last section has room for output buffers, so the caller must let go of them now.
                 self._output_buffers = None
                 yield None
 
-    def _run_window(self, latent: torch.Tensor, window: range) -> Generator[ResultPart | None, None, None]:
-        stages = self._description.stages
+    def _run_window(self, new_source: Callable[[], Source], window: range) -> Generator[ResultPart | None, None, None]:
+        stages, source = self._description.stages, new_source()
         frames = needed_frames(stages, window, [extent[0] for extent in self._extents])
-        host_frames = HostFrames({LATENT: latent}, range(len(latent)))
-        for section in self._plan.sections:
+        costs = [section.cost_of(map(len, frames[section.stages.start :])) for section in self._plan.sections]
+        for section, cost in zip(self._plan.sections, costs, strict=True):
             end = section.stages.stop
             _, height, width = self._extents[end]
-            chunks = self._run_section(section, host_frames, frames, (height, width))
+            chunks = self._run_section(section, source, frames, (height, width), len(window) * cost / sum(costs))
             if end == len(stages):
                 yield from (self._result_part(chunk, window, section) if chunk.values else None for chunk in chunks)
                 return
-            host_frames = HostFrames.empty(
+            source = host_frames = HostFrames.empty(
                 stages[end].inputs, Region(frames[end], range(height), range(width)), self._route.dtype
             )
             for chunk in chunks:
                 for offset, frame in enumerate(chunk.exact.frames):
-                    host_frames.put(frame, chunk.values[offset], chunk.held, chunk.exact)
+                    host_frames.put(frame, chunk.values[offset], chunk.held, chunk.exact, stages[end].reuses_frames)
                 yield None
             host_frames.wait()
 
     def _run_section(
-        self, section: Section, host_frames: HostFrames, frames: Sequence[range], size: tuple[int, int]
+        self, section: Section, source: Source, frames: Sequence[range], size: tuple[int, int], work: float
     ) -> Iterator[_Chunk]:
+        """`work` is its share of `queued_frames`."""
         device, (first, end) = self._route.device, (section.stages.start, section.stages.stop)
         stages = self._description.stages[first:end]
         release_cache_beyond(self._spare, device)
@@ -125,22 +135,22 @@ class Engine:
             spans = held_pixels(stages, rows, size[0]), held_pixels(stages, columns, size[1])
             regions = list(map(Region, frames[first : end + 1], *spans))
             done = frames[end].start
-            for values in self._run_tile(section, host_frames, regions, memory):
+            for values in self._run_tile(section, source, regions, memory, work / section.tiles):
                 exact = Region(range(done, done := done + len(values)), rows, columns)
                 yield _Chunk(values, regions[-1], exact, tile)
             if done != frames[end].stop:
                 raise miscount(done - frames[end].start, len(frames[end]))
 
     def _run_tile(
-        self, section: Section, host_frames: HostFrames, regions: Sequence[Region], memory: _Memory
+        self, section: Section, source: Source, regions: Sequence[Region], memory: _Memory, work: float
     ) -> Iterator[list[Values]]:
-        """Depth first: a chunk reaches the last stage before the next starts, so memory does not grow with the clip."""
+        """Depth first: a chunk goes as far as it can before the next starts, so memory does not grow with the clip."""
         places = zip(section.stages, itertools.pairwise(regions), strict=True)
         running = [self._start_stage(section, memory, index, *pair) for index, pair in places]
-        incoming = regions[0].frames
-        for part in even_parts(len(incoming), ceil_div(len(incoming), section.chunk_lengths[0])):
-            frames = [self._fetch(section, host_frames, incoming[offset], regions[0], memory.pool) for offset in part]
-            waiting = [(0, running[0].lengthened(frames))]
+        fetched, count = self._fetched(section, source, regions[0], memory.pool), len(regions[0].frames)
+        for part in even_parts(count, ceil_div(count, section.chunk_lengths[0])):
+            waiting = [(0, running[0].admitted(list(itertools.islice(fetched, len(part)))))]
+            self.queued_frames += work * len(part) / count
             while waiting:
                 index, frames = waiting.pop()
                 with without_autocast(self._route.device):
@@ -151,7 +161,7 @@ class Engine:
                             del frames[length:]
                         frames, index = running[index](frames), index + 1
                         if index < len(running):
-                            frames = running[index].lengthened(frames)
+                            frames = running[index].admitted(frames)
                 yield frames
                 # Whoever still refers to the list must not keep its slots from the pool.
                 frames.clear()
@@ -159,12 +169,11 @@ class Engine:
     def _start_stage(
         self, section: Section, memory: _Memory, index: int, incoming: Region, outgoing: Region
     ) -> RunningStage:
-        stage, slot = self._description.stages[index], section.output_slots[index - section.stages.start]
-        shape = (len(outgoing.rows), len(outgoing.columns), stage.out_channels)
-        take = functools.partial(
-            memory.pool.take, slot, shape, output_dtype(stage, self._route), stage.step.target == PIXELS
-        )
-        place = Place(stage, incoming, outgoing, take)
+        stage, own = self._description.stages[index], index - section.stages.start
+        shape, dtype = (len(outgoing.rows), len(outgoing.columns), stage.out_channels), output_dtype(stage, self._route)
+        take = functools.partial(memory.pool.take, section.output_slots[own], shape, dtype, stage.float_output)
+        gathers = section.chunk_lengths[own] if own and self._description.starts_level(index) else 1
+        place = Place(stage, incoming, outgoing, take, gathers)
         if stage.layer is None:
             return running_in_torch(place)
         noise = self._noise(stage.noise, self._extents[index + 1][1:], outgoing) if stage.noise else None
@@ -177,14 +186,22 @@ class Engine:
         device, dtype = self._route.device, self._route.dtype
         return plane.to(device, dtype), self._model.weights[key].flatten().to(device, dtype)
 
-    def _fetch(self, section: Section, host_frames: HostFrames, frame: int, held: Region, pool: Pool) -> Values:
-        inputs = self._description.stages[section.stages.start].inputs
-        values = {
-            name: pool.take(slot, (len(held.rows), len(held.columns), channels), self._route.dtype)
-            for (name, channels), slot in zip(inputs, section.input_slots, strict=True)
-        }
-        host_frames.fetch(frame, values, held)
-        return values
+    def _fetched(self, section: Section, source: Source, held: Region, pool: Pool) -> Iterator[Values]:
+        stage, last = self._description.stages[section.stages.start], Values()
+
+        def fetch(frame: int) -> Values:
+            nonlocal last
+            new = {
+                name: pool.take(slot, (len(held.rows), len(held.columns), channels), self._route.dtype)
+                for (name, channels), slot in zip(stage.inputs, section.input_slots, strict=True)
+                if not (last and source.repeats(name, frame))
+            }
+            source.fetch(frame, new, held)
+            values = last | new
+            last = values if stage.reuses_frames and frame + 1 in held.frames else {}
+            return values
+
+        return map(fetch, held.frames)
 
     def _result_part(self, chunk: _Chunk, window: range, section: Section) -> ResultPart:
         if self._output_buffers is None:
@@ -193,10 +210,10 @@ class Engine:
                     (OUTPUT_BUFFERS, section.output_buffer_elements), torch.float32, self._route.device
                 ).unbind()
             )
-        patch, (frames, rows, columns) = self._description.pixel_patch, chunk.exact
-        height, width, channels = chunk.values[0][PIXELS].tensor.shape
+        patch, name = self._description.output_patch, self._description.steps[-1].target
+        (frames, rows, columns), (height, width, channels) = chunk.exact, chunk.values[0][name].tensor.shape
         pixels = next(self._output_buffers)[: len(frames) * height * width * channels]
         for target, values in zip(pixels.view(len(frames), height, patch, width, patch, -1), chunk.values, strict=True):
-            target.copy_(values[PIXELS].tensor.view(height, width, -1, patch, patch).permute(0, 4, 1, 3, 2))
+            target.copy_(values[name].tensor.view(height, width, -1, patch, patch).permute(0, 4, 1, 3, 2))
         place = Region(frames, *(range(span.start * patch, span.stop * patch) for span in (rows, columns)))
         return ResultPart(pixels.view(*map(len, place), -1), place, window, chunk.tile, section.tiles)

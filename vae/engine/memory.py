@@ -29,6 +29,14 @@ def plain_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
         return torch.empty(shape, dtype=dtype, device=device)
 
 
+def pinned_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Host memory that a card copies while it computes. Windows has little, and ordinary memory is only slower."""
+    try:
+        return torch.empty_like(tensor, dtype=dtype, device="cpu", pin_memory=True)
+    except RuntimeError:
+        return torch.empty_like(tensor, dtype=dtype, device="cpu")
+
+
 def _fillable(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor | None:
     """Linux grants more than it has, and kills the process later."""
     if device.type != "cpu" or math.prod(shape) * bytes_of(dtype) <= _most_host_bytes():
@@ -51,7 +59,7 @@ def new_buffer(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """Host memory in which tiles wait."""
     if (buffer := _fillable(shape, dtype, CPU)) is None:
         raise ResultTooLargeError(
-            f"Decoding in tiles needs another {math.prod(shape) * bytes_of(dtype) / 2**30:.1f} GiB of RAM, and that "
+            f"Working in tiles needs another {math.prod(shape) * bytes_of(dtype) / 2**30:.1f} GiB of RAM, and that "
             "much is not free. Close other programs, or raise the VRAM budget."
         )
     return buffer

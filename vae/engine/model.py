@@ -1,6 +1,6 @@
-"""A decoder's weights, and their packed form for the route in use."""
+"""One network's weights, and their packed form for the route in use."""
 
-import contextlib
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
 import torch
@@ -12,7 +12,7 @@ from ..network.description import Description
 from ..network.stage import Stage
 from ..planner.program import Program
 from ..planner.slots import ALIGNMENT
-from .memory import plain_empty
+from .memory import pinned_like, plain_empty
 from .programs import Programs
 
 _Weights = list[list[ConvWeights]]
@@ -40,7 +40,7 @@ class Model:
         resident: bool = True,
         auto_dtype: torch.dtype | None = None,
     ) -> None:
-        """`weights` stay on the host. Unless `resident`, so do the packed ones between decodes.
+        """`weights` stay on the host. Unless `resident`, so do the packed ones between jobs.
 
         The algorithm `auto` starts in `auto_dtype`, if one is given.
         """
@@ -51,9 +51,25 @@ class Model:
         self._packing: Hashable = None
         self._packed: _Weights = []
         self._is_parked = False
+        self.other_direction: weakref.ref[Model] | None = None
 
     def resident_bytes(self) -> int:
-        """The weights that are on the device already, or that `packed_for` would free there."""
+        """The weights that are on the device already, and that a job either uses or can free there."""
+        return self._own_bytes() + self._other_bytes()
+
+    def make_way(self, spare: float) -> float:
+        """Park the other direction's weights unless they fit in `spare` bytes. Returns how many are left."""
+        if self._other_bytes() > max(0, spare) and (other := self._other()):
+            other.park()
+        return spare - self._other_bytes()
+
+    def _other(self) -> "Model | None":
+        return self.other_direction() if self.other_direction and self.device.type != "cpu" else None
+
+    def _other_bytes(self) -> int:
+        return other._own_bytes() if (other := self._other()) else 0
+
+    def _own_bytes(self) -> int:
         packed = [] if self._is_parked else self._packed
         return sum(part.numel() * part.element_size() for stage in packed for weights in stage for part in weights)
 
@@ -110,11 +126,4 @@ class Model:
         return _each_part(placed, stages)
 
     def _parked(self, stages: Iterable[Iterable[ConvWeights]]) -> _Weights:
-        def on_the_host(part: torch.Tensor) -> torch.Tensor:
-            if part.is_cuda:
-                # Pinned memory makes an upload a few milliseconds, but Windows has little.
-                with contextlib.suppress(RuntimeError):
-                    return torch.empty_like(part, device="cpu", pin_memory=True).copy_(part)
-            return part.cpu()
-
-        return _each_part(on_the_host, stages)
+        return _each_part(lambda part: pinned_like(part).copy_(part) if part.is_cuda else part.cpu(), stages)

@@ -1,5 +1,6 @@
 """Frames in one block of memory that is laid out ahead, so that the peak is the planned one on any allocator."""
 
+import itertools
 import math
 from collections.abc import Mapping
 
@@ -26,10 +27,13 @@ class _Slot:
 class Frame:
     """Keeps its slot for as long as someone keeps it. The tensor alone does not."""
 
-    __slots__ = ("_free_slots", "_slot", "tensor")
+    __slots__ = ("_free_slots", "_slot", "serial", "tensor")
+    _serials = itertools.count()
 
     def __init__(self, tensor: torch.Tensor, slot: _Slot, free_slots: list[_Slot]) -> None:
         self.tensor, self._slot, self._free_slots = tensor, slot, free_slots
+        self.serial = next(self._serials)
+        """By it a frame is known again, without its slot being kept."""
 
     def __del__(self) -> None:
         # Work is queued on one stream, so whatever still reads the slot runs before whatever writes it next.

@@ -24,7 +24,7 @@ class Programs:
         self._auto: dict[KernelRoute, Program] = {}
 
     def ready(self, route_name: str, dtype: torch.dtype, algorithm: str) -> Program:
-        """An algorithm is only allowed, and never forced, so a route that cannot run it decodes directly."""
+        """An algorithm is only allowed, and never forced, so a route that cannot run it convolves directly."""
         kernels = first_ready(route_name, self._device, dtype, functools.partial(self._compile, algorithm=algorithm))
         route = kernels or TorchRoute(self._device, dtype)
         try:
@@ -33,7 +33,8 @@ class Programs:
             if algorithm == "auto" and kernels:
                 return self._trusted_auto(kernels)
         except RouteError as reason:
-            warn_once(f"Decoding by the direct algorithm, since {algorithm} cannot run: {reason}.")
+            doing = self._description.direction.doing.capitalize()
+            warn_once(f"{doing} by the direct algorithm, since {algorithm} cannot run: {reason}.")
             route.prepare(self._description.layers)
         return self._program(route)
 

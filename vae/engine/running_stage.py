@@ -1,7 +1,8 @@
 """One stage on its way through the frames of one tile: when each frame is due. Subclasses compute it."""
 
 import abc
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from ...errors import DecodeError
@@ -27,13 +28,15 @@ class Place(NamedTuple):
     incoming: Region
     outgoing: Region
     new_frame: Callable[[], Frame]
+    gathers: int = 1
+    """It waits until it has this many frames, or the last."""
 
 
 def miscount(found: int, expected: int) -> DecodeError:
     return DecodeError(
-        f"The decoder lost count of its frames: a stage has {found} where {expected} are due. This is a fault in "
-        "ComfyUI-Tacit; report it with the VAE, the latent's size and the budget. Until then, use ComfyUI's VAE "
-        "Decode without Accelerate VAE."
+        f"The engine lost count of its frames: a stage has {found} where {expected} are due. This is a fault in "
+        "ComfyUI-Tacit; report it with the VAE, the clip's size and the budget. Until then, use ComfyUI's own VAE "
+        "nodes without Accelerate VAE."
     )
 
 
@@ -49,6 +52,10 @@ class RunningStage(abc.ABC):
         self._origins = self._stage.origins_of(self._wanted)
         self._delay = self._frames_late()
         self._pending: list[Values] = []
+        self._gathers = place.gathers
+        self._gathered: list[Values] = []
+        self._last_read: Hashable = None
+        self._last_made: Values = {}
 
     def _frames_late(self) -> int:
         return self._stage.look_ahead
@@ -57,8 +64,12 @@ class RunningStage(abc.ABC):
     def _is_done(self) -> bool:
         return self._position == self._origins.stop + self._delay
 
-    def lengthened(self, frames: list[Values]) -> list[Values]:
-        """All the frames that wait for this stage, with the repeats if they are its last."""
+    def admitted(self, frames: list[Values]) -> list[Values]:
+        """Given the frames that have come for this stage, those that it takes now, with the repeats at the end."""
+        if self._gathers > 1:
+            frames = self._gathered + frames
+            left = len(frames) % self._gathers if self._position + len(frames) < self._end else 0
+            frames, self._gathered = frames[: len(frames) - left], frames[len(frames) - left :]
         if self._delay and self._position + len(frames) == self._end:
             return frames + frames[-1:] * (self._origins.stop + self._delay - self._end)
         return frames
@@ -66,14 +77,17 @@ class RunningStage(abc.ABC):
     def __call__(self, frames: list[Values]) -> list[Values]:
         """Takes the next frames, and returns the wanted ones that they complete."""
         # A decode in small tiles is bound by this path, so it works on slices and not frame by frame.
-        start, origins, source = self._position, self._origins, self._stage.step.source
+        start, origins, stride = self._position, self._origins, self._stage.time_stride
         stop = self._position = start + len(frames)
         self._pending += self._kept(frames[max(0, origins.start - start) : max(0, origins.stop - start)])
         due = range(max(origins.start, start - self._delay), stop - self._delay)
         kept, self._pending = self._pending[: len(due)], self._pending[len(due) :]
         if len(kept) != len(due):
             raise miscount(len(kept), len(due))
-        results = self._compute(range(start, stop), [values[source] for values in frames], due, kept)
+        strided = slice(-due.start % stride, None, stride)
+        results = self._compute(range(start, stop), frames, due[strided], kept[strided])
+        if self._last_made and self._is_done:
+            self._last_made = {}
         # A frame that splits may give more than is wanted, at either end.
         first = self._stage.frames_after(due.start)
         return results[max(0, self._wanted.start - first) : self._wanted.stop - first]
@@ -85,6 +99,23 @@ class RunningStage(abc.ABC):
     def _carried(self, values: Values) -> Values:
         return {name: values[name] for name in self._stage.carried}
 
+    def _unless_repeated(
+        self, origins: list[Values], read: Callable[[int], Hashable], compute: Callable[[slice], list[Values]]
+    ) -> list[Values]:
+        """`compute` for runs of `origins`, except those that `read` the same frames as the one before them."""
+        if not self._stage.reuses_frames:
+            return compute(slice(None))
+        reads = [self._last_read, *map(read, range(len(origins)))]
+        self._last_read, results = reads[-1], list[Values]()
+        for repeats, run in itertools.groupby(range(len(origins)), lambda index: reads[index] == reads[index + 1]):
+            part = slice(len(results), len(results) + len(list(run)))
+            if repeats:
+                results += [self._carried(values) | self._last_made for values in origins[part]]
+            else:
+                results += compute(part)
+                self._last_made = {name: results[-1][name] for name in self._stage.outputs}
+        return results
+
     @abc.abstractmethod
-    def _compute(self, arriving: range, sources: list[Frame], due: range, origins: list[Values]) -> list[Values]:
-        """`sources` are the step's input for the `arriving` frames, and `origins` what was kept of the `due` ones."""
+    def _compute(self, arriving: range, frames: list[Values], due: range, origins: list[Values]) -> list[Values]:
+        """`frames` are the `arriving` ones, and `origins` what was kept of the `due` ones."""

@@ -9,7 +9,6 @@ from ...kernels.safe_gemm.primitives import opened_on_fault
 from ..network.stage import WHOLE_CLIP
 from ..network.steps import Standardise
 from .memory import plain_empty
-from .pool import Frame
 from .running_stage import Place, RunningStage, Values
 
 
@@ -19,19 +18,22 @@ def _safe_attention(*qkv: torch.Tensor) -> torch.Tensor:
 
 
 class _FrameByFrame(RunningStage):
-    def _compute(self, arriving: range, sources: list[Frame], due: range, origins: list[Values]) -> list[Values]:
-        step, results = self._stage.step, []
-        for source, values in zip(sources, origins, strict=True):
-            output = self._new_frame()
-            zero_padding(output.tensor)
-            if isinstance(step, Standardise):
-                output.tensor.copy_(F.layer_norm(source.tensor, source.tensor.shape[2:], eps=step.epsilon))
-            else:
-                attend(
-                    source.tensor.flatten(0, 1).chunk(3, dim=1), output.tensor.flatten(0, 1), attention=_safe_attention
-                )
-            results.append(self._carried(values) | {step.target: output})
-        return results
+    def _compute(self, arriving: range, frames: list[Values], due: range, origins: list[Values]) -> list[Values]:
+        return self._unless_repeated(
+            origins,
+            lambda index: origins[index][self._stage.step.source].serial,
+            lambda part: list(map(self._one_frame, origins[part])),
+        )
+
+    def _one_frame(self, values: Values) -> Values:
+        step, output = self._stage.step, self._new_frame()
+        source = values[step.source].tensor
+        zero_padding(output.tensor)
+        if isinstance(step, Standardise):
+            output.tensor.copy_(F.layer_norm(source, source.shape[2:], eps=step.epsilon))
+        else:
+            attend(source.flatten(0, 1).chunk(3, dim=1), output.tensor.flatten(0, 1), attention=_safe_attention)
+        return self._carried(values) | {step.target: output}
 
 
 class _ClipAttention(RunningStage):
@@ -46,7 +48,8 @@ class _ClipAttention(RunningStage):
     def _kept(self, frames: list[Values]) -> list[Values]:
         return [self._carried(values) for values in frames]
 
-    def _compute(self, arriving: range, sources: list[Frame], due: range, origins: list[Values]) -> list[Values]:
+    def _compute(self, arriving: range, frames: list[Values], due: range, origins: list[Values]) -> list[Values]:
+        sources = [values[self._stage.step.source] for values in frames]
         like, channels = sources[0].tensor, self._stage.out_channels
         height, width, _ = like.shape
         if arriving.start == 0:

@@ -28,11 +28,12 @@ from .ltx_config import SPLITS, VERSION_0_9_5, Block, Config, config_suggested_b
 
 FAMILY = "LTX"
 LATENT_CHANNELS = 128
-_DEVIATION, _MEAN = "per_channel_statistics.std-of-means", "per_channel_statistics.mean-of-means"
-DECODER_KEYS = re.compile(rf"decoder\.|({_DEVIATION}|{_MEAN})$")
+DEVIATION, MEAN = "per_channel_statistics.std-of-means", "per_channel_statistics.mean-of-means"
+KEYS = re.compile(rf"decoder\.|({DEVIATION}|{MEAN})$")
+DIFFUSERS_COPY = "it is diffusers' copy of an LTX VAE, which lacks the original's configuration"
 
-_STREAM, _BRANCH = "stream", "branch"
-_IMAGE_CHANNELS, _PIXEL_NORM_EPSILON, _LAYER_NORM_EPSILON = 3, 1e-8, 1e-6
+STREAM, BRANCH = "stream", "branch"
+IMAGE_CHANNELS, _PIXEL_NORM_EPSILON, _LAYER_NORM_EPSILON = 3, 1e-8, 1e-6
 _TIMESTEP_SCALE, _FREQUENCIES, _LONGEST_PERIOD = "decoder.timestep_scale_multiplier", 128, 10_000
 
 
@@ -62,33 +63,49 @@ def _conditioned(timestep: float, embedder: str, table: str, rows: int, channels
 
 
 @dataclass(frozen=True)
-class _Steps:
+class Steps:
     config: Config
 
     @property
     def edges(self) -> Edges:
         return Edges(self.config.padding_mode, "replicate", look_ahead=0 if self.config.causal else 1)
 
-    def norm(self, source: str, channels: int, embedder: str | None, table: str, rows: int, shift_row: int = 0) -> Norm:
+    def norm(
+        self,
+        source: str,
+        channels: int,
+        embedder: str | None = None,
+        table: str = "",
+        rows: int = 0,
+        shift_row: int = 0,
+    ) -> Norm:
         affine, timestep = unit_gain(channels), self.config.timestep
         if embedder and timestep is not None:
             affine = _conditioned(timestep, embedder, table, rows, channels, shift_row)
-        return Norm(affine, source, _BRANCH, epsilon=_PIXEL_NORM_EPSILON)
+        return Norm(affine, source, BRANCH, epsilon=_PIXEL_NORM_EPSILON)
 
     def residual_block(
         self, name: str, channels_in: int, channels: int, noise: bool, embedder: str | None = None
     ) -> Iterator[Step]:
         table = f"{name}.scale_shift_table"
         first, second = (f"{name}.per_channel_scale{number}" if noise else None for number in (1, 2))
-        yield self.norm(_STREAM, channels_in, embedder, table, rows=4)
+        yield self.norm(STREAM, channels_in, embedder, table, rows=4)
         if channels_in != channels:
             shortcut = stored_filters(f"{name}.conv_shortcut", (channels, channels_in, 1, 1, 1))
-            yield Standardise(_STREAM, _STREAM, _LAYER_NORM_EPSILON)
-            yield Conv(after_affine(f"{name}.norm3.norm", shortcut), _STREAM, _STREAM)
-        yield Conv(stored_cube(f"{name}.conv1", channels, channels_in), _BRANCH, _BRANCH, edges=self.edges, noise=first)
-        yield self.norm(_BRANCH, channels, embedder, table, rows=4, shift_row=2)
+            yield Standardise(STREAM, STREAM, _LAYER_NORM_EPSILON)
+            yield Conv(after_affine(f"{name}.norm3.norm", shortcut), STREAM, STREAM)
+        yield Conv(stored_cube(f"{name}.conv1", channels, channels_in), BRANCH, BRANCH, edges=self.edges, noise=first)
+        yield self.norm(BRANCH, channels, embedder, table, rows=4, shift_row=2)
         filters = stored_cube(f"{name}.conv2", channels, channels)
-        yield Conv(filters, _BRANCH, _STREAM, residual=_STREAM, edges=self.edges, noise=second)
+        yield Conv(filters, BRANCH, STREAM, residual=STREAM, edges=self.edges, noise=second)
+
+    def residual_blocks(self, name: str, channels_in: int, channels: int, block: Block) -> Iterator[Step]:
+        if block.kind == "res_x_y":
+            yield from self.residual_block(name, channels_in, channels, block.noise)
+            return
+        for layer in range(block.layers):
+            member, embedder = f"{name}.res_blocks.{layer}", f"{name}.time_embedder"
+            yield from self.residual_block(member, channels, channels, block.noise, embedder)
 
     def upsampler(self, name: str, channels_in: int, channels: int, block: Block) -> Conv:
         frames, side = SPLITS[block.kind]
@@ -99,8 +116,8 @@ class _Steps:
         return Conv(
             # As stored, a channel's phases are side by side.
             picked(filters, phases * channels, lambda index: index % channels * phases + index // channels),
-            _STREAM,
-            _STREAM,
+            STREAM,
+            STREAM,
             edges=self.edges,
             frame_split=frames,
             pixel_split=side,
@@ -108,38 +125,38 @@ class _Steps:
         )
 
     def at_width(self, width: int) -> Iterator[Step]:
-        channels = width * math.prod(block.narrowing for block in self.config.blocks)
-        yield Conv(stored_cube("decoder.conv_in", channels, LATENT_CHANNELS), LATENT, _STREAM, edges=self.edges)
+        channels = width * math.prod(block.multiplier for block in self.config.blocks)
+        yield Conv(stored_cube("decoder.conv_in", channels, LATENT_CHANNELS), LATENT, STREAM, edges=self.edges)
         for index, block in enumerate(self.config.blocks):
-            name, channels_in, channels = f"decoder.up_blocks.{index}", channels, channels // block.narrowing
+            name, channels_in, channels = f"decoder.up_blocks.{index}", channels, channels // block.multiplier
             if block.kind in SPLITS:
                 yield self.upsampler(name, channels_in, channels, block)
-            elif block.kind == "res_x_y":
-                yield from self.residual_block(name, channels_in, channels, block.noise)
             else:
-                for layer in range(block.layers):
-                    member, embedder = f"{name}.res_blocks.{layer}", f"{name}.time_embedder"
-                    yield from self.residual_block(member, channels, channels, block.noise, embedder)
-        yield self.norm(_STREAM, width, "decoder.last_time_embedder", "decoder.last_scale_shift_table", rows=2)
-        head = stored_cube("decoder.conv_out", _IMAGE_CHANNELS * self.config.patch**2, width)
-        yield Conv(head, _BRANCH, PIXELS, edges=self.edges)
+                yield from self.residual_blocks(name, channels_in, channels, block)
+        yield self.norm(STREAM, width, "decoder.last_time_embedder", "decoder.last_scale_shift_table", rows=2)
+        head = stored_cube("decoder.conv_out", IMAGE_CHANNELS * self.config.patch**2, width)
+        yield Conv(head, BRANCH, PIXELS, edges=self.edges)
 
 
 def describe(config: Config = VERSION_0_9_5, width: int = 128) -> Description:
-    scaling = LatentScaling(_DEVIATION, _MEAN, config.noise_share)
-    return Description(FAMILY, LATENT_CHANNELS, tuple(_Steps(config).at_width(width)), config.patch, scaling)
+    scaling = LatentScaling(DEVIATION, MEAN, config.noise_share)
+    return Description(FAMILY, LATENT_CHANNELS, tuple(Steps(config).at_width(width)), config.patch, scaling)
+
+
+def check_layer_count(config: Config, shapes: Mapping[str, Shape]) -> None:
+    if (layers := sum(block.layers for block in config.blocks)) > len(shapes):
+        raise UnknownVAEError(f"its LTX configuration has {layers:,} layers, but it has only {len(shapes)} weights")
 
 
 def describe_like(shapes: Mapping[str, Shape], config: Mapping[str, Any] | None) -> Description | None:
     """The description that `shapes` and `config` suggest, or None if they are plainly of another family."""
     head = shapes.get("decoder.conv_out.conv.weight", ())
     if len(head) != 5 or 0 in head or "decoder.up_blocks.0.res_blocks.0.conv1.conv.weight" not in shapes:
-        if "decoder.mid_block.resnets.0.conv1.conv.weight" in shapes and head[:1] == (16 * _IMAGE_CHANNELS,):
-            raise UnknownVAEError("it is diffusers' copy of an LTX VAE, which lacks the original's configuration")
+        if "decoder.mid_block.resnets.0.conv1.conv.weight" in shapes and head[:1] == (16 * IMAGE_CHANNELS,):
+            raise UnknownVAEError(DIFFUSERS_COPY)
         return None
     structure = parse_config(config) if config else config_suggested_by(shapes)
-    if (layers := sum(block.layers for block in structure.blocks)) > len(shapes):
-        raise UnknownVAEError(f"its LTX configuration has {layers:,} layers, but it has only {len(shapes)} weights")
+    check_layer_count(structure, shapes)
     return describe(structure, width=head[1])
 
 

@@ -5,13 +5,23 @@ from typing import Any
 
 from ..network.description import Description
 from ..network.recipes import Shape, stored_filters
-from ..network.steps import Conv, Step
+from ..network.steps import Conv, LatentStatistics, Step
 from . import wan_parts as parts
 from .wan_parts import BLOCKS_IN_LEVEL, LEVEL_WIDTHS, STREAM
 
 FAMILY = "Wan 2.1"
 LATENT_CHANNELS = 16
-DECODER_KEYS = parts.DECODER_KEYS
+KEYS = parts.KEYS
+STATISTICS = LatentStatistics(
+    mean=(
+        -0.7571, -0.7089, -0.9113, 0.1075, -0.1745, 0.9653, -0.1517, 1.5508, 0.4134, -0.0715, 0.5517, -0.3632,
+        -0.1922, -0.9497, 0.2503, -0.2921,
+    ),
+    deviation=(
+        2.8184, 1.4541, 2.3275, 2.6558, 1.2196, 1.7708, 2.6052, 2.0743, 3.2687, 2.1526, 2.8652, 1.5579,
+        1.6382, 1.1253, 2.8251, 1.9160,
+    ),
+)  # fmt: skip
 
 
 def _steps(width: int, image_channels: int) -> Iterator[Step]:
@@ -32,7 +42,7 @@ def _steps(width: int, image_channels: int) -> Iterator[Step]:
                 upsample=True,
             )
             channels //= 2
-    yield from parts.head(width, image_channels)
+    yield from parts.head("decoder", width, image_channels)
 
 
 def _level_member(level: int, index: int) -> str:
@@ -41,7 +51,9 @@ def _level_member(level: int, index: int) -> str:
 
 
 def describe(width: int = 96, image_channels: int = 3) -> Description:
-    return Description(FAMILY, LATENT_CHANNELS, tuple(_steps(width, image_channels)), frame_rate=16)
+    return Description(
+        FAMILY, LATENT_CHANNELS, tuple(_steps(width, image_channels)), frame_rate=16, statistics=STATISTICS
+    )
 
 
 def describe_like(shapes: Mapping[str, Shape], config: Mapping[str, Any] | None) -> Description | None:

@@ -1,4 +1,4 @@
-"""What the Wan decoders share: their blocks, their start and end, and diffusers' names for these."""
+"""What the Wan decoders and encoders share: their blocks, their start and end, and diffusers' names for these."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from ..network.recipes import renamed, stored_filters, stored_gain
 from ..network.steps import LATENT, PIXELS, Attention, Conv, FirstFrame, Norm, Step
 
-DECODER_KEYS = re.compile(r"(decoder|conv2)\.")
+KEYS = re.compile(r"(decoder|conv2)\.")
 BLOCKS_IN_LEVEL = 3
 LEVEL_WIDTHS = (4, 4, 2, 1)
 """In multiples of the last level's channels. The first two levels end by doubling the frames."""
-STREAM = "stream"
+STREAM, LEVEL_INPUT = "stream", "level input"
 
-_CUBE, _POINT = (3, 3, 3), (1, 1, 1)
+CUBE, POINT = (3, 3, 3), (1, 1, 1)
 _BRANCH = "branch"
 
 
@@ -21,11 +21,11 @@ def residual_block(
 ) -> Iterator[Step]:
     yield Norm(stored_gain(f"{name}.residual.0.gamma", (channels_in, 1, 1, 1)), source, _BRANCH)
     if channels_in != channels:
-        yield Conv(stored_filters(f"{name}.shortcut", (channels, channels_in, *_POINT)), source, STREAM)
+        yield Conv(stored_filters(f"{name}.shortcut", (channels, channels_in, *POINT)), source, STREAM)
         source = STREAM
-    yield Conv(stored_filters(f"{name}.residual.2", (channels, channels_in, *_CUBE)), _BRANCH, _BRANCH)
+    yield Conv(stored_filters(f"{name}.residual.2", (channels, channels_in, *CUBE)), _BRANCH, _BRANCH)
     yield Norm(stored_gain(f"{name}.residual.3.gamma", (channels, 1, 1, 1)), _BRANCH, _BRANCH)
-    yield Conv(stored_filters(f"{name}.residual.6", (channels, channels, *_CUBE)), _BRANCH, target, residual=source)
+    yield Conv(stored_filters(f"{name}.residual.6", (channels, channels, *CUBE)), _BRANCH, target, residual=source)
 
 
 def _attention_block(name: str, channels: int) -> Iterator[Step]:
@@ -35,13 +35,17 @@ def _attention_block(name: str, channels: int) -> Iterator[Step]:
     yield Conv(stored_filters(f"{name}.proj", (channels, channels, 1, 1)), _BRANCH, STREAM, residual=STREAM)
 
 
+def middle_blocks(network: str, channels: int, target: str = STREAM) -> Iterator[Step]:
+    yield from residual_block(f"{network}.middle.0", channels, channels)
+    yield from _attention_block(f"{network}.middle.1", channels)
+    yield from residual_block(f"{network}.middle.2", channels, channels, target=target)
+
+
 def middle(latent_channels: int, channels: int, target: str = STREAM) -> Iterator[Step]:
     """From the latent to the first level's input."""
-    yield Conv(stored_filters("conv2", (latent_channels, latent_channels, *_POINT)), LATENT, STREAM)
-    yield Conv(stored_filters("decoder.conv1", (channels, latent_channels, *_CUBE)), STREAM, STREAM)
-    yield from residual_block("decoder.middle.0", channels, channels)
-    yield from _attention_block("decoder.middle.1", channels)
-    yield from residual_block("decoder.middle.2", channels, channels, target=target)
+    yield Conv(stored_filters("conv2", (latent_channels, latent_channels, *POINT)), LATENT, STREAM)
+    yield Conv(stored_filters("decoder.conv1", (channels, latent_channels, *CUBE)), STREAM, STREAM)
+    yield from middle_blocks("decoder", channels, target)
 
 
 def doubling_frames(name: str, channels: int) -> Conv:
@@ -51,25 +55,30 @@ def doubling_frames(name: str, channels: int) -> Conv:
     )
 
 
-def head(channels_in: int, channels: int) -> Iterator[Step]:
-    yield Norm(stored_gain("decoder.head.0.gamma", (channels_in, 1, 1, 1)), STREAM, _BRANCH)
-    yield Conv(stored_filters("decoder.head.2", (channels, channels_in, *_CUBE)), _BRANCH, PIXELS)
+def head(network: str, channels_in: int, channels: int, target: str = PIXELS) -> Iterator[Step]:
+    yield Norm(stored_gain(f"{network}.head.0.gamma", (channels_in, 1, 1, 1)), STREAM, _BRANCH)
+    yield Conv(stored_filters(f"{network}.head.2", (channels, channels_in, *CUBE)), _BRANCH, target)
 
 
 _DIFFUSERS_NAMES = (
     (r"^post_quant_conv\.", "conv2."),
-    (r"^decoder\.conv_in\.", "decoder.conv1."),
-    (r"^decoder\.norm_out\.", "decoder.head.0."),
-    (r"^decoder\.conv_out\.", "decoder.head.2."),
-    (r"(resnets\.\d+)\.norm1\.", r"\1.residual.0."),
-    (r"(resnets\.\d+)\.conv1\.", r"\1.residual.2."),
-    (r"(resnets\.\d+)\.norm2\.", r"\1.residual.3."),
-    (r"(resnets\.\d+)\.conv2\.", r"\1.residual.6."),
+    (r"^(decoder|encoder)\.conv_in\.", r"\1.conv1."),
+    (r"^(decoder|encoder)\.norm_out\.", r"\1.head.0."),
+    (r"^(decoder|encoder)\.conv_out\.", r"\1.head.2."),
+    (r"(\.\d+)\.norm1\.", r"\1.residual.0."),
+    (r"(\.\d+)\.conv1\.", r"\1.residual.2."),
+    (r"(\.\d+)\.norm2\.", r"\1.residual.3."),
+    (r"(\.\d+)\.conv2\.", r"\1.residual.6."),
     (r"\.conv_shortcut\.", ".shortcut."),
-    (r"^decoder\.mid_block\.resnets\.0\.", "decoder.middle.0."),
-    (r"^decoder\.mid_block\.attentions\.0\.", "decoder.middle.1."),
-    (r"^decoder\.mid_block\.resnets\.1\.", "decoder.middle.2."),
+    (r"\.mid_block\.resnets\.0\.", ".middle.0."),
+    (r"\.mid_block\.attentions\.0\.", ".middle.1."),
+    (r"\.mid_block\.resnets\.1\.", ".middle.2."),
 )
+
+
+def shared_original_name(key: str) -> str:
+    """Translates all of diffusers' naming but that of the levels."""
+    return renamed(key, _DIFFUSERS_NAMES)
 
 
 def original_name(key: str, level_member: Callable[[int, int], str]) -> str:
@@ -77,7 +86,7 @@ def original_name(key: str, level_member: Callable[[int, int], str]) -> str:
 
     `level_member(level, index)` names a level's blocks, and after them its upsampler.
     """
-    key = renamed(key, _DIFFUSERS_NAMES)
+    key = shared_original_name(key)
     if match := re.match(r"decoder\.up_blocks\.(\d+)\.(?:resnets\.(\d+)|upsamplers\.0|upsampler)(?=\.)", key):
         key = level_member(int(match[1]), int(match[2] or BLOCKS_IN_LEVEL)) + key[match.end() :]
     return key

@@ -1,13 +1,14 @@
-"""One decoder, and what follows from its steps."""
+"""One decoder or encoder, and what follows from its steps."""
 
 import functools
 import math
 from dataclasses import dataclass
 
 from ...kernels.conv.layer import ConvLayer
+from .direction import DECODE, ENCODE, Direction
 from .recipes import Shape
 from .stage import Stage, stages_of
-from .steps import Conv, LatentScaling, Step
+from .steps import PIXELS, Conv, LatentScaling, LatentStatistics, Step
 
 Extent = tuple[int, int, int]
 """Frames, height and width."""
@@ -25,10 +26,21 @@ class Description:
     latent_scaling: LatentScaling | None = None
     frame_rate: int = 24
     """Of the models that use it, or most of them."""
+    statistics: LatentStatistics | None = None
+    pixel_taps: int = 1
+    """In an encoder without patches, each pixel of PIXELS holds the square of this side around it."""
+
+    @functools.cached_property
+    def direction(self) -> Direction:
+        return ENCODE if self.steps[0].source == PIXELS else DECODE
+
+    @property
+    def encodes(self) -> bool:
+        return self.direction is ENCODE
 
     @functools.cached_property
     def stages(self) -> tuple[Stage, ...]:
-        return tuple(stages_of(self.steps, self.latent_channels))
+        return tuple(stages_of(self.steps, reuses_frames=self.encodes))
 
     @functools.cached_property
     def weight_shapes(self) -> dict[str, Shape]:
@@ -68,22 +80,50 @@ class Description:
     @functools.cached_property
     def scale(self) -> int:
         """Pixels of the picture to one of the latent, along a side."""
-        return math.prod(stage.scale for stage in self.stages) * self.pixel_patch
+        return math.prod(stage.scale * stage.stride for stage in self.stages) * self.pixel_patch
+
+    @functools.cached_property
+    def frame_scale(self) -> int:
+        """Frames of the clip to one of the latent, after the first."""
+        return math.prod(stage.frame_split * stage.time_stride for stage in self.stages)
+
+    @functools.cached_property
+    def input_channels(self) -> int:
+        [(_, channels)] = self.stages[0].inputs
+        return channels
+
+    @property
+    def image_channels(self) -> int:
+        channels = self.input_channels if self.encodes else self.stages[-1].out_channels
+        return channels // (self.pixel_patch * self.pixel_taps) ** 2
+
+    @property
+    def output_patch(self) -> int:
+        return 1 if self.encodes else self.pixel_patch
 
     @functools.cached_property
     def look_ahead(self) -> int:
         """The most of any stage."""
         return max(stage.look_ahead for stage in self.stages)
 
-    def extents(self, latent_size: Extent) -> list[Extent]:
+    def starts_level(self, index: int) -> bool:
+        """Whether a stage is the first at its size in an encoder. It gathers frames, since smaller ones fill less."""
+        return self.stages[index - 1].is_strided if index else self.encodes
+
+    def extents(self, input_size: Extent) -> list[Extent]:
         """The whole clip before each stage, and after the last."""
-        extents = [latent_size]
+        extents = [input_size]
         for stage in self.stages:
-            frames, height, width = extents[-1]
-            extents.append((stage.frames_after(frames), height * stage.scale, width * stage.scale))
+            frames, *sides = extents[-1]
+            height, width = (side * stage.scale // stage.stride for side in sides)
+            extents.append((stage.frames_after(frames), height, width))
         return extents
 
-    def output_shape(self, latent_size: Extent) -> tuple[int, int, int, int]:
+    def picture_size(self, input_size: Extent) -> Extent:
+        frames, height, width = input_size if self.encodes else self.extents(input_size)[-1]
+        return frames, height * self.pixel_patch, width * self.pixel_patch
+
+    def output_shape(self, input_size: Extent) -> tuple[int, int, int, int]:
         """(F, H, W, C)."""
-        (frames, height, width), patch = self.extents(latent_size)[-1], self.pixel_patch
+        (frames, height, width), patch = self.extents(input_size)[-1], self.output_patch
         return frames, height * patch, width * patch, self.stages[-1].out_channels // patch**2

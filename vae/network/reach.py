@@ -24,9 +24,14 @@ def within(part: range, whole: range) -> slice:
 def _needed_pixels(stages: Sequence[Stage], wanted: range, side: int) -> list[range]:
     needed = [wanted]
     for stage in reversed(stages):
-        reach = side if stage.reach_in_space is None else stage.reach_in_space
-        start, stop = max(0, needed[-1].start - reach), min(side, needed[-1].stop + reach)
-        needed.append(range(start // stage.scale, ceil_div(stop, stage.scale)))
+        start, stop, side = needed[-1].start, needed[-1].stop, side * stage.stride
+        if stage.layer and stage.stride > 1:
+            start, stop = (first * stage.stride - stage.layer.leading_padding for first in (start, stop - 1))
+            stop += stage.layer.space_taps
+        else:
+            reach = side if stage.reach_in_space is None else stage.reach_in_space
+            start, stop = start - reach, stop + reach
+        needed.append(range(max(0, start) // stage.scale, ceil_div(min(side, stop), stage.scale)))
         side //= stage.scale
     return needed[::-1]
 

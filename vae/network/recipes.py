@@ -6,7 +6,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ...errors import UnknownVAEError
 from ...files.tensor_file import Shape
+from ...kernels.gemm.operations import matmul
+from ...kernels.layout.tensors import without_autocast
 
 Weights = Mapping[str, torch.Tensor]
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -111,3 +114,48 @@ def after_affine(name: str, filters: Filters) -> Filters:
         return weight * gain.view(-1, 1, 1, 1), bias + (weight.flatten(1) * shift).sum(1)
 
     return Filters(filters.shape, {**filters.stored, **dict.fromkeys(keys, filters.shape[1:2])}, read)
+
+
+def first_of(filters: Filters, count: int) -> Filters:
+    return picked(filters, count, lambda index: index)
+
+
+def over_patches(filters: Filters) -> Filters:
+    """For an input in which each pixel's channels hold its whole square of taps, as (channel, column, row)."""
+    count, channels_in, time_taps, side, _ = filters.shape
+    shape = (count, channels_in * side**2, time_taps, 1, 1)
+    return replace(
+        _changed(filters, lambda weight, bias, _: (weight.transpose(2, 4).reshape(shape), bias)), shape=shape
+    )
+
+
+def in_space_then_time(spatial: Filters, temporal: Filters) -> Filters:
+    """One set of filters that does the work of both. The second must read no padding."""
+
+    def read(weights: Weights, dtype: torch.dtype) -> Pair:
+        first, first_bias, second, bias = (x.float() for part in (spatial, temporal) for x in part.read(weights, dtype))
+        with without_autocast(first.device):
+            by_time_tap = matmul(second.flatten(2).mT.flatten(0, 1), first.flatten(1))
+        weight = by_time_tap.view(len(second), -1, spatial.shape[1], *spatial.shape[3:]).transpose(1, 2)
+        return weight, bias + (second.sum((2, 3, 4)) * first_bias).sum(1)
+
+    shape = (temporal.shape[0], spatial.shape[1], temporal.shape[2], *spatial.shape[3:])
+    return Filters(shape, {**spatial.stored, **temporal.stored}, read)
+
+
+def folding(channels_in: int, channels: int, frames: int = 1, side: int = 1, channel_last: bool = False) -> Filters:
+    """Lines up a block of pixels by (channel, frame, row, column), and gives each filter the mean of an equal share.
+
+    With `channel_last`, the order is (frame, row, column, channel).
+    """
+    share, rest = divmod(channels_in * frames * side**2, max(1, channels))
+    if rest or not channels:
+        raise UnknownVAEError(f"it folds {channels_in} channels into {channels}, which does not come out even")
+
+    def read(_: Weights, dtype: torch.dtype) -> Pair:
+        means = (torch.eye(channels, dtype=dtype, device="cpu") / share).repeat_interleave(share, dim=1)
+        block = (frames, side, side)
+        weight = means.view(channels, *block, -1).movedim(-1, 1) if channel_last else means.view(channels, -1, *block)
+        return weight, torch.zeros(channels, device="cpu")
+
+    return Filters((channels, channels_in, frames, side, side), {}, read)

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...kernels.conv.layer import TINY, ConvLayer, ConvWeights
+from ...kernels.layout.frames import ceil_div
 from .recipes import Filters, Weights
-from .steps import LATENT, PIXELS, Attention, Conv, FirstFrame, Norm, Operation, Step
+from .steps import Attention, Conv, FirstFrame, Norm, Operation, Shortcut, Step
 
 WHOLE_CLIP = sys.maxsize
 
@@ -27,6 +28,9 @@ class Stage:
     keeps_target: bool
     overwrites_residual: bool
     """Nothing else reads the residual, so the first output takes its place."""
+    is_last: bool
+    reuses_frames: bool
+    """Where all that it reads is as for the frame before, it hands on that frame's outputs again."""
 
     @functools.cached_property
     def layer(self) -> ConvLayer | None:
@@ -45,21 +49,42 @@ class Stage:
             keeps_raw=self.keeps_target,
             norm=norm is not None,
             silu=norm is not None and norm.silu,
-            float_output=step.target == PIXELS,
+            float_output=self.is_last and not step.residual,
             pixel_split=step.pixel_split,
             padding_mode=step.edges.space,
             epsilon=max(TINY, norm.epsilon * out_channels if norm else 0),
             zero_shift=norm is not None and norm.affine.zero_shift,
+            stride=step.stride,
+            time_stride=step.time_stride,
+            pads_in_front=step.edges.pads_in_front,
         )
 
     @functools.cached_property
     def layers(self) -> dict[Filters, ConvLayer]:
-        """Its layer, and then that of the clip's first frame if it has one of its own."""
+        """Its own layer comes first. Its shortcut is one too, and so are any filters for the clip's first frame."""
         step, layer = self.step, self.layer
         if not isinstance(step, Conv) or layer is None:
             return {}
-        own = {step.first_frame} if isinstance(step.first_frame, Filters) else set()
-        return {step.filters: layer} | dict.fromkeys(own, replace(layer, time_taps=1, frame_split=1))
+        layers = _with_first_frame(step, layer)
+        if shortcut := step.shortcut:
+            channels, channels_in, time_taps, side, _ = shortcut.filters.shape
+            own = ConvLayer(channels_in, channels, time_taps, side, stride=step.stride, time_stride=step.time_stride)
+            layers |= _with_first_frame(shortcut, own)
+        return layers
+
+    @functools.cached_property
+    def history_lengths(self) -> dict[str, int]:
+        """For each value that it convolves, how many earlier frames it keeps."""
+        step = self.step
+        if not isinstance(step, Conv):
+            return {}
+        readers = {step.source: step.filters} | ({step.residual or "": step.shortcut.filters} if step.shortcut else {})
+        return {name: self.layers[filters].time_taps - 1 for name, filters in readers.items()}
+
+    @functools.cached_property
+    def float_output(self) -> bool:
+        """Whether it writes dense fp32, and not frames in the kernels' layout."""
+        return self.layer is not None and self.layer.float_output
 
     @functools.cached_property
     def outputs(self) -> tuple[str, ...]:
@@ -80,6 +105,18 @@ class Stage:
         return self.layer.frame_split if self.layer else 1
 
     @functools.cached_property
+    def stride(self) -> int:
+        return self.layer.stride if self.layer else 1
+
+    @functools.cached_property
+    def time_stride(self) -> int:
+        return self.layer.time_stride if self.layer else 1
+
+    @property
+    def is_strided(self) -> bool:
+        return self.layer is not None and self.layer.is_strided
+
+    @functools.cached_property
     def first_frame(self) -> FirstFrame | Filters | None:
         return self.step.first_frame if isinstance(self.step, Conv) else None
 
@@ -98,11 +135,11 @@ class Stage:
         step = self.step
         if not isinstance(step, Conv) or self.carried or self.skipped_frames:
             return False
-        return step.upsample or not step.residual
+        return step.upsample or self.is_strided or not step.residual
 
     @functools.cached_property
     def reach_in_space(self) -> int | None:
-        """How many pixels to each side the stage reads, at its output's scale. None for the whole frame."""
+        """How many pixels to each side the stage reads, at its output's scale, if it has no stride. None for all."""
         if self.layer:
             return self.layer.space_taps // 2 * self.layer.pixel_split
         return None if isinstance(self.step, Attention) else 0
@@ -122,12 +159,12 @@ class Stage:
     def frames_after(self, frames: int) -> int:
         """How many frames a clip has after this stage, given how many it had before."""
         single = min(frames, self.first_frame is not None)
-        return single + (frames - single) * self.frame_split
+        return ceil_div(single + (frames - single) * self.frame_split, self.time_stride)
 
     def origin_of(self, frame: int) -> int:
         """The input frame from which an output frame comes."""
         single = min(frame, self.first_frame is not None)
-        return single + (frame - single) // self.frame_split
+        return (single + (frame - single) // self.frame_split) * self.time_stride
 
     def origins_of(self, frames: range) -> range:
         return range(self.origin_of(frames[0]), self.origin_of(frames[-1]) + 1)
@@ -138,26 +175,35 @@ class Stage:
         dtype = torch.float32 if self.layers[filters].upsample else dtype
         weight, bias = filters.read(weights, dtype)
         affine = bias.new_empty(0, self.out_channels, dtype=torch.float32)
-        if self.norm:
+        if self.norm and self.layers[filters].norm:
             gain, shift = self.norm.affine.read(weights)
             # Routes divide by a pixel's length, which is its RMS times sqrt(channels).
             affine = torch.stack([gain.float() * self.out_channels**0.5, shift.float()])
         return ConvWeights(weight.to(dtype).to(device), bias.float().to(device), affine.to(device))
 
 
-def stages_of(steps: Iterable[Step], latent_channels: int) -> Iterator[Stage]:
-    pairs = _with_norms_attached(steps)
-    channels = {LATENT: latent_channels}
+def _with_first_frame(reader: Conv | Shortcut, layer: ConvLayer) -> dict[Filters, ConvLayer]:
+    own = {reader.first_frame} if isinstance(reader.first_frame, Filters) else set()
+    return {reader.filters: layer} | dict.fromkeys(own, replace(layer, time_taps=1, frame_split=1, time_stride=1))
+
+
+def stages_of(steps: Sequence[Step], reuses_frames: bool) -> Iterator[Stage]:
+    pairs, first = _with_norms_attached(steps), steps[0]
+    assert isinstance(first, Conv)
+    channels = {first.source: first.filters.shape[1]}
     shared: set[str] = set()  # Values that a history or another frame may hold too.
     for (step, norm), read_later in zip(pairs, _read_after_each(pairs), strict=True):
         written = {step.target, *([norm.target] if norm else [])}
         carried = frozenset(read_later - written)
         keeps_target = step.target in read_later and not (norm and norm.target == step.target)
         residual = step.residual if isinstance(step, Conv) and not step.upsample and step.frame_split == 1 else None
-        in_place = residual is not None and residual not in {step.source, *carried, *shared}
-        stage = Stage(step, norm, tuple(channels.items()), carried, keeps_target, in_place)
-        if carried and stage.scale > 1:
-            raise ValueError(f"{sorted(carried)} cannot be carried past an upsampling")
+        # A frame that is handed on twice must stay as it is.
+        in_place = residual is not None and residual not in {step.source, *carried, *shared} and not reuses_frames
+        stage = Stage(
+            step, norm, tuple(channels.items()), carried, keeps_target, in_place, step is steps[-1], reuses_frames
+        )
+        if carried and (stage.scale > 1 or stage.is_strided):
+            raise ValueError(f"{sorted(carried)} cannot be carried past a change of size")
         yield stage
 
         has_history = stage.layer and stage.layer.time_taps > 1
@@ -168,7 +214,7 @@ def stages_of(steps: Iterable[Step], latent_channels: int) -> Iterator[Stage]:
 
 
 def _read_after_each(pairs: Sequence[tuple[Operation, Norm | None]]) -> list[set[str]]:
-    read, after_each = {PIXELS}, []
+    read, after_each = {pairs[-1][0].target}, []
     for step, norm in reversed(pairs):
         after_each.append(read)
         residuals = {step.residual} if isinstance(step, Conv) and step.residual else set()

@@ -1,7 +1,7 @@
-"""The language in which a VAE family describes its decoder.
+"""The language in which a VAE family describes its decoder and its encoder.
 
-A decoder is a list of steps. Each reads and writes named values, one (H, W, C) tensor for each frame. The first step
-finds the latent in LATENT; the last writes PIXELS, in about -1..1.
+Each is a list of steps that read and write named values, one (H, W, C) tensor for each frame. A decoder's first step
+reads LATENT and its last writes PIXELS, in about -1..1. An encoder goes from PIXELS to LATENT.
 """
 
 import enum
@@ -34,6 +34,8 @@ class Edges:
     """Or "replicate", which any other padding of space, and any look-ahead, needs."""
     look_ahead: int = 0
     """How many time taps read later frames."""
+    pads_in_front: bool = True
+    """Without, only the right and the bottom are padded."""
 
 
 class FirstFrame(enum.Enum):
@@ -42,6 +44,15 @@ class FirstFrame(enum.Enum):
     PASSES = enum.auto()
     """It goes through unchanged, and later frames do not see it."""
     KEEPS_LAST_PART = enum.auto()
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """Filters that bring a residual to a strided convolution's size. They take its strides, and pad only in time."""
+
+    filters: Filters
+    time_edge: str
+    first_frame: Filters | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +72,10 @@ class Conv:
     """Or filters of its own, with one time tap."""
     noise: str | None = None
     """The key of (C, 1, 1) strengths with which one plane of noise is added to every frame."""
+    stride: int = 1
+    time_stride: int = 1
+    """Output frame j is the one whose taps end at input frame j * time_stride."""
+    shortcut: Shortcut | None = None
 
 
 @dataclass(frozen=True)
@@ -87,8 +102,19 @@ Step = Norm | Operation
 
 @dataclass(frozen=True)
 class LatentScaling:
-    """Before the first step, a share of the latent is replaced by noise, and each channel scaled and shifted."""
+    """Before a decoder's first step, a share of the latent is replaced by noise, and each channel scaled and shifted.
+
+    After an encoder's last step, the scale and the shift are taken out.
+    """
 
     deviation_key: str
     mean_key: str
-    noise_share: float
+    noise_share: float = 0
+
+
+@dataclass(frozen=True)
+class LatentStatistics:
+    """What a family's samplers take out of its latents, outside the VAE. One value may stand for every channel."""
+
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]

@@ -59,8 +59,9 @@ class StageCost:
         if self.method is None:
             return _LAUNCH
         layer, blocks = self.method.layer, self.method.blocks
-        count = chunk * ceil_div(height, blocks.height) * ceil_div(width, blocks.width) * blocks.sharing_pixels
+        made = ceil_div(chunk, layer.time_stride)
+        count = made * ceil_div(height, blocks.height) * ceil_div(width, blocks.width) * blocks.sharing_pixels
         # A folded upsampling has four phases, each of 4/9 of the taps.
         multiply_adds = layer.weight_count // layer.time_taps * self.time_taps * (2 if layer.upsample else 1)
         block = blocks.height * blocks.width * multiply_adds / blocks.sharing_pixels * blocks.relative_time
-        return (round_up(count, blocks.at_once) * block + self._launch_cost(blocks)) / chunk
+        return (round_up(count, blocks.at_once) * block + self._launch_cost(blocks)) / (made * layer.time_stride)

@@ -1,6 +1,6 @@
-"""The fastest way to decode within a budget. Pure arithmetic.
+"""The fastest way to run a network within a budget. Pure arithmetic.
 
-A plan cuts the decoder into sections. Each has its own grid of tiles, and leaves its frames in host memory for the
+A plan cuts the network into sections. Each has its own grid of tiles, and leaves its frames in host memory for the
 next. Where that would take too much of it, the clip goes through all the sections a window of frames at a time.
 Where the weights would take much of the budget, they are parked on the host too, and each section fetches its own.
 """
@@ -9,7 +9,6 @@ import bisect
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -45,7 +44,7 @@ _CUDA_RESERVE = 32 * 2**20
 
 @dataclass(frozen=True)
 class Plan:
-    latent_size: Extent
+    input_size: Extent
     sections: tuple[Section, ...]
     window: int
     """Frames of the result that are made together."""
@@ -70,23 +69,24 @@ def _packing_bytes(method: Method, dtype: torch.dtype) -> int:
 
 
 def _cuts(stages: Sequence[Stage]) -> Iterator[int]:
-    """Where a section may start: once attention has seen whole frames, and just before the frames grow."""
+    """Where a section may start: once attention has seen whole frames, and wherever the frames are smallest."""
     grows = [stage.scale * stage.frame_split > 1 for stage in stages]
     for index in range(2, len(stages)):
-        if isinstance(stages[index - 2].step, Attention) or (grows[index] and not grows[index - 1]):
+        is_smallest = stages[index - 1].is_strided or (grows[index] and not grows[index - 1])
+        if is_smallest or isinstance(stages[index - 2].step, Attention):
             yield index
 
 
 class Planner:
-    def __init__(self, program: Program, latent_size: Extent) -> None:
-        """For one batch item, whose latent is (T, h, w)."""
+    def __init__(self, program: Program, input_size: Extent) -> None:
+        """For one batch item, whose frames and sides at the first stage are `input_size`."""
         description, route = program.description, program.route
-        self._stages, self._latent_size, self._dtype = description.stages, latent_size, route.dtype
-        self._sections = Sections(program, latent_size)
+        self._stages, self._input_size, self._dtype = description.stages, input_size, route.dtype
+        self._sections = Sections(program, input_size)
         self._chunkings = _WINOGRAD_CHUNKINGS + _DIRECT_CHUNKINGS if program.allows_winograd else _DIRECT_CHUNKINGS
         self._section = functools.cache(self._sections.section)
         self._search = functools.lru_cache(maxsize=8)(self._fastest_plan)
-        self._frames, *frame_shape = description.output_shape(latent_size)
+        self._frames, *frame_shape = description.output_shape(input_size)
         self._frame_bytes = math.prod(frame_shape) * bytes_of(torch.float32)
         self._program, self._reserve = program, _CUDA_RESERVE * (route.device.type == "cuda")
         self._parking_choices = (False, True) if program.may_park_weights else (False,)
@@ -151,7 +151,7 @@ class Planner:
         window = ceil_div(self._frames, ceil_div(self._frames, longest))
         fetching = ceil_div(self._frames, window) * self._program.weight_bytes * self._byte_cost / 2 if parks else 0
         needs = self._peak_bytes(sections, parks), waiting(window), self._cost(sections, window) + fetching
-        return Plan(self._latent_size, tuple(sections), window, *needs, parks)
+        return Plan(self._input_size, tuple(sections), window, *needs, parks)
 
     @functools.cached_property
     def _partitions(self) -> list[tuple[float, list[range]]]:
@@ -163,7 +163,7 @@ class Planner:
         return sorted(partitions, key=lambda partition: partition[0])
 
     def _finest_grid(self, stages: range) -> tuple[int, int]:
-        height, width = self._sections.sizes[stages.start]
+        height, width = min(self._sections.sizes[stages.start], self._sections.sizes[stages.stop])
         return min(height, _MOST_TILES_PER_SIDE), min(width, _MOST_TILES_PER_SIDE)
 
     def _smallest(self, stages: range) -> Section:
@@ -180,7 +180,7 @@ class Planner:
             self._smallest(stages),
             *(s for chunking in self._chunkings for s in self._coarsest(stages, chunking, room)),
         ]
-        return min(fitting, key=lambda section: sum(map(math.prod, zip(section.frame_costs, lengths, strict=True))))
+        return min(fitting, key=lambda section: section.cost_of(lengths))
 
     def _coarsest(self, stages: range, chunking: Chunking, room: float) -> Iterator[Section]:
         """For each number of rows, the grids that fit with fewer columns than any before."""
@@ -203,7 +203,7 @@ class Planner:
 
     def _most_needed(self, window: int) -> list[int]:
         """For a window whose halo no end of the clip cuts short."""
-        unbounded = self._needed_lengths(range(_FAR, _FAR + window), [2 * _FAR] * len(self._stages))
+        unbounded = self._needed_lengths(range(_FAR, _FAR + window), [_FAR**2] * len(self._stages))
         return list(map(min, unbounded, self._sections.lengths))
 
     def _host_frame_bytes(self, sections: Sequence[Section], needed: Sequence[int]) -> int:
@@ -215,13 +215,13 @@ class Planner:
 
     def _cost(self, sections: Sequence[Section], window: int) -> float:
         def cost_of(needed: Sequence[int]) -> float:
-            costs = (cost for section in sections for cost in section.frame_costs)
-            return sum(map(operator.mul, costs, needed)) + self._byte_cost * self._host_frame_bytes(sections, needed)
+            computing = sum(section.cost_of(needed[section.stages.start :]) for section in sections)
+            return computing + self._byte_cost * self._host_frame_bytes(sections, needed)
 
         first = cost_of(self._needed_lengths(range(window), self._sections.lengths))
         return first + (ceil_div(self._frames, window) - 1) * cost_of(self._most_needed(window))
 
 
 @functools.lru_cache(maxsize=8)
-def planner_for(program: Program, latent_size: Extent) -> Planner:
-    return Planner(program, latent_size)
+def planner_for(program: Program, input_size: Extent) -> Planner:
+    return Planner(program, input_size)

@@ -84,11 +84,14 @@ def fastest_program(description: Description, route: KernelRoute, is_bounded: Ca
         if (layer := stages[index].layer) is None:
             return DIRECT
         fastest = route.fastest_arithmetic(problem_of(layer), fits_fp16=index in norm_readers)
+        if index == max(norm_readers, default=None):
+            # The head's error goes straight into the result, and with so few filters memory bounds it anyway.
+            fastest = fastest._replace(half_sums=False)
         if index in norm_readers:
             return fastest if fastest != DIRECT and is_bounded(index) else DIRECT
         # Row pairs on the residual stream add an error for which only a bf16 network has room.
         # The first layer is too small to be worth any.
-        return fastest if route.dtype == torch.bfloat16 and layer.in_channels > description.latent_channels else DIRECT
+        return fastest if route.dtype == torch.bfloat16 and layer.in_channels > description.input_channels else DIRECT
 
     arithmetics = list(map(arithmetic_of, range(len(stages))))
     fp16_writers = {writer for reader, writer in norm_readers.items() if arithmetics[reader].fp16_operands}

@@ -3,7 +3,8 @@
 import collections
 import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from ...kernels.layout.frames import bytes_of, ceil_div
 from ..network.description import Extent
 from ..network.reach import even_parts, held_pixels
 from ..network.stage import WHOLE_CLIP, Stage
-from ..network.steps import PIXELS, Attention, FirstFrame
+from ..network.steps import Attention, FirstFrame
 from .cost import Price, Size, StageCost
 from .program import Program
 from .slots import slot_size
@@ -26,6 +27,8 @@ OUTPUT_BUFFERS = 4
 
 # torch's allocator keeps what it has freed, and scratch memory comes in many sizes.
 _SCRATCH_SLACK = 1.25
+# Those that torch makes as it scales and pads a picture.
+_PICTURE_COPIES = 2
 
 
 class Chunking(NamedTuple):
@@ -59,6 +62,8 @@ class Section:
     winograd_stages: frozenset[int]
     winograd_bytes: int
     """The scratch memory that they share."""
+    upload_elements: int
+    """In the largest tile of a picture. It is 0 unless this is an encoder's first section."""
 
     @functools.cached_property
     def tiles(self) -> int:
@@ -68,25 +73,36 @@ class Section:
     def pool_bytes(self) -> int:
         return sum(size * count for size, count in self.slot_counts)
 
+    def cost_of(self, lengths: Iterable[int]) -> float:
+        """Given how many frames enter each of its stages."""
+        return sum(map(operator.mul, self.frame_costs, lengths))
+
     @property
     def output_buffer_bytes(self) -> int:
         return OUTPUT_BUFFERS * self.output_buffer_elements * bytes_of(torch.float32)
 
     @property
+    def upload_buffers(self) -> int:
+        """The next chunk's pictures arrive while this one's are computed."""
+        return self.chunk_lengths[0] + 1
+
+    @property
     def working_bytes(self) -> int:
-        return self.pool_bytes + self.output_buffer_bytes + self.scratch_bytes + self.winograd_bytes
+        uploads = (self.upload_buffers + _PICTURE_COPIES) * self.upload_elements * bytes_of(torch.float32)
+        return self.pool_bytes + self.output_buffer_bytes + self.scratch_bytes + self.winograd_bytes + uploads
 
 
 def output_dtype(stage: Stage, route: ConvRoute) -> torch.dtype:
-    return torch.float32 if stage.step.target == PIXELS else route.dtype
+    return torch.float32 if stage.float_output else route.dtype
 
 
 class Sections:
-    """Works out the sections of one decode."""
+    """Works out the sections of one job."""
 
-    def __init__(self, program: Program, latent_size: Extent) -> None:
-        self._stages, self._route = program.description.stages, program.route
-        extents = program.description.extents(latent_size)
+    def __init__(self, program: Program, input_size: Extent) -> None:
+        self._description, self._stages, self._route = program.description, program.description.stages, program.route
+        self._methods = program.methods
+        extents = program.description.extents(input_size)
         self.lengths, self.sizes = [extent[0] for extent in extents], [extent[1:] for extent in extents]
         """The whole clip before each stage and after the last."""
         self._costs = [
@@ -103,7 +119,7 @@ class Sections:
         first, last = self._stages[stages[0]], self._stages[stages[-1]]
         inputs = {name: slot_size((*sizes[0], channels), self._route.dtype) for name, channels in first.inputs}
         outputs = [
-            slot_size((*size, stage.out_channels), output_dtype(stage, self._route), stage.step.target == PIXELS)
+            slot_size((*size, stage.out_channels), output_dtype(stage, self._route), stage.float_output)
             for stage, size in zip(self._stages[stages.start : stages.stop], sizes[1:], strict=True)
         ]
         output_buffer = chunks[-1] * last.frame_split * math.prod(sizes[-1]) * last.out_channels
@@ -120,7 +136,12 @@ class Sections:
             tuple(math.prod(grid) * price.frame_cost for price in prices.values()),
             frozenset(index for index, price in prices.items() if price.winograd_bytes),
             max(price.winograd_bytes for price in prices.values()),
+            self._upload_elements(sizes[0]) if stages.start == 0 and self._description.encodes else 0,
         )
+
+    def _upload_elements(self, size: Size) -> int:
+        patch, taps = self._description.pixel_patch, self._description.pixel_taps
+        return math.prod(side * patch + taps - 1 for side in size) * self._description.image_channels
 
     def _longest(self, stages: range, side: int, count: int) -> list[int]:
         if (key := (stages, side, count)) not in self._longest_sides:
@@ -138,22 +159,24 @@ class Sections:
         }
 
     def _chunk_lengths(self, stages: range, sizes: Sequence[Size], chunking: Chunking) -> list[int]:
-        # A stage gets no more frames at once than those before it give.
-        prices = (
-            self._prices(stages, sizes, [chunking.winograd_frames] * len(stages), chunking)
-            if chunking.winograd_frames
-            else {}
-        )
-        last_winograd = max((index for index, price in prices.items() if price.winograd_bytes), default=-1)
+        frames = chunking.winograd_frames
+        prices = self._prices(stages, sizes, [frames] * len(stages), chunking) if frames else {}
+        # A stage gets no more frames at once than those before it give, unless it gathers them.
+        feeds_winograd, is_wanted = set(), False
+        for index in reversed(prices):
+            is_wanted = prices[index].winograd_bytes > 0 or (is_wanted and not self._stages[index].is_strided)
+            feeds_winograd |= {index} if is_wanted else set()
         lengths, arriving = [], MAX_FRAMES
         for index, (height, width) in zip(stages, sizes[1:], strict=True):
             stage = self._stages[index]
             # A layer that widens or narrows the frames should not set the chunk for those after it.
             channels = min(stage.layer.in_channels, stage.out_channels) if stage.layer else stage.out_channels
+            if self._description.starts_level(index):
+                channels, arriving = stage.out_channels, MAX_FRAMES
             filling = ceil_div(chunking.chunk_elements, height * width * channels)
-            filling = max(filling, chunking.winograd_frames) if index <= last_winograd else filling
+            filling = max(filling, frames) if index in feeds_winograd else filling
             lengths.append(min(arriving, MAX_FRAMES, self.lengths[index], filling))
-            arriving = lengths[-1] * stage.frame_split
+            arriving = ceil_div(lengths[-1] * stage.frame_split, stage.time_stride)
         return lengths
 
     def _slot_counts(
@@ -162,16 +185,20 @@ class Sections:
         """Histories are always held. Beside them, each size needs as many slots as its busiest stage has in flight."""
         histories, waiting, busiest = (collections.defaultdict[int, int](int) for _ in range(3))
         slots, arriving = inputs, chunks[0]
+        for slot in inputs.values():
+            histories[slot] += self._may_be_reused(stages.start)
         for index, chunk, size in zip(stages, chunks, outputs, strict=True):
             stage = self._stages[index]
+            gathered, arriving = (chunk - 1, chunk) if chunk > arriving else (0, arriving)
             for name, slot in slots.items():
-                histories[slot] += self._frames_held(index, name)
+                histories[slot] += self._frames_held(index, name) + gathered
+            histories[size] += self._outputs_held(index, stages)
             in_flight = waiting.copy()
             for slot in slots.values():
                 waiting[slot] += arriving - chunk
                 in_flight[slot] += arriving
             dropped = stage.frame_split - 1 if stage.first_frame is FirstFrame.KEEPS_LAST_PART else 0
-            arriving = min(chunk * stage.frame_split, self.lengths[index + 1] + dropped)
+            arriving = min(ceil_div(chunk * stage.frame_split, stage.time_stride), self.lengths[index + 1] + dropped)
             in_flight[size] += arriving * (len(stage.outputs) - stage.overwrites_residual)
             for slot, count in in_flight.items():
                 busiest[slot] = max(busiest[slot], count)
@@ -181,11 +208,24 @@ class Sections:
     def _frames_held(self, index: int, name: str) -> int:
         """Of one value, from one of the stage's calls to the next."""
         stage, length = self._stages[index], self.lengths[index]
-        if name != stage.step.source:
+        if name != stage.step.source and name not in stage.history_lengths:
             return min(stage.look_ahead, length)
         # With look-ahead even the clip's last frame is held, to be repeated.
         repeated = int(stage.look_ahead > 0)
-        return min(stage.layer.time_taps - 1, length - 1 + repeated) if stage.layer else repeated
+        return min(stage.history_lengths[name], length - 1 + repeated) if stage.layer else repeated
+
+    def _may_be_reused(self, index: int) -> bool:
+        return self._stages[index].reuses_frames and self.lengths[index] > 1
+
+    def _outputs_held(self, index: int, stages: range) -> int:
+        """In case the next frame is the same. A norm's result is in its reader's history anyway."""
+        in_history = self._normed_histories.get(index, -1) in stages
+        return (len(self._stages[index].outputs) - in_history) * self._may_be_reused(index)
+
+    @functools.cached_property
+    def _normed_histories(self) -> dict[int, int]:
+        readers = self._description.norm_readers.items()
+        return {writer: reader for reader, writer in readers if self._stages[reader].reach_in_time}
 
     def _held_bytes(self, index: int, size: Size) -> int:
         """What a stage keeps outside the pool while others run."""
@@ -199,6 +239,7 @@ class Sections:
         if isinstance(stage.step, Attention):
             pixels = self._costs[index].attended_pixels(size)
             return attention_scratch_bytes(pixels, stage.out_channels, route.device, route.dtype)
-        if (method := self._costs[index].method) is None:
+        if not self._methods[index]:
             return 2 * math.prod(size) * (stage.out_channels + 1) * bytes_of(torch.float32)
-        return method.scratch_bytes(*size, self._costs[index].time_taps)
+        time_taps = self._costs[index].time_taps
+        return max(own.scratch_bytes(*size, min(time_taps, own.layer.time_taps)) for own in self._methods[index])

@@ -1,4 +1,4 @@
-"""The optional inputs that the three decode nodes share."""
+"""The optional inputs that the nodes which run a VAE share."""
 
 from typing import Any
 

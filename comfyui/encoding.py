@@ -1,0 +1,89 @@
+"""Encoding as a guest of ComfyUI: its way of reading a batch of images, and the way back to its own encoder."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..errors import BudgetError, InputError, RouteError, UnknownVAEError
+from ..log import warn, warn_once
+from ..vae.autoencoder import Autoencoder
+from ..vae.encode_job import EncodeJob
+from ..vae.network.direction import ENCODE
+from ..vae.options import Options
+from ..vae.pixels import clips_in
+from . import host
+from .decoding import as_stock
+from .host_vae import autoencoder_of
+from .room import result_if_it_fits
+from .vae_options import inheriting
+
+
+def encoder_for(vae: host.VAE, pixels: Any = None) -> Autoencoder | str:
+    """`vae` on the engine, or else the reason why not, which completes "... because"."""
+    if torch.is_grad_enabled() and getattr(pixels, "requires_grad", False):
+        return "its caller asks for gradients"
+    try:
+        return autoencoder_of(as_stock(vae), ENCODE)
+    except UnknownVAEError as reason:
+        return str(reason)
+
+
+def stock_notice(reason: str) -> str:
+    return f"This VAE encodes the stock way, because {reason}."
+
+
+def _clips_as_the_host_reads(vae: host.VAE, pixels: Any, scale: int) -> Sequence[torch.Tensor]:
+    if not isinstance(pixels, torch.Tensor) or pixels.ndim not in (4, 5):
+        found = f"shape {tuple(pixels.shape)}" if isinstance(pixels, torch.Tensor) else f"type {type(pixels).__name__}"
+        raise InputError(f"The pixels have {found}, but must be an IMAGE: (frames, height, width, channels).")
+    # The host would crop frames that are too small to nothing, and the error should give their real size.
+    if hasattr(vae, "vae_encode_crop_pixels") and min(pixels.shape[-3:-1]) >= scale:
+        pixels = vae.vae_encode_crop_pixels(pixels)
+    if pixels.ndim == 4:
+        pixels = pixels[:, None] if getattr(vae, "not_video", False) else pixels[None]
+    return clips_in(pixels)
+
+
+def lenient_job(
+    encoder: Autoencoder, clips: Sequence[torch.Tensor], options: Options, unit_range: bool = True
+) -> EncodeJob:
+    """Accelerate VAE's route and budget were checked for decoding. Where they cannot encode, the graph still runs."""
+    try:
+        return encoder.encode_job(clips, options, unit_range)
+    except (BudgetError, RouteError) as refusal:
+        warn(f"{refusal} This encode goes on without Accelerate VAE's route and budget.")
+        return encoder.encode_job(clips, options._replace(route="auto", budget=None), unit_range)
+
+
+def _encoded(job: EncodeJob, vae: host.VAE, options: Options, by_host: Callable[[], torch.Tensor]) -> torch.Tensor:
+    job.tell_losses(warn)
+    if (latent := result_if_it_fits(job, vae, options.budget is not None, job.latent)) is None:
+        return by_host()
+    format_encoded = getattr(vae, "format_encoded", None)
+    return format_encoded(latent) if format_encoded else latent
+
+
+def encode(vae: host.VAE, pixels: Any, options: Options) -> torch.Tensor:
+    """What `vae.encode(pixels)` returns, through the engine where it can."""
+    options.check()
+    encoder, stock = encoder_for(vae, pixels), as_stock(vae)
+    if isinstance(encoder, str):
+        if options.route not in ("auto", "torch"):
+            raise RouteError(f"Route {options.route} cannot encode with this VAE, because {encoder}. Use route auto.")
+        warn(stock_notice(encoder) + " vram_budget has no effect on it." * (options.budget is not None))
+        return stock.encode(pixels)
+    options = inheriting(options, vae)
+    job = encoder.encode_job(_clips_as_the_host_reads(stock, pixels, encoder.description.scale), options)
+    return _encoded(job, stock, options, lambda: stock.encode(pixels))
+
+
+def encode_for_another_node(
+    stock: host.VAE, pixels: Any, options: Options, by_host: Callable[[], torch.Tensor]
+) -> torch.Tensor:
+    """Whatever that node could encode without Accelerate VAE, it still can."""
+    if isinstance(encoder := encoder_for(stock, pixels), str):
+        warn_once(stock_notice(encoder))
+        return by_host()
+    job = lenient_job(encoder, _clips_as_the_host_reads(stock, pixels, encoder.description.scale), options)
+    return _encoded(job, stock, options, by_host)

@@ -1,0 +1,110 @@
+"""Brings an encoder's pictures to the device as it needs them, and tells which of them repeat."""
+
+import itertools
+from typing import Protocol
+
+import torch
+
+from ...kernels.conv.method import ConvRoute
+from ...kernels.conv.pixel_patches import Patches
+from ...kernels.conv.problem import Axis
+from ..network.description import Description
+from ..planner.section import Section
+from .memory import pinned_like, plain_empty
+from .running_stage import Region, Values
+
+
+class Clip(Protocol):
+    """Pictures that need not all be in memory, such as a video file's. An (F, H, W, C) tensor is one too."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def __getitem__(self, frame: int, /) -> torch.Tensor:
+        """In floating point or uint8. They are asked for in order, and again from an earlier one for each tile."""
+
+
+def _fill(target: torch.Tensor, picture: torch.Tensor) -> torch.Tensor:
+    target.copy_(picture)
+    return target.div_(255) if picture.dtype == torch.uint8 else target
+
+
+class _Uploads:
+    """A ring of buffers on a card, which a second stream fills while the first computes."""
+
+    def __init__(self, section: Section, device: torch.device) -> None:
+        buffers = plain_empty((section.upload_buffers, section.upload_elements), torch.float32, device)
+        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._ring = itertools.cycle([(buffer, torch.cuda.Event(), torch.cuda.Event()) for buffer in buffers])
+        self._last_use: torch.cuda.Event | None = None
+        # Work that is still queued may have had this memory.
+        self._stream.wait_stream(torch.cuda.current_stream(device))
+
+    def of(self, picture: torch.Tensor) -> torch.Tensor:
+        """Call `used` once the work that reads it is queued."""
+        buffer, arrived, self._last_use = next(self._ring)
+        # This keeps the host from pinning a whole clip ahead of the card.
+        arrived.synchronize()
+        staged = buffer[: picture.numel()].view(picture.shape)
+        pinned = _fill(pinned_like(staged), picture)
+        self._stream.wait_event(self._last_use)
+        with torch.cuda.stream(self._stream):
+            staged.copy_(pinned, non_blocking=True)
+        arrived.record(self._stream)
+        torch.cuda.current_stream(self._device).wait_event(arrived)
+        return staged
+
+    def used(self) -> None:
+        assert self._last_use
+        self._last_use.record(torch.cuda.current_stream(self._device))
+
+
+class PixelFrames:
+    """The engine's Source for one window of a clip."""
+
+    def __init__(self, clip: Clip, encoder: Description, route: ConvRoute, section: Section, unit_range: bool) -> None:
+        """Pixels are in 0..1, or without `unit_range` in -1..1 already."""
+        self._clip, self._encoder, self._route = clip, encoder, route
+        self._gain_and_shift = (2.0, -1.0) if unit_range else (1.0, 0.0)
+        is_on_host = clip.device.type == "cpu"
+        self._uploads = _Uploads(section, route.device) if is_on_host and route.device.type == "cuda" else None
+        self._latest = -1, torch.empty(0)
+        self._repeats: dict[int, bool] = {}
+        if not is_on_host:
+            # Later, each answer would wait for all the work that is queued.
+            self._repeats = {frame: self.repeats("", frame) for frame in range(1, clip.shape[0])}
+
+    def _picture(self, frame: int) -> torch.Tensor:
+        if self._latest[0] != frame:
+            self._latest = frame, self._clip[frame]
+        return self._latest[1]
+
+    def repeats(self, name: str, frame: int) -> bool:
+        if frame not in self._repeats:
+            before, picture = self._picture(frame - 1), self._picture(frame)
+            # One row tells most pictures apart.
+            middle = len(picture) // 2
+            self._repeats[frame] = torch.equal(before[middle], picture[middle]) and torch.equal(before, picture)
+        return self._repeats[frame]
+
+    def _span(self, held: range, side: int) -> tuple[slice, Axis]:
+        """Which pixels are needed along one axis, and how they become patches."""
+        stride, margin = self._encoder.pixel_patch, self._encoder.pixel_taps // 2
+        first = held.start * stride - margin
+        start, stop = max(0, first), min(side, held.stop * stride + margin)
+        return slice(start, stop), Axis(stop - start, len(held), stride + 2 * margin, stride, padding=start - first)
+
+    def fetch(self, frame: int, values: Values, held: Region) -> None:
+        for value in values.values():
+            (rows, y), (columns, x) = map(self._span, held[1:], self._clip.shape[1:3])
+            part = self._picture(frame)[rows, columns]
+            patches = Patches(y, x, self._encoder.layers[0].padding_mode, *self._gain_and_shift)
+            if self._uploads:
+                self._route.gather_patches(self._uploads.of(part), patches, value.tensor)
+                self._uploads.used()
+            else:
+                staged = _fill(torch.empty(part.shape, dtype=torch.float32, device=self._route.device), part)
+                self._route.gather_patches(staged, patches, value.tensor)
