@@ -19,6 +19,7 @@ from ..vae.options import Options
 from .budget import allocator_capped_at
 from .harness import rivals
 from .harness.measure import (
+    conv_launches,
     empty_the_gpu,
     error_against,
     failure_columns,
@@ -27,6 +28,7 @@ from .harness.measure import (
     noting_failure,
     peaks,
     speed_columns,
+    widen_to_fp32,
     winograd_column,
 )
 from .harness.report import Report, Row, size_label
@@ -67,9 +69,8 @@ def _tacit_decode(vae: VAE, latent: torch.Tensor, budget: int = 0, algorithm: st
     before = launch_counts.copy()
     [frames] = TacitVAEDecode().decode({"samples": latent}, vae, vram_budget=budget / GIB, algorithm=algorithm)
     launched = launch_counts - before
-    kernels = ", ".join(f"{count} {name}" for name, count in sorted(launched.items()) if name.startswith("conv_"))
     return frames, {
-        "conv launches": kernels or "none",
+        "conv launches": conv_launches(launched),
         **(winograd_column(launched) if algorithm == "winograd" else {}),
     }
 
@@ -135,14 +136,6 @@ def _speed_rows(vae: VAE, size: tuple[int, int, int], on_engine: bool) -> list[R
     return [_with_speed_up(row, stock["seconds"]) for row in rows]
 
 
-def _decode_in_fp32(vae: VAE, latent: torch.Tensor) -> torch.Tensor:
-    """Leaves `vae` in fp32, which is far quicker than building and loading a second one."""
-    vae.first_stage_model.float()
-    vae.vae_dtype = torch.float32
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        return vae.decode(latent)
-
-
 def _error_rows(vae: VAE, shape: Sequence[int], on_engine: bool) -> list[Row]:
     """This is the last use of `vae`."""
     # Exact in either 16-bit type, as the weights are.
@@ -156,7 +149,8 @@ def _error_rows(vae: VAE, shape: Sequence[int], on_engine: bool) -> list[Row]:
     if on_engine:
         tacit.append(noting_failure({"decoder": _WINOGRAD}, by_tacit, "winograd"))
     stock = noting_failure({"decoder": _STOCK}, lambda: {"frames": vae.decode(latent)})
-    reference = _decode_in_fp32(vae, latent)
+    with widen_to_fp32(vae):
+        reference = vae.decode(latent)
     for row in (stock, *tacit):
         if "frames" in row:
             row.update(error_against(reference, row.pop("frames")).columns())

@@ -29,17 +29,18 @@ from ..kernels.runtime.launch import launch_counts
 from ..vae.autoencoder import Autoencoder
 from ..vae.checkpoint import Checkpoint
 from ..vae.devices import choose_device, choose_dtype, dtype_name
-from ..vae.families import hunyuan15, ltx, wan21, wan22
-from ..vae.families.ltx_config import parse_config
+from ..vae.families import hunyuan15, hunyuan15_encoder, ltx, ltx_encoder, wan21, wan22, wan_encoder
+from ..vae.families.ltx_config import parse_config, parse_encoder_config
 from ..vae.network.description import Description
 from .conv3d import WAN_FRAMES, WAN_LAYERS
+from .encode import SIZES
 from .harness.child_command import child_command
 from .harness.measure import empty_the_gpu, interleaved_ms, measured_or_noted, median_seconds
 from .harness.report import Report, Row, size_label
 from .harness.throttle import copy_sources, tensor_rates
 from .harness.traffic import most_gigabytes_per_second
 from .seeded.host_families import FAMILIES
-from .seeded.weights import seeded_latent, seeded_weights
+from .seeded.weights import seeded_latent, seeded_pixels, seeded_weights
 
 
 class _Clip(NamedTuple):
@@ -49,15 +50,20 @@ class _Clip(NamedTuple):
     """Width, height and frames."""
 
     def __str__(self) -> str:
-        return f"{self.family} {size_label(self.size)}"
+        return f"{self.family} {size_label(self.size)}" + ", encode" * self.describe().encodes
 
 
-CLIPS = (
-    _Clip("Wan 2.1", wan21.describe, (832, 480, 81)),
-    _Clip("Wan 2.2", wan22.describe, (1280, 704, 49)),
-    _Clip("LTX 2.3", lambda: ltx.describe(parse_config(FAMILIES["LTX 2.3"].config or {})), (1216, 704, 121)),
-    _Clip("HunyuanVideo 1.5", hunyuan15.describe, (848, 480, 49)),
-)
+_LTX_CONFIG = FAMILIES["LTX 2.3"].config or {}
+_NETWORKS: dict[str, tuple[Callable[[], Description], ...]] = {
+    "Wan 2.1": (wan21.describe, wan_encoder.describe_21),
+    "Wan 2.2": (wan22.describe, wan_encoder.describe_22),
+    "LTX 2.3": (
+        lambda: ltx.describe(parse_config(_LTX_CONFIG)),
+        lambda: ltx_encoder.describe(parse_encoder_config(_LTX_CONFIG)),
+    ),
+    "HunyuanVideo 1.5": (hunyuan15.describe, hunyuan15_encoder.describe),
+}
+CLIPS = tuple(_Clip(family, describe, SIZES[family]) for family, both in _NETWORKS.items() for describe in both)
 _EMULATED = {"sm80": "RTX 4090", "sm75": "RTX 2080 Ti"}
 _RUNS, _ENOUGH_SECONDS = 3, 2
 _RATIO_OF_RATES, _RATIO_TOLERANCE = 2, 0.2
@@ -104,15 +110,18 @@ def _layer_row(route: KernelRoute, channels: int, width: int, height: int) -> Ro
 def _clip_row(route: KernelRoute, clip: _Clip) -> Row:
     description, seconds = clip.describe(), {}
     weights = seeded_weights(description.weight_shapes, drawn_on=route.device)
-    vae, latent = (
-        Autoencoder(Checkpoint(description, weights), route.device, route.dtype),
-        seeded_latent(*clip.size, description),
-    )
+    vae = Autoencoder(Checkpoint(description, weights), route.device, route.dtype)
+    run: Callable[..., torch.Tensor] = vae.encode if description.encodes else vae.decode
+    if description.encodes:
+        given = seeded_pixels(*clip.size, drawn_on=route.device)[None]
+        start = given[:, : description.frame_scale + 1]
+    else:
+        given = seeded_latent(*clip.size, description)
+        start = given[:, :, :2]
     for algorithm in ("direct", "auto"):
-        decode = functools.partial(vae.decode, route=route.name, algorithm=algorithm)
-        decode(latent[:, :, :2])
-        before = launch_counts.copy()
-        seconds[algorithm] = median_seconds(functools.partial(decode, latent), _RUNS, _ENOUGH_SECONDS)
+        run(start, route=route.name, algorithm=algorithm)
+        before, whole = launch_counts.copy(), functools.partial(run, given, route=route.name, algorithm=algorithm)
+        seconds[algorithm] = median_seconds(whole, _RUNS, _ENOUGH_SECONDS)
     return {**_compared(seconds), **arithmetic_shares(launch_counts - before)}
 
 
@@ -126,7 +135,7 @@ def _rows(route: KernelRoute) -> Iterator[tuple[str, Row]]:
     for channels, width, height in WAN_LAYERS:
         work = f"{channels} channels at {width}x{height}x{WAN_FRAMES}"
         yield "work", measured_or_noted({"work": work, **labels}, _layer_row, route, channels, width, height)
-    for clip in CLIPS if route.name == "sm80" else CLIPS[:1]:
+    for clip in CLIPS if route.name == "sm80" else CLIPS[:2]:
         yield "work", measured_or_noted({"work": str(clip), **labels}, _clip_row, route, clip)
 
 
@@ -187,5 +196,5 @@ def run(report: Report) -> None:
         f"Tensor rates from registers alone in TFLOP/s, {'as they are' if is_real else 'emulated'}", tables["rates"]
     )
     report.add("GeForce", tables["work"])
-    rows = [{"decoder": clip.family, "GB/s": round(most_gigabytes_per_second(clip.describe()))} for clip in CLIPS]
+    rows = [{"work": str(clip), "GB/s": round(most_gigabytes_per_second(clip.describe()))} for clip in CLIPS]
     report.add("The most that a layer with row pairs asks of an RTX 3060's 360 GB/s, by counting bytes", rows)

@@ -1,6 +1,7 @@
 """Time, memory and error, measured the same way for every contender."""
 
 import collections
+import contextlib
 import gc
 import math
 import statistics
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...comfyui.host import VAE
 from ...errors import OutOfMemoryError, TacitError, first_line
 from ...kernels.runtime.launch import launch_counts
 from ...vae.budget import GIB
@@ -77,6 +79,19 @@ def peaks() -> dict[str, float]:
         "peak GiB": torch.cuda.max_memory_allocated() / GIB,
         "reserved GiB": torch.cuda.max_memory_reserved() / GIB,
     }
+
+
+def conv_launches(launched: collections.Counter[str], counted: bool = True) -> str:
+    """The evidence of which route ran."""
+    names = sorted(name for name in launched if name.startswith("conv_"))
+    return ", ".join(f"{launched[name]} {name}" if counted else name for name in names) or "none"
+
+
+def widen_to_fp32(vae: VAE) -> contextlib.AbstractContextManager[object]:
+    """For a reference. It leaves `vae` in fp32, which is far quicker than building and loading a second one."""
+    vae.first_stage_model.float()
+    vae.vae_dtype = torch.float32
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 
 
 def winograd_column(launched: collections.Counter[str]) -> Row:

@@ -49,13 +49,15 @@ def unload_comfyui_models() -> None:
 
 @contextlib.contextmanager
 def stopping_at_lossy_tiles() -> Iterator[None]:
-    """Out of memory, ComfyUI quietly decodes in blended tiles, which would pass for a decode with a small peak."""
+    """Out of memory, ComfyUI quietly works in blended tiles, which would pass for a run with a small peak."""
     import comfy.sd
 
     def stop(*_: object, **__: object) -> None:
         raise TacitError("out of memory: ComfyUI fell back to tiles")
 
-    with mock.patch.multiple(comfy.sd.VAE, create=True, decode_tiled_3d=stop, _decode_tiled_owned=stop):
+    names = "decode_tiled_3d", "_decode_tiled_owned", "encode_tiled_3d", "_encode_tiled_owned"
+    tilers: dict[str, Any] = dict.fromkeys(names, stop)
+    with mock.patch.multiple(comfy.sd.VAE, create=True, **tilers):
         yield
 
 

@@ -1,4 +1,4 @@
-"""What makes ComfyUI build each of its conv3d VAEs other than Wan's, at the published width."""
+"""What makes ComfyUI build each of its conv3d VAEs, at the published width."""
 
 import json
 from typing import Any, NamedTuple
@@ -46,6 +46,16 @@ def _ltx_2(encoder_blocks: list[Any], decoder_blocks: list[Any], padding_mode: s
 
 
 _LTX_2_FIRST_DOWNSAMPLERS = [("compress_space_res", 2), ("compress_time_res", 2), ("compress_all_res", 2)]
+
+_WAN_KEY = {"decoder.middle.0.residual.0.gamma": (1,)}
+
+WAN_FAMILIES = {
+    "Wan 2.1": Family(
+        16, {**_WAN_KEY, "decoder.head.0.gamma": (96,), "decoder.head.2.weight": (3,), "encoder.conv1.weight": (1, 3)}
+    ),
+    "Wan 2.2": Family(48, {**_WAN_KEY, "decoder.upsamples.0.upsamples.0.residual.2.weight": (1,)}),
+}
+"""Apart from the others, since their decoders have suites of their own."""
 
 FAMILIES = {
     "LTX 0.9.0": Family(128, {_LTX_KEY: (512,)}),
