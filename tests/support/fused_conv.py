@@ -20,10 +20,13 @@ def expected_frames(layer, weights, history, frames, residuals):
     for axis in (2, 3):
         # torch refuses to reflect a single pixel.
         mode = {"zeros": "constant", "reflect": "reflect" if clip.shape[axis] > 1 else "replicate"}
-        sides = [layer.space_taps // 2 * (axis == padded) for padded in (3, 3, 2, 2)]
+        behind = (layer.space_taps - 1) // 2
+        sides = [0, 0] * (3 - axis) + [behind * layer.pads_in_front, behind] + [0, 0] * (axis - 2)
         clip = F.pad(clip, sides, mode.get(layer.padding_mode, layer.padding_mode))
     clip = F.pad(clip, (0,) * 4 + (layer.time_taps - 1 - len(history), 0))
-    raw = F.conv3d(clip[None], weights.weight.double(), weights.bias.double())[0]
+    raw = F.conv3d(
+        clip[None], weights.weight.double(), weights.bias.double(), (layer.time_stride, layer.stride, layer.stride)
+    )[0]
     raw = raw.unflatten(0, (layer.frame_split, layer.pixel_split, layer.pixel_split, -1))
     raw = raw.permute(4, 0, 5, 1, 6, 2, 3).flatten(4, 5).flatten(2, 3).flatten(0, 1)
     if residuals:
@@ -54,7 +57,7 @@ def random_problem(route, layer, size, history, frames, with_residual):
         torch.stack([gain * layer.out_channels**0.5, shift]),
     )
     inputs = [in_kernel_layout(noise(*size, layer.in_channels)) for _ in range(history + frames)]
-    count = frames * layer.frame_split if with_residual else 0
+    count = len(range(frames)[:: layer.time_stride]) * layer.frame_split if with_residual else 0
     residuals = [noise(*layer.output_shape(*size)) for _ in range(count)]
     return weights, inputs[:history], inputs[history:], residuals
 
@@ -72,10 +75,10 @@ def check(
     arithmetic=DIRECT,
     first_row=0,
 ):
-    """`part` is the rows and columns of the input for which there is output."""
+    """`part` is the rows and columns of the output that are made, before any upsampling."""
     weights, earlier, inputs, residuals = random_problem(route, layer, size, history, frames, with_residual)
     raw, normed = expected_frames(layer, weights, earlier, inputs, residuals)
-    rows, columns = part or map(range, size)
+    rows, columns = part or (range(side // layer.stride) for side in size)
     crop = (..., *(slice(span.start * layer.scale, span.stop * layer.scale) for span in (rows, columns)), slice(None))
     raw, normed = raw[crop], normed[crop]
     method = (winograd or route).method(layer) if arithmetic == DIRECT else route.method(layer, arithmetic)
@@ -85,14 +88,17 @@ def check(
     assert all(part.nbytes <= size for part, size in zip(packed.weights, method.packed_bytes, strict=True))
     with by_winograd(route.name) if winograd else on_route(route.name), poisoned_allocations():
         residuals = [in_kernel_layout(frame[crop]) for frame in residuals]
-        output = new_output(layer, [frame[: len(rows), : len(columns)] for frame in inputs])
+        output = new_output(
+            layer, [frame[: len(rows) * layer.stride, : len(columns) * layer.stride] for frame in inputs]
+        )
         if in_place and residuals:
             output = ConvOutput(residuals, output.normed) if layer.keeps_raw else ConvOutput([], residuals)
         scratch = None
         if winograd:
             size = method.winograd_bytes(len(rows), len(columns), frames, layer.time_taps)
             scratch = torch.empty(size // 2, dtype=torch.float16, device=route.device).view(torch.uint8)
-        packed.convolve(ConvCall(earlier, inputs, residuals, output, (rows.start, columns.start), scratch, first_row))
+        corner = rows.start * layer.stride, columns.start * layer.stride
+        packed.convolve(ConvCall(earlier, inputs, residuals, output, corner, scratch, first_row))
 
     assert (len(output.raw), len(output.normed)) == (len(raw) * layer.keeps_raw, len(raw) * layer.norm)
     # Winograd amplifies three roundings to fp16 tenfold in a tile's corners, and the worst of millions is at 6 sigma.
@@ -132,4 +138,20 @@ def layers(draw, most_in, most_out):
         padding_mode=padding_mode,
         epsilon=draw(st.sampled_from([TINY, 30.0])),
         zero_shift=draw(st.booleans()),
+    )
+
+
+@st.composite
+def strided_layers(draw, most_in, most_out, padding_modes):
+    stride, time_stride = draw(st.sampled_from([(2, 1), (1, 2), (2, 2)]))
+    return ConvLayer(
+        draw(st.integers(1, most_in)),
+        draw(st.integers(4, most_out)),
+        time_taps=draw(st.integers(1, 3)),
+        space_taps=draw(st.sampled_from([stride, 3])),
+        norm=draw(st.booleans()),
+        padding_mode=draw(st.sampled_from(padding_modes)),
+        stride=stride,
+        time_stride=time_stride,
+        pads_in_front=stride == 1 or draw(st.booleans()),
     )

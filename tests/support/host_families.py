@@ -1,4 +1,4 @@
-"""ComfyUI's own conv3d VAEs other than Wan's, narrow and with seeded weights.
+"""ComfyUI's own conv3d VAEs, narrow and with seeded weights.
 
 ComfyUI builds most at their published width whatever the weights, so their constructors are narrowed for the moment.
 """
@@ -29,6 +29,8 @@ def _both_halves(module, **arguments):
 
 # For a class, by its module and name, the arguments to replace. For a constant, its new value.
 _NARROWING = {
+    "Wan 2.1": {"comfy.ldm.wan.vae.WanVAE": {"dim": 8}},
+    "Wan 2.2": {"comfy.ldm.wan.vae2_2.WanVAE": {"dim": 8, "dec_dim": 8}},
     **dict.fromkeys(
         ("LTX 0.9.0", "LTX 0.9.1", "LTX 0.9.5"),
         _both_halves("comfy.ldm.lightricks.vae.causal_video_autoencoder", base_channels=_LTX_WIDTH),
@@ -61,4 +63,4 @@ def narrow_vae(name, device=CPU, dtype=torch.float32):
     with pytest.MonkeyPatch.context() as patch:
         for path, replacement in _NARROWING[name].items():
             _narrow(patch, path, replacement)
-        return seeded_vae(FAMILIES[name], device, dtype)
+        return seeded_vae((host_families.WAN_FAMILIES | FAMILIES)[name], device, dtype)

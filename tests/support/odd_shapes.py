@@ -10,7 +10,8 @@ from comfyui_tacit import conv3d
 from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21, seeded_wan22
 from comfyui_tacit.kernels.conv.layer import ConvLayer, ConvWeights, new_output
 from comfyui_tacit.kernels.conv.method import ConvCall
-from comfyui_tacit.kernels.conv.problem import problem_of
+from comfyui_tacit.kernels.conv.pixel_patches import Patches
+from comfyui_tacit.kernels.conv.problem import Axis, problem_of
 from comfyui_tacit.kernels.gemm.routes import GEMM_ROUTES, trusted_gemm
 from comfyui_tacit.kernels.layout.frames import RUN, round_up
 from comfyui_tacit.kernels.routes import open_route, trusted_winograd
@@ -19,6 +20,7 @@ from comfyui_tacit.vae.engine.pool import Pool
 from comfyui_tacit.vae.families import wan21
 from comfyui_tacit.vae.planner.slots import slot_size
 
+from .encoders import NARROW_ENCODERS, pixels_for
 from .models import EVERY_LTX_BLOCK, NARROW_HUNYUAN_15, latent_for, latent_of, model_of, seeded_model
 from .plans import Layout, cuts_of, planned_as
 from .routes import as_card
@@ -35,6 +37,10 @@ SPLITTING_LAYERS = [
     ConvLayer(1, 24, 3, 3, frame_split=2, pixel_split=2, norm=True, padding_mode="reflect"),
     ConvLayer(1, 48, 3, 3, float_output=True, padding_mode="replicate"),
 ]
+STRIDED_LAYERS = [
+    ConvLayer(1, 96, 3, 3, norm=True, stride=2, time_stride=2, pads_in_front=False),
+    ConvLayer(1, 40, 2, 2, stride=2, time_stride=2),
+]
 GEFORCES = {"sm80": "RTX 4090", "sm75": "RTX 2060"}
 # (items, rows, columns, depth)
 PRODUCTS = [(1, 1, 1, 1), (2, 131, 9, 77), (1, 33, 264, 328)]
@@ -44,6 +50,14 @@ def take_apart(pool, size, shape, dtype, dense=False, take=Pool.take):
     """Within the pool's one block, a stray access would land in the next frame and go unseen."""
     own = slot_size(shape, dtype, dense)
     return take(Pool({own: 1}, GPU), own, shape, dtype, dense)
+
+
+def encode_every_family(route, dtype):
+    for family in NARROW_ENCODERS.values():
+        model = seeded_model(family, GPU, dtype)
+        model.encode(pixels_for(model, 1, 1, 1), route=route)
+        with planned_as(Layout((cuts_of(family)[0],), ((2, 2), (1, 1)), window=2)):
+            model.encode(pixels_for(model, 3, 3, 5, repeats=[2, 3]), route=route)
 
 
 def decode_every_family(route, dtype):
@@ -64,7 +78,7 @@ def decode_every_family(route, dtype):
 
 def run_each_kind_of_layer(route, dtype, noise):
     """A race shows within one block, and racecheck is far too slow for whole decodes on simt."""
-    kinds = (*wan21.describe().layers, *SPLITTING_LAYERS)
+    kinds = (*wan21.describe().layers, *SPLITTING_LAYERS, *STRIDED_LAYERS)
     layers = {replace(layer, in_channels=72 if route == "sm90" else 40) for layer in kinds}
     kernels = open_route(route, GPU, dtype, layers)
     for layer in layers:
@@ -108,8 +122,11 @@ def run(route, tool):
     if tool == "memcheck":
         Pool.take = take_apart
         decode_every_family(route, dtype)
+        encode_every_family(route, dtype)
     run_each_kind_of_layer(route, dtype, noise)
     open_route(route, GPU, dtype, []).enlarge(noise(4, 7, 24)[1:, 2:], noise(6, 10, 16)[..., :12])
+    patches = Patches(Axis(5, 5, 3, padding=1), Axis(7, 7, 3, padding=1), "replicate", 2, -1)
+    open_route(route, GPU, dtype, []).gather_patches(noise(5, 7, 3).float(), patches, noise(5, 7, 32)[..., :27])
     stage("layers")
     # The output's layout changes nothing in shared memory.
     layouts = [torch.contiguous_format, *[torch.channels_last_3d] * (tool == "memcheck")]

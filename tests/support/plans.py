@@ -58,7 +58,8 @@ def cuts_of(description):
 @st.composite
 def layouts(draw, description, input_size, most_tiles=3):
     cuts = tuple(sorted(draw(st.sets(st.sampled_from(cuts_of(description))))))
-    grid = st.tuples(*(st.integers(1, min(side, most_tiles)) for side in input_size[1:]))
+    smallest = min(extent[1:] for extent in description.extents(input_size))
+    grid = st.tuples(*(st.integers(1, min(side, most_tiles)) for side in smallest))
     grids = tuple(draw(grid) for _ in range(len(cuts) + 1))
     frames = description.output_shape(input_size)[0]
     window = draw(st.none() | st.integers(max(1, frames // 4), frames))

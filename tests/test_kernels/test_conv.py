@@ -12,11 +12,12 @@ from comfyui_tacit.benchmarks.seeded.weights import seeded_weights
 from comfyui_tacit.kernels.conv.divisor import divisor_of
 from comfyui_tacit.kernels.conv.layer import MAX_FRAMES, ConvLayer, new_output
 from comfyui_tacit.kernels.conv.method import ConvCall
+from comfyui_tacit.kernels.conv.problem import PADDING_MODES
 from comfyui_tacit.kernels.layout.frames import new_frame, with_padding
 from comfyui_tacit.vae.families import wan21
 
 from support.checks import assert_within_rounding, on_route, poisoned_allocations
-from support.fused_conv import check, expected_frames, in_kernel_layout, layers, random_problem
+from support.fused_conv import check, expected_frames, in_kernel_layout, layers, random_problem, strided_layers
 from support.models import EVERY_LTX_BLOCK, NARROW_HUNYUAN_15
 from support.routes import GPU, GPU_WAYS, ONE_GPU_WAY_EACH, WAYS, opened
 
@@ -38,6 +39,25 @@ def test_wan_layers_on_odd_frames(way, layer):
         frames=2,
         with_residual=not layer.float_output,
     )
+
+
+@pytest.mark.parametrize("way", WAYS, indirect=True)
+def test_random_strided_layers(way):
+    examples, in_channels, out_channels, side, most_frames = (
+        (8, 20, 30, 18, 3) if way.is_emulated else (40, 100, 400, 40, MAX_FRAMES)
+    )
+    modes = ["zeros"] if way.name == "sm90" else PADDING_MODES
+
+    @settings(max_examples=examples)
+    @given(strided_layers(in_channels, out_channels, modes), st.tuples(*[st.integers(1, side)] * 2), st.data())
+    def run(layer, made, data):
+        history, frames = layer.time_taps - 1, data.draw(st.integers(1, most_frames))
+        history = data.draw(st.integers(0, history)) if layer.padding_mode == "zeros" else history
+        part = [range(*sorted(data.draw(st.sets(st.integers(0, side), min_size=2, max_size=2)))) for side in made]
+        size, part = [side * layer.stride for side in made], data.draw(st.sampled_from([None, part]))
+        check(opened(way, [layer]), layer, size, history, frames, *data.draw(st.tuples(*[st.booleans()] * 2)), part)
+
+    run()
 
 
 @pytest.mark.parametrize("way", WAYS, indirect=True)

@@ -20,7 +20,8 @@ def test_odd_shapes_are_clean(route, tool):
     kernels = [f"conv_{route}", f"gemm_{route}", "channel_norm", "channels_last", "pack_weights", "resize"]
     kernels += [f"conv_{route}_half_pairs", f"conv_{route}_pairs"] * (route in GEFORCES)
     kernels = sorted(
-        [*kernels, "enlarge"] + ["winograd_input", "winograd_output", "winograd_weights"] * (route != "simt")
+        [*kernels, "enlarge", "pixel_patches"]
+        + ["winograd_input", "winograd_output", "winograd_weights"] * (route != "simt")
     )
     script = f"import conftest, support.odd_shapes; support.odd_shapes.run({route!r}, {tool!r})"
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]

@@ -9,7 +9,7 @@ import torch
 
 from ...kernels.layout.frames import ceil_div
 from ...kernels.layout.tensors import without_autocast
-from ..network.reach import even_parts, held_pixels, needed_frames
+from ..network.reach import even_parts, held_pixels, needed_frames, within
 from ..network.recipes import Pair
 from ..planner.plan import Plan
 from ..planner.program import Program
@@ -211,9 +211,11 @@ class Engine:
                 ).unbind()
             )
         patch, name = self._description.output_patch, self._description.steps[-1].target
-        (frames, rows, columns), (height, width, channels) = chunk.exact, chunk.values[0][name].tensor.shape
-        pixels = next(self._output_buffers)[: len(frames) * height * width * channels]
-        for target, values in zip(pixels.view(len(frames), height, patch, width, patch, -1), chunk.values, strict=True):
-            target.copy_(values[name].tensor.view(height, width, -1, patch, patch).permute(0, 4, 1, 3, 2))
+        (frames, rows, columns), channels = chunk.exact, self._description.stages[-1].out_channels
+        exact = within(rows, chunk.held.rows), within(columns, chunk.held.columns)
+        pixels = next(self._output_buffers)[: len(frames) * len(rows) * len(columns) * channels]
+        squares = pixels.view(len(frames), len(rows), patch, len(columns), patch, -1)
+        for target, values in zip(squares, chunk.values, strict=True):
+            target.copy_(values[name].tensor[exact].unflatten(2, (-1, patch, patch)).permute(0, 4, 1, 3, 2))
         place = Region(frames, *(range(span.start * patch, span.stop * patch) for span in (rows, columns)))
         return ResultPart(pixels.view(*map(len, place), -1), place, window, chunk.tile, section.tiles)

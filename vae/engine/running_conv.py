@@ -1,6 +1,6 @@
 """A convolution stage at work: its history, its residuals, its shortcut and its first frame."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -11,7 +11,7 @@ from ..network.recipes import Filters, Pair
 from ..network.stage import Stage
 from ..network.steps import Conv, FirstFrame, Shortcut
 from .pool import Frame
-from .running_stage import Place, RunningStage, Values
+from .running_stage import Place, Reads, RunningStage, Values
 
 
 def _tensors(frames: list[Frame]) -> list[torch.Tensor]:
@@ -45,9 +45,9 @@ class _Reader:
             return self.first_frame_layer, [], frames
         return self._layer, self._frames[max(0, first - self._history_length) : first], frames
 
-    def read_for(self, due: range) -> list[int]:
+    def read_for(self, due: range) -> tuple[int, ...]:
         _, history, frames = self.call_for(due)
-        return [frame.serial for frame in history + frames]
+        return tuple(frame.serial for frame in history + frames)
 
     def keep_history(self, wanted: bool) -> None:
         self._frames = self._frames[-self._history_length :] if wanted and self._history_length else []
@@ -101,9 +101,9 @@ class RunningConv(RunningStage):
             results[step.frame_split - 1 :] if is_first and step.first_frame is FirstFrame.KEEPS_LAST_PART else results
         )
 
-    def _read_for(self, due: range, values: Values) -> Hashable:
-        residual = values[self._step.residual].serial if self._step.residual else None
-        return residual, *(tuple(reader.read_for(due)) for reader in self._readers)
+    def _read_for(self, due: range, values: Values) -> Reads:
+        convolved = tuple(reader.read_for(due) for reader in self._readers)
+        return (*convolved, (values[self._step.residual].serial,)) if self._step.residual else convolved
 
     def _made_residual(self, values: Values) -> Frame:
         """In the frame that the output will take."""

@@ -2,7 +2,7 @@
 
 import abc
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ...errors import DecodeError
@@ -11,6 +11,8 @@ from .pool import Frame
 
 Values = dict[str, Frame]
 """One frame's live values, by name."""
+Reads = tuple[tuple[int, ...], ...]
+"""For each value from which a frame is computed, the serials of the frames that are read."""
 
 
 class Region(NamedTuple):
@@ -54,7 +56,7 @@ class RunningStage(abc.ABC):
         self._pending: list[Values] = []
         self._gathers = place.gathers
         self._gathered: list[Values] = []
-        self._last_read: Hashable = None
+        self._last_read: Reads = ()
         self._last_made: Values = {}
 
     def _frames_late(self) -> int:
@@ -100,7 +102,7 @@ class RunningStage(abc.ABC):
         return {name: values[name] for name in self._stage.carried}
 
     def _unless_repeated(
-        self, origins: list[Values], read: Callable[[int], Hashable], compute: Callable[[slice], list[Values]]
+        self, origins: list[Values], read: Callable[[int], Reads], compute: Callable[[slice], list[Values]]
     ) -> list[Values]:
         """`compute` for runs of `origins`, except those that `read` the same frames as the one before them."""
         if not self._stage.reuses_frames:
@@ -112,8 +114,11 @@ class RunningStage(abc.ABC):
             if repeats:
                 results += [self._carried(values) | self._last_made for values in origins[part]]
             else:
+                self._last_made = {}
                 results += compute(part)
-                self._last_made = {name: results[-1][name] for name in self._stage.outputs}
+                # Only then can the next frame repeat, and then the history leaves a slot free for this one.
+                if all(len(set(serials)) == 1 for serials in reads[part.stop]):
+                    self._last_made = {name: results[-1][name] for name in self._stage.outputs}
         return results
 
     @abc.abstractmethod

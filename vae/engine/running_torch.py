@@ -21,7 +21,7 @@ class _FrameByFrame(RunningStage):
     def _compute(self, arriving: range, frames: list[Values], due: range, origins: list[Values]) -> list[Values]:
         return self._unless_repeated(
             origins,
-            lambda index: origins[index][self._stage.step.source].serial,
+            lambda index: ((origins[index][self._stage.step.source].serial,),),
             lambda part: list(map(self._one_frame, origins[part])),
         )
 

@@ -185,17 +185,18 @@ class Sections:
         """Histories are always held. Beside them, each size needs as many slots as its busiest stage has in flight."""
         histories, waiting, busiest = (collections.defaultdict[int, int](int) for _ in range(3))
         slots, arriving = inputs, chunks[0]
-        for slot in inputs.values():
-            histories[slot] += self._may_be_reused(stages.start)
+        for name, slot in inputs.items():
+            # The last that was fetched is kept in case it repeats, unless a history has it anyway.
+            histories[slot] += self._may_be_reused(stages.start) and not self._frames_held(stages.start, name)
         for index, chunk, size in zip(stages, chunks, outputs, strict=True):
             stage = self._stages[index]
-            gathered, arriving = (chunk - 1, chunk) if chunk > arriving else (0, arriving)
+            gathered = chunk - 1 if index > stages.start and self._description.starts_level(index) else 0
             for name, slot in slots.items():
                 histories[slot] += self._frames_held(index, name) + gathered
-            histories[size] += self._outputs_held(index, stages)
+            histories[size] += self._outputs_held(index, stages, keeps_size=slots[stage.step.source] == size)
             in_flight = waiting.copy()
             for slot in slots.values():
-                waiting[slot] += arriving - chunk
+                waiting[slot] += max(0, arriving - chunk)
                 in_flight[slot] += arriving
             dropped = stage.frame_split - 1 if stage.first_frame is FirstFrame.KEEPS_LAST_PART else 0
             arriving = min(ceil_div(chunk * stage.frame_split, stage.time_stride), self.lengths[index + 1] + dropped)
@@ -217,10 +218,16 @@ class Sections:
     def _may_be_reused(self, index: int) -> bool:
         return self._stages[index].reuses_frames and self.lengths[index] > 1
 
-    def _outputs_held(self, index: int, stages: range) -> int:
-        """In case the next frame is the same. A norm's result is in its reader's history anyway."""
+    def _outputs_held(self, index: int, stages: range, keeps_size: bool) -> int:
+        """In case the next frame is the same.
+
+        A norm's result is in its reader's history anyway. And a stage holds its output only while its own history is
+        one frame twice, which frees a slot.
+        """
+        stage = self._stages[index]
         in_history = self._normed_histories.get(index, -1) in stages
-        return (len(self._stages[index].outputs) - in_history) * self._may_be_reused(index)
+        frees_a_slot = keeps_size and not stage.is_strided and self._frames_held(index, stage.step.source) > 1
+        return max(0, len(stage.outputs) - in_history - frees_a_slot) * self._may_be_reused(index)
 
     @functools.cached_property
     def _normed_histories(self) -> dict[int, int]:
