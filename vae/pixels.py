@@ -23,7 +23,7 @@ class FittedClip:
         if channels != wanted and {channels, wanted} != {_RGB, _RGBA}:
             raise InputError(
                 f"The pixels have {channels} channel{'s' * (channels != 1)} (frames of shape {clip.shape[1:]}), but "
-                f"this {family} VAE takes {wanted}. Convert them to RGB, and put the channels last."
+                f"this {family} VAE takes {wanted}. Convert them to that many, with the channels last."
             )
         if not frames:
             raise InputError("There are no frames to encode. Give at least one picture.")

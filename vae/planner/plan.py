@@ -28,6 +28,9 @@ HOST_BYTES = 3 * 2**30
 
 # The first fills a large card. More would cost memory and gain nothing.
 _DIRECT_CHUNKINGS = (Chunking(18_000_000), Chunking(9_000_000), Chunking(4_500_000), Chunking(1))
+# An encoder's wide layers have long blocks, so a last wave that is partly empty costs more. It may spend memory on
+# larger chunks in proportion to its weights, and to the speed of the card.
+_CHUNK_ELEMENTS_PER_WEIGHT, _MOST_CHUNK_ELEMENTS = 1 / 3, 54_000_000
 _WINOGRAD_CHUNKINGS = (Chunking(18_000_000, 4), Chunking(9_000_000, 2))
 _MOST_TILES_PER_SIDE = 16
 # Shorter windows would spend nearly all their time on the frames before them.
@@ -68,6 +71,16 @@ def _packing_bytes(method: Method, dtype: torch.dtype) -> int:
     return method.layer.weight_count * per_weight
 
 
+def _chunkings(program: Program) -> tuple[Chunking, ...]:
+    """The fastest comes first."""
+    if program.allows_winograd:
+        return _WINOGRAD_CHUNKINGS + _DIRECT_CHUNKINGS
+    weights = sum(layer.weight_count for layer in program.description.layers)
+    elements = min(_MOST_CHUNK_ELEMENTS, int(weights * _CHUNK_ELEMENTS_PER_WEIGHT * program.route.relative_speed))
+    is_larger = program.description.encodes and elements > 1.5 * _DIRECT_CHUNKINGS[0].chunk_elements
+    return (Chunking(elements),) * is_larger + _DIRECT_CHUNKINGS
+
+
 def _cuts(stages: Sequence[Stage]) -> Iterator[int]:
     """Where a section may start: once attention has seen whole frames, and wherever the frames are smallest."""
     grows = [stage.scale * stage.frame_split > 1 for stage in stages]
@@ -83,7 +96,7 @@ class Planner:
         description, route = program.description, program.route
         self._stages, self._input_size, self._dtype = description.stages, input_size, route.dtype
         self._sections = Sections(program, input_size)
-        self._chunkings = _WINOGRAD_CHUNKINGS + _DIRECT_CHUNKINGS if program.allows_winograd else _DIRECT_CHUNKINGS
+        self._chunkings = _chunkings(program)
         self._section = functools.cache(self._sections.section)
         self._search = functools.lru_cache(maxsize=8)(self._fastest_plan)
         self._frames, *frame_shape = description.output_shape(input_size)
