@@ -14,6 +14,7 @@ from ..errors import InputError, RouteError, TacitError
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 _COMMANDS = {
     "decode": "decode saved latents to video or pictures",
+    "encode": "encode videos and pictures to latents",
     "run": "run a ComfyUI workflow without the browser",
     "doctor": "say what works on this machine, what does not, and the fix",
     "bench": "measure this GPU beside the rivals that are installed",
@@ -30,7 +31,7 @@ def _import_command(name: str) -> ModuleType:
 def _parse(words: Sequence[str]) -> argparse.Namespace:
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument("--verbose", action="store_true", default=argparse.SUPPRESS, help="show tracebacks")
-    parser = argparse.ArgumentParser("tacit", description="Fast video VAE decoding.", parents=[common])
+    parser = argparse.ArgumentParser("tacit", description="Fast video VAE decoding and encoding.", parents=[common])
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     chosen = next((word for word in words if not word.startswith("-")), None)
     for name, summary in _COMMANDS.items():

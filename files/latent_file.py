@@ -39,8 +39,8 @@ def load_latent(path: str | os.PathLike[str], check_shape: Callable[[Shape], Non
     return latent.float()
 
 
-def save_latent(latent: torch.Tensor, path: Path) -> None:
+def save_latent(latent: torch.Tensor, path: Path, metadata: dict[str, str] | None = None) -> None:
     """Write a `.latent` that both `load_latent` and ComfyUI's LoadLatent read."""
     tensors = {_LATENT_KEY: latent.detach().cpu().contiguous(), _VERSION_MARKER: torch.empty(0)}
     with replacing(path) as scratch:
-        scratch.write_bytes(safetensors.torch.save(tensors))
+        scratch.write_bytes(safetensors.torch.save(tensors, metadata))

@@ -1,0 +1,115 @@
+"""What `tacit decode` and `tacit encode` share: options, the naming of outputs, and the progress bar."""
+
+import argparse
+import contextlib
+import os
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from ..errors import InputError
+from ..kernels.algorithms import ALGORITHMS
+from ..kernels.routes import ROUTE_NAMES
+from ..vae.budget import parse_size
+from ..vae.devices import DTYPES
+from ..vae.families.recognition import SUPPORTED
+from ..vae.job import Job, Progress
+from ..vae.latent import LATENT_FORMATS
+from ..vae.options import Options
+
+
+def _budget(text: str) -> int:
+    try:
+        return parse_size(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def add_vae_arguments(parser: argparse.ArgumentParser, output_help: str) -> None:
+    parser.add_argument(
+        "--vae", required=True, metavar="FILE",
+        help=f"a file, or hf://OWNER/REPOSITORY/FILE on Hugging Face; the VAEs are {SUPPORTED}",
+    )  # fmt: skip
+    parser.add_argument("-o", "--output", required=True, metavar="OUT", help=output_help)
+    parser.add_argument(
+        "--latent-format", choices=LATENT_FORMATS, default="comfyui",
+        help="comfyui, the default, is what ComfyUI's nodes hold; diffusers is the normalised latent of its pipelines",
+    )  # fmt: skip
+    parser.add_argument(
+        "--vram-budget", type=_budget, metavar="SIZE",
+        help="the most device memory to use, weights included, such as 2GiB or 750MiB; default: what is free",
+    )  # fmt: skip
+    parser.add_argument("--route", choices=ROUTE_NAMES, default="auto", help="default: the fastest that works")
+    parser.add_argument(
+        "--algorithm", choices=ALGORITHMS, default="auto",
+        help="auto, the default, suits the card; direct sums in fp32; winograd beats direct on wide VAEs",
+    )  # fmt: skip
+    parser.add_argument("--device", help="such as cuda:1 or cpu; default: the GPU if there is one")
+    parser.add_argument("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on the CPU")
+
+
+def checked_options(args: argparse.Namespace, seed: int = 0) -> Options:
+    options = Options(args.route, args.vram_budget, seed, args.algorithm, args.latent_format)
+    options.check()
+    return options
+
+
+class Output:
+    """What `-o` names: a folder, or a file with one of `suffixes`."""
+
+    def __init__(self, text: str, suffixes: Sequence[str], folder_holds: str) -> None:
+        self.path = Path(text).expanduser()
+        if not text or self.path.name.lower() in suffixes:
+            raise InputError(f"The output has no name. Give a file such as clip{suffixes[0]}, or a folder.")
+        self.is_folder = text.endswith(("/", os.sep)) or self.path.is_dir() or not self.path.suffix
+        if not self.is_folder and self.path.suffix.lower() not in suffixes:
+            raise InputError(
+                f"Cannot write {self.path.suffix} files. End the output in {', '.join(suffixes)}, "
+                f"or in {os.sep} for a folder of {folder_holds}."
+            )
+
+    def files(self, names: Sequence[str]) -> list[Path]:
+        """For an output that is no folder: the file itself, or one beside it for each of several inputs."""
+        return [self.path] if len(names) == 1 else [self.path.with_stem(f"{self.path.stem}-{name}") for name in names]
+
+
+def check_names_differ(names: Sequence[str], inputs: Sequence[object]) -> None:
+    # Names that differ only in case are one file on Windows and macOS.
+    owners: dict[str, object] = {}
+    for name, source in zip(map(str.casefold, names), inputs, strict=True):
+        if name in owners:
+            raise InputError(
+                f"{owners[name]} and {source} have the same name, so one's output would replace the other's. "
+                "Rename one."
+            )
+        owners[name] = source
+
+
+def check_inputs_survive(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
+    for output in filter(Path.is_file, outputs):
+        if any(path.exists() and output.samefile(path) for path in inputs):
+            raise InputError(f"The output {output} is one of the inputs. Choose another name.")
+
+
+@contextlib.contextmanager
+def naming(source: object) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from error
+
+
+@contextlib.contextmanager
+def reporting(job: Job, output: object, title: str) -> Iterator[Progress]:
+    """Shows a bar while the block writes `output`, and then says how the job ran."""
+    started = time.perf_counter()
+    with logging_redirect_tqdm(), tqdm(total=job.frame_count, unit="frame", desc=title) as bar:
+
+        def show(done: int, total: int) -> None:
+            bar.update(done - bar.n)
+
+        yield show
+    print(f"Wrote {output} in {time.perf_counter() - started:.1f} s: {job}.")

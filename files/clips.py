@@ -1,0 +1,127 @@
+"""Finds the clips in a file or a folder."""
+
+import collections
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch.nn.functional as F
+
+from ..errors import InputError
+from .file_clip import FileClip, Frames, size_text
+from .picture_file import NoPictureError, open_picture, picture_suffixes
+from .video_container import VIDEO_SUFFIXES
+from .video_file import open_video
+
+PICTURE_MODES = ("auto", "clip", "stills")
+_NUMBERED = re.compile(r"(?P<name>.*?)(?P<number>[0-9]+)", re.DOTALL)
+_OR_STILLS = "or add `--pictures stills` to encode each by itself"
+
+
+class NamedClip(NamedTuple):
+    name: str
+    """For the file that is made of it."""
+    clip: FileClip
+
+
+class Found(NamedTuple):
+    clips: list[NamedClip]
+    summary: str | None = None
+    """What was made of a folder."""
+
+
+def open_clip(path: Path, untagged_matrix: str | None = None) -> FileClip:
+    """A picture, an animation or a video, whatever its suffix says."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
+    try:
+        with path.open("rb") as file:
+            if not file.read(1):
+                raise InputError(f"{path} is empty. Copy or export it again.")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the name.") from error
+    with contextlib.suppress(NoPictureError):
+        return open_picture(path)
+    return open_video(path, untagged_matrix)
+
+
+def _natural_order(path: Path) -> tuple[list[str | int], str]:
+    parts = re.split(r"([0-9]+)", path.name.casefold())
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], path.name
+
+
+def _joined(stills: dict[Path, FileClip]) -> FileClip:
+    paths, clips = list(stills), list(stills.values())
+    for path, clip in stills.items():
+        if clip.shape[:3] != clips[0].shape[:3]:
+            raise InputError(
+                f"{paths[0]} is {size_text(clips[0].shape)} and {path.name} is {size_text(clip.shape)}, so they are "
+                f"not frames of one clip. Give them one size, {_OR_STILLS}."
+            )
+    channels = max(clip.shape[3] for clip in clips)
+
+    def frames_from(start: int) -> Frames:
+        # An optimiser strips the alpha from frames that are opaque.
+        for clip in clips[start:]:
+            [picture] = clip.whole()
+            yield F.pad(picture, (0, channels - clip.shape[3]), value=1)
+
+    shape = (len(clips), *clips[0].shape[1:3], channels)
+    remarks = list(dict.fromkeys(remark for clip in clips for remark in clip.remarks))
+    return FileClip(f"{paths[0]} to {paths[-1].name}", shape, frames_from, remarks)
+
+
+def _numbered_frames(stills: Sequence[Path]) -> Iterator[tuple[str, list[Path]]]:
+    """Pictures whose names differ only in a last number that counts from 0 or 1, by the rest of their name."""
+    series = collections.defaultdict(list)
+    for path in stills:
+        if match := _NUMBERED.fullmatch(path.stem):
+            series[match["name"], path.suffix.lower()].append((int(match["number"]), path))
+    for (name, _), members in series.items():
+        if len(members) > 1 and (first := members[0][0]) <= 1:
+            for expected, (number, path) in enumerate(members, first):
+                if number != expected:
+                    raise InputError(
+                        f"{path} looks like a frame of a clip, but number {expected} should come there. "
+                        f"Add `--pictures clip` to join the pictures as they are, {_OR_STILLS}."
+                    )
+            yield name.rstrip("_-. "), [path for _, path in members]
+
+
+def _clips_in_folder(folder: Path, pictures: str, untagged_matrix: str | None) -> Found:
+    suffixes = picture_suffixes() | VIDEO_SUFFIXES
+    # macOS leaves a hidden "._a.png" beside a.png.
+    entries = sorted((path for path in folder.iterdir() if not path.name.startswith(".")), key=_natural_order)
+    paths = [path for path in entries if path.suffix.lower() in suffixes and not path.is_dir()]
+    if not paths:
+        raise InputError(f"{folder} holds no video or picture. Name the files, or the folder that they lie in.")
+    alone = {path: open_clip(path, untagged_matrix) for path in paths}
+    left_out = [path.name for path in entries if path not in alone]
+    stills = [path for path in paths if alone[path].shape[0] == 1 and path.suffix.lower() not in VIDEO_SUFFIXES]
+    if pictures == "auto":
+        series = list(_numbered_frames(stills))
+    else:
+        series = [("", stills)] if pictures == "clip" and len(stills) > 1 else []
+
+    clips, told = [], []
+    for name, frames in series:
+        clips.append(NamedClip(name or folder.resolve().name, _joined({path: alone.pop(path) for path in frames})))
+        told.append(f"{frames[0].name} to {frames[-1].name} are one clip of {len(frames)} frames.")
+    clips += [NamedClip(path.stem, clip) for path, clip in alone.items()]
+    if alone:
+        told.append(f"{len(alone)} files get a latent each." if len(alone) > 1 else "1 file gets its own latent.")
+    if pictures == "auto" and len(stills) > 1:
+        other = "stills` would encode each picture by itself" if series else "clip` would make one clip of the pictures"
+        told.append(f"`--pictures {other}.")
+    if left_out:
+        told.append(f"Left out: {', '.join(left_out[:3])}{f' and {len(left_out) - 3} more' * (len(left_out) > 3)}.")
+    return Found(clips, f"{folder}: {' '.join(told)}")
+
+
+def find_clips(path: Path, pictures: str = "auto", untagged_matrix: str | None = None) -> Found:
+    """`pictures` says whether a folder's stills are one clip, or each its own. "auto" goes by their names."""
+    if path.is_dir():
+        return _clips_in_folder(path, pictures, untagged_matrix)
+    return Found([NamedClip(path.stem, open_clip(path, untagged_matrix))])
