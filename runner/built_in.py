@@ -20,7 +20,8 @@ from .folders import Folders
 from .graph import Graph, Node, to_api
 from .output_names import OutputNames
 from .report import Report, saved_names
-from .stock_nodes import STOCK_NODES, StockNode
+from .stock_node import StockNode
+from .stock_nodes import STOCK_NODES
 from .validation import running_order
 from .values import unwrapped
 

@@ -13,15 +13,16 @@ from PIL.PngImagePlugin import PngInfo
 from ..atomic import replacing
 from ..comfyui import host
 from ..comfyui.decoding import decode
+from ..comfyui.encoding import encode
 from ..comfyui.reports import describe, with_report
 from ..errors import InputError
-from ..files.latent_file import load_latent
+from ..files.latent_file import load_latent, save_latent
 from ..files.tensor_file import TensorFile
 from ..vae.autoencoder import Autoencoder, load_vae
 from ..vae.latent import video_member
 from ..vae.options import Options
-from .folders import Folders
-from .output_names import OutputNames
+from .stock_media_nodes import GetVideoComponents, LoadImage, LoadVideo
+from .stock_node import StockNode
 
 _WEBP_METHODS = {"default": 4, "fastest": 0, "slowest": 6}
 _IMAGES_AND_PREFIX = {"images": ("IMAGE",), "filename_prefix": ("STRING", {"default": "ComfyUI"})}
@@ -40,6 +41,9 @@ class FileVAE:
     def decode(self, latent: torch.Tensor) -> torch.Tensor:
         return decode(self, latent, Options())
 
+    def encode(self, pixels: torch.Tensor) -> torch.Tensor:
+        return encode(self, pixels, Options())
+
 
 class _UntrustedFile(TensorFile):
     def _unpickle(self, zipped: bool) -> Any:
@@ -49,14 +53,10 @@ class _UntrustedFile(TensorFile):
         return super()._unpickle(zipped)
 
 
-class StockNode:
-    FUNCTION = "run"
-    FILE_INPUT: str | None = None
-    """The input that `find` takes."""
-
-    def __init__(self, folders: Folders, names: OutputNames, metadata: dict[str, Any]) -> None:
-        """`metadata` is the workflow, to be saved inside pictures."""
-        self._folders, self._names, self._metadata = folders, names, metadata
+class _ImageSaver(StockNode):
+    OUTPUT_NODE = True
+    RETURN_TYPES = ("IMAGE",)
+    RETURN_NAMES = ("images",)
 
     def _new_paths(self, prefix: str, images: torch.Tensor, suffix: str, count: int = 1) -> list[Path]:
         prefix = prefix.replace("%width%", str(images.shape[2])).replace("%height%", str(images.shape[1]))
@@ -116,11 +116,47 @@ class VAEDecode(StockNode):
         return (vae.decode(video_member(samples["samples"])).flatten(0, 1),)
 
 
-class SaveImage(StockNode):
-    OUTPUT_NODE = True
-    RETURN_TYPES = ("IMAGE",)
-    RETURN_NAMES = ("images",)
+class VAEEncode(StockNode):
+    RETURN_TYPES = ("LATENT",)
 
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"pixels": ("IMAGE",), "vae": ("VAE",)}}
+
+    def run(self, pixels: torch.Tensor, vae: FileVAE, **tiling: int) -> tuple[dict[str, torch.Tensor]]:
+        return ({"samples": vae.encode(pixels)},)
+
+
+class VAEEncodeTiled(VAEEncode):
+    """The engine chooses its own tiles, which need no blending."""
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        tiling = {
+            "tile_size": ("INT", {"default": 512, "min": 64, "max": 4096}),
+            "overlap": ("INT", {"default": 64, "min": 0, "max": 4096}),
+            "temporal_size": ("INT", {"default": 64, "min": 8, "max": 4096}),
+            "temporal_overlap": ("INT", {"default": 8, "min": 4, "max": 4096}),
+        }
+        return {"required": super().INPUT_TYPES()["required"] | tiling}
+
+
+class SaveLatent(StockNode):
+    OUTPUT_NODE = True
+    RETURN_TYPES = ("LATENT",)
+    RETURN_NAMES = ("samples",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"samples": ("LATENT",), "filename_prefix": ("STRING", {"default": "latents/ComfyUI"})}}
+
+    def run(self, samples: dict[str, Any], filename_prefix: str) -> dict[str, Any]:
+        [path] = self._names.new_paths(filename_prefix, ".latent")
+        save_latent(samples["samples"], path, {key: json.dumps(value) for key, value in self._metadata.items()})
+        return {"ui": {"latents": [host.output_entry(path)]}, "result": (samples,)}
+
+
+class SaveImage(_ImageSaver):
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         return {"required": _IMAGES_AND_PREFIX}
@@ -142,11 +178,7 @@ class SaveImage(StockNode):
         return _saved(paths, images)
 
 
-class SaveAnimatedWEBP(StockNode):
-    OUTPUT_NODE = True
-    RETURN_TYPES = ("IMAGE",)
-    RETURN_NAMES = ("images",)
-
+class SaveAnimatedWEBP(_ImageSaver):
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         encoding = {
@@ -185,7 +217,13 @@ class PreviewAny(StockNode):
 STOCK_NODES = {
     "Load Latent": LoadLatent,
     "Load VAE": VAELoader,
+    "Load Image": LoadImage,
+    "Load Video": LoadVideo,
+    "Get Video Components": GetVideoComponents,
     "VAE Decode": VAEDecode,
+    "VAE Encode": VAEEncode,
+    "VAE Encode (Tiled)": VAEEncodeTiled,
+    "Save Latent": SaveLatent,
     "Save Image": SaveImage,
     "Save Animated WEBP": SaveAnimatedWEBP,
     "Preview as Text": PreviewAny,

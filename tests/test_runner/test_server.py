@@ -8,12 +8,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
-from safetensors.torch import save_file
+from PIL import ExifTags, Image
+from safetensors.torch import load_file, save_file
 
-from comfyui_tacit import NODE_CLASS_MAPPINGS
+from comfyui_tacit import NODE_CLASS_MAPPINGS, load_vae
 from comfyui_tacit.benchmarks.harness.measure import error_against
 from comfyui_tacit.benchmarks.harness.rivals import reference_frames
+from comfyui_tacit.cli import main
+from comfyui_tacit.demo.files import VAE_FILE
+from comfyui_tacit.files.latent_file import load_latent
+from comfyui_tacit.files.tensor_file import TensorFile
 from comfyui_tacit.runner import launch
 from comfyui_tacit.runner import server as server_module
 from comfyui_tacit.runner.built_in import built_in_runner
@@ -22,7 +26,8 @@ from comfyui_tacit.runner.report import Report
 from comfyui_tacit.runner.server import Client, ServerRunner
 from comfyui_tacit.runner.stock_nodes import STOCK_NODES
 
-from support.models import latent_of, save_latent, whole_wan21
+from support.media import moving_colours, set_display_matrix, write_animation, write_video
+from support.models import demo_latent_crop, latent_of, save_latent, whole_wan21
 from support.server import running_server
 from support.workflows import EXAMPLES, decoding_graph, node, video_frames
 
@@ -39,6 +44,27 @@ NODE_CLASS_MAPPINGS = {}
 async def launches(request):
     [launch] = [module for name, module in sys.modules.items() if name.endswith("ComfyUI-Tacit.kernels.runtime.launch")]
     return web.json_response(launch.launch_counts["conv_sm90"])
+"""
+# No stock node makes conditioning without a model, or saves just any value.
+PROBES = """
+import folder_paths, torch
+
+class NoPrompt:
+    INPUT_TYPES = classmethod(lambda cls: {})
+    RETURN_TYPES, FUNCTION = ("CONDITIONING",), "run"
+
+    def run(self):
+        return ([[torch.zeros(1, 1, 8), {}]],)
+
+class Keep:
+    INPUT_TYPES = classmethod(lambda cls: {"required": {"value": ("*",), "name": ("STRING",)}})
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    def run(self, value, name):
+        torch.save(value, f"{folder_paths.get_output_directory()}/{name}.pt")
+        return ()
+
+NODE_CLASS_MAPPINGS = {"NoPrompt": NoPrompt, "Keep": Keep}
 """
 
 
@@ -74,6 +100,7 @@ def saved_levels(server, decoding):
 def serve(comfyui_dir, base, weights, *flags):
     (base / "custom_nodes").mkdir()
     (base / "custom_nodes" / "launch_reporter.py").write_text(LAUNCH_REPORTER)
+    (base / "custom_nodes" / "probes.py").write_text(PROBES)
     with running_server(comfyui_dir, base, *flags) as server:
         save_file(weights, base / "models" / "vae" / "wan.safetensors")
         save_latent(LATENT, base / "input" / "demo.latent")
@@ -106,6 +133,65 @@ def test_same_pixels_as_stock_on_the_cpu(cpu_server, node_id):
     assert stock.std() > 10
     assert (ours - stock).abs().max() <= 1
     assert (ours != stock).float().mean() < 0.001
+
+
+def values_of(server, graph, *links):
+    keeping = {f"keep{n}": node("Keep", value=list(link), name=str(n)) for n, link in enumerate(links)}
+    assert server.run(graph | keeping)["status"]["status_str"] == "success", server.log
+    return [torch.load(server.base / "output" / f"{n}.pt") for n in range(len(links))]
+
+
+def test_image_to_video_gets_stocks_conditioning_from_the_engine(cpu_server):
+    Image.fromarray(moving_colours(1, 40, 60)[0]).save(cpu_server.base / "input" / "start.png")
+    prompts = {"positive": ["prompt", 0], "negative": ["prompt", 0]}
+    inputs = prompts | {"start_image": ["image", 0], "width": 48, "height": 32, "length": 21, "batch_size": 1}
+    graph = {
+        "vae": node("VAELoader", vae_name="wan.safetensors"),
+        "faster": node("TacitAccelerateVAE", vae=VAE),
+        "prompt": node("NoPrompt"),
+        "image": node("LoadImage", image="start.png"),
+        "stock": node("WanImageToVideo", vae=VAE, **inputs),
+        "ours": node("WanImageToVideo", vae=["faster", 0], **inputs),
+    }
+    [[_, stock]], [[_, ours]] = values_of(cpu_server, graph, ("stock", 0), ("ours", 0))
+    assert cpu_server.log.count("[Tacit] Encoding Wan 2.1, 48x32, 21 frames") == 1
+    assert stock["concat_latent_image"].std() > 0.1
+    assert not torch.equal(ours["concat_latent_image"], stock["concat_latent_image"])
+    torch.testing.assert_close(ours, stock, atol=1e-4, rtol=0)
+
+
+def test_load_latent_opens_what_the_encode_command_writes(cpu_server, tmp_path):
+    video, latent = write_video(tmp_path / "a.mp4", moving_colours()), cpu_server.base / "input" / "encoded.latent"
+    assert main(["encode", str(video), "--vae", str(VAE_FILE), "--device", "cpu", "-o", str(latent)]) == 0
+    [loaded] = values_of(cpu_server, {"latent": node("LoadLatent", latent=latent.name)}, SAMPLES)
+    assert loaded["samples"].shape == (1, 16, 2, 2, 3)
+    assert torch.equal(loaded["samples"], load_latent(latent))
+
+
+def stand_in_for(name, server):
+    return STOCK_NODES[name](Folders(*[server.base / "input"] * 3), None, {})
+
+
+@pytest.mark.parametrize(("name", "frames", "channels"), [("a.png", 1, 3), ("alpha.png", 1, 4), ("a.webp", 3, 3)])
+def test_the_stand_in_loads_a_picture_as_the_stock_node_does(cpu_server, name, frames, channels):
+    pixels, exif = np.tile(moving_colours(frames), 2)[..., :channels], Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6 if name == "a.png" else 1
+    write_animation(cpu_server.base / "input" / name, pixels, exif=exif)
+    stock = values_of(cpu_server, {"image": node("LoadImage", image=name)}, ("image", 0), ("image", 1))
+    torch.testing.assert_close(stand_in_for("Load Image", cpu_server).run(name), stock)
+
+
+@pytest.mark.parametrize("pixel_format", ["yuv420p", "yuv420p10le"])
+def test_the_stand_ins_load_a_video_as_the_stock_nodes_do(cpu_server, pixel_format):
+    sound = np.sin(np.arange(4000, dtype=np.float32) / 5).reshape(2, -1) if pixel_format == "yuv420p" else None
+    path = cpu_server.base / "input" / f"{pixel_format}.mp4"
+    set_display_matrix(write_video(path, moving_colours(), pixel_format=pixel_format, sound=sound), 0, 1, -1, 0)
+    graph = {"video": node("LoadVideo", file=path.name), "parts": node("GetVideoComponents", video=["video", 0])}
+    stock = values_of(cpu_server, graph, *(("parts", output) for output in range(4)))
+    ours = stand_in_for("Get Video Components", cpu_server).run(*stand_in_for("Load Video", cpu_server).run(path.name))
+    # Ours are rounded to the video's 8 bits, and the host's white is 254.
+    torch.testing.assert_close(ours[0], stock[0], atol=2 / 255, rtol=0)
+    torch.testing.assert_close(ours[1:], stock[1:])
 
 
 def test_an_error_reaches_the_user_with_its_cause(cpu_server):
@@ -170,6 +256,44 @@ def test_run_fetches_the_servers_files_and_replaces_none(tacit_run, on_server):
     assert len(set(fetched + again)) == 18
     here = tacit_run.files(decoding_graph(), "--device", "cpu", *on_server[2:])
     assert [Image.open(path).tobytes() for path in fetched] == [Image.open(path).tobytes() for path in here]
+
+
+def test_an_encode_graph_saves_the_same_latent_here_and_on_the_server(cpu_server, tacit_run, on_server):
+    for folder in (tacit_run.folder, cpu_server.base / "input"):
+        write_animation(folder / "clip.webp", moving_colours(6, 19, 26))
+    tiles = {"tile_size": 512, "overlap": 64, "temporal_size": 64, "temporal_overlap": 8}
+    graph = {
+        "vae": node("VAELoader", vae_name="wan.safetensors"),
+        "image": node("LoadImage", image="clip.webp"),
+        "whole": node("VAEEncode", pixels=["image", 0], vae=VAE),
+        "tiled": node("VAEEncodeTiled", pixels=["image", 0], vae=VAE, **tiles),
+    }
+    graph |= {f"save {n}": node("SaveLatent", samples=[n, 0], filename_prefix=f"l/{n}") for n in ("whole", "tiled")}
+    there = sorted(tacit_run.files(graph, *on_server))
+    here = sorted(tacit_run.files(graph, "--device", "cpu"))
+    assert [path.name for path in here] == ["tiled_00002_.latent", "whole_00002_.latent"]
+    torch.testing.assert_close(*([load_file(path) for path in paths] for paths in (here, there)), atol=1e-4, rtol=0)
+    assert json.loads(TensorFile(here[0]).metadata["prompt"])["tiled"]["class_type"] == "VAEEncodeTiled"
+
+
+def test_the_round_trip_example_gives_the_demos_frames_here_and_on_the_server(cpu_server, tacit_run):
+    shutil.copy(VAE_FILE, cpu_server.base / "models" / "vae")
+    latent = demo_latent_crop(2, 4, 4)
+    for folder in (tacit_run.folder, cpu_server.base / "input"):
+        save_latent(latent, folder / "crop.latent")
+    example = tacit_run.save("example.json", (EXAMPLES / "round_trip.json").read_text())
+    here, there = (
+        video_frames(*tacit_run.files(example, "--set", "LoadLatent.latent=crop.latent", *where))
+        for where in (("--device", "cpu"), ("--server", cpu_server.url))
+    )
+    assert np.array_equal(here, there)
+    assert np.abs(here - 255 * load_vae(VAE_FILE, "cpu").decode(latent)[0].numpy()).mean() < 6
+
+
+def test_the_image_to_video_example_lacks_only_its_files(tacit_run, on_server):
+    message = tacit_run.refusal(EXAMPLES / "wan_image_to_video.json", *on_server)
+    assert "4 problems" in message
+    assert message.count("there is no file") == 4
 
 
 def test_run_checks_a_graph_against_the_servers_nodes_and_files(tacit_run, on_server):
