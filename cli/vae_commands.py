@@ -88,9 +88,16 @@ def check_names_differ(names: Sequence[str], inputs: Sequence[object]) -> None:
         owners[name] = source
 
 
+def _identity(path: Path) -> tuple[int, int]:
+    """What `samefile` compares. A data set has too many files to compare them in pairs."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
 def check_inputs_survive(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
+    taken = set(map(_identity, filter(os.path.exists, inputs)))
     for output in filter(Path.is_file, outputs):
-        if any(path.exists() and output.samefile(path) for path in inputs):
+        if _identity(output) in taken:
             raise InputError(f"The output {output} is one of the inputs. Choose another name.")
 
 

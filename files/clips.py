@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 
 from ..errors import InputError
-from .file_clip import FileClip, Frames, size_text
+from .file_clip import FileClip, Frames, checking, size_text
 from .picture_file import NoPictureError, open_picture, picture_suffixes
 from .video_container import VIDEO_SUFFIXES
 from .video_file import open_video
@@ -97,7 +97,7 @@ def _clips_in_folder(folder: Path, pictures: str, untagged_matrix: str | None) -
     paths = [path for path in entries if path.suffix.lower() in suffixes and not path.is_dir()]
     if not paths:
         raise InputError(f"{folder} holds no video or picture. Name the files, or the folder that they lie in.")
-    alone = {path: open_clip(path, untagged_matrix) for path in paths}
+    alone = {path: open_clip(path, untagged_matrix) for path in checking(folder, paths, "file")}
     left_out = [path.name for path in entries if path not in alone]
     stills = [path for path in paths if alone[path].shape[0] == 1 and path.suffix.lower() not in VIDEO_SUFFIXES]
     if pictures == "auto":

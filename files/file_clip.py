@@ -1,12 +1,16 @@
 """Frames that stay in their files until they are asked for."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
 
 import torch
+from tqdm import tqdm
 
 from ..errors import InputError
 
+Item = TypeVar("Item")
 Frames = Generator[torch.Tensor, None, None]
 """Each is (H, W, 3 or 4), as uint8 or as float32 in 0..1."""
 
@@ -48,6 +52,11 @@ class FileClip:
             target.copy_(picture / 255 if picture.dtype == torch.uint8 else picture)
         self.close()
         return frames
+
+
+def checking(path: Path, items: Iterable[Item], unit: str) -> Iterable[Item]:
+    """A check that takes long shows a bar meanwhile, but only in a terminal."""
+    return tqdm(items, f"Checking {path.name}", unit=unit, delay=2, leave=False, disable=None)
 
 
 def size_text(shape: Sequence[int]) -> str:

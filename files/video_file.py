@@ -13,7 +13,7 @@ from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 
 from ..errors import InputError
-from .file_clip import FileClip, Frames
+from .file_clip import FileClip, Frames, checking
 from .video_container import check_whole, damaged, opened_video
 
 # FFmpeg's numbers for colour tags. For these matrices its converter has the same ones.
@@ -90,7 +90,7 @@ def open_video(path: Path, untagged_matrix: str | None = None) -> FileClip:
     """Every frame is decoded once, so that they are counted and damage shows now."""
     check_whole(path)
     first, times, key_frames = None, [], []
-    for index, frame in enumerate(_decoded(path)):
+    for index, frame in enumerate(checking(path, _decoded(path), "frame")):
         first = first or frame
         if frame.is_corrupt:
             raise damaged(path, f"frame {index} has errors")

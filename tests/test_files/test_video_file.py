@@ -118,9 +118,8 @@ def test_reading_again_from_any_frame_gives_the_same_pixels(tmp_path, name):
 
 
 def test_a_late_frame_is_decoded_from_its_key_frame_and_none_ahead(tmp_path, monkeypatch):
-    clip = open_clip(
-        write_video(tmp_path / "a.mp4", moving_colours(40), options={"x264-params": "keyint=10:scenecut=0"})
-    )
+    options = {"x264-params": "keyint=10:scenecut=0"}
+    clip = open_clip(write_video(tmp_path / "a.mp4", moving_colours(40), options=options))
     frames, decoded = [], video_file._decoded
     monkeypatch.setattr(video_file, "_decoded", lambda *args: (frames.append(f) or f for f in decoded(*args)))
     _ = clip[32], clip[33]
