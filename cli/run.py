@@ -44,7 +44,7 @@ def _seconds(text: str) -> float:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "workflow", type=_path, metavar="WORKFLOW",
-        help="JSON from Save or Export (API), YAML, or a PNG or .latent that ComfyUI saved",
+        help="JSON from Save or Export (API), YAML, or a picture, video, sound or .latent that ComfyUI saved",
     )  # fmt: skip
     parser.add_argument(
         "--set", action="append", default=[], dest="settings", metavar="ID.INPUT=VALUE",

@@ -196,7 +196,7 @@ def test_a_bad_file_is_refused_with_its_cause(tacit_run, words):
 
 def test_millions_of_empty_lists_are_refused_before_they_are_built(tacit_run, monkeypatch):
     path = tacit_run.save("a.json", "[" + "[]," * 5_500_000 + "[]]")
-    monkeypatch.setattr("comfyui_tacit.runner.reading.documents._check_nesting", None)
+    monkeypatch.setattr("comfyui_tacit.runner.reading.json_text._check_nesting", None)
     assert "limit of 1,000,000 opening brackets" in tacit_run.refusal(path)
 
 
