@@ -2,10 +2,24 @@
 
 import os
 import re
+from datetime import datetime
 from pathlib import PureWindowsPath
 
 _IS_WINDOWS = os.name == "nt"
 _ILLEGAL_ON_WINDOWS = re.compile(r'[<>:"|?*\x00-\x1f]')
+_DATE_FIELDS = {"d": "day", "M": "month", "h": "hour", "m": "minute", "s": "second"}
+
+
+def with_dates(prefix: str) -> str:
+    """Fill in each %date:yyyy-MM-dd%, as the browser does for ComfyUI's own save nodes."""
+    now = datetime.now()
+
+    def field(match: re.Match[str]) -> str:
+        if match[0][0] == "y":
+            return str(now.year)[-len(match[0]) :]
+        return str(getattr(now, _DATE_FIELDS[match[0][0]])).zfill(len(match[0]))
+
+    return re.sub(r"%date:([^%]*)%", lambda match: re.sub(r"yyyy|yy|([dMhms])\1?", field, match[1]), prefix)
 
 
 def leaves_its_folder(name: str) -> bool:

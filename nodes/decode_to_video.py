@@ -14,7 +14,7 @@ from ..comfyui.decoding import streamed
 from ..comfyui.inputs import CATEGORY
 from ..comfyui.rescue import keeping
 from ..errors import InputError
-from ..files.file_names import prefix_fault
+from ..files.file_names import prefix_fault, with_dates
 from ..files.frame_files import MAX_FPS, MIN_FPS, Destination
 from ..files.soundtrack import Soundtrack
 from ..vae.latent import video_member
@@ -78,7 +78,7 @@ class TacitDecodeToVideo:
     @classmethod
     def VALIDATE_INPUTS(cls, filename_prefix: str | None = None) -> str | bool:
         """A bad name should fail now, not after minutes of sampling. One that comes from a link is None here."""
-        return filename_prefix is None or prefix_fault(filename_prefix) or True
+        return filename_prefix is None or prefix_fault(with_dates(filename_prefix)) or True
 
     def save(
         self,
@@ -95,7 +95,7 @@ class TacitDecodeToVideo:
     ) -> dict[str, Any]:
         with keeping(latent := video_member(samples["samples"])):
             rate = _frame_rate(fps)
-            if fault := prefix_fault(filename_prefix):
+            if fault := prefix_fault(prefix := with_dates(filename_prefix)):
                 raise InputError(fault)
             if format not in _FORMATS:
                 raise InputError(f"There is no format {format!r}. Choose one of: {', '.join(_FORMATS)}.")
@@ -103,7 +103,7 @@ class TacitDecodeToVideo:
             with streamed(vae, latent, options) as (chunks, shape):
                 clips, frames, height, width, _ = shape
                 sound = None if audio is None else _soundtrack(audio, clips, frames / rate)
-                prefix = filename_prefix.replace("%width%", str(width)).replace("%height%", str(height))
+                prefix = prefix.replace("%width%", str(width)).replace("%height%", str(height))
                 destination = Destination(host.new_output_path(prefix, f".{format}"))
                 destination.check(shape)
                 destination.write(chunks, shape, rate, sound)

@@ -11,8 +11,9 @@ _ANY_TYPES = {"*", "", "COMFY_MATCHTYPE_V3"}
 # The types that the browser shows as a widget, which takes a place in a saved node's list of values.
 _WIDGET_TYPES = {
     *("INT", "FLOAT", "BOOLEAN", "STRING", COMBO, DYNAMIC_COMBO, "MARKDOWN", "TEXTAREA", "COLOR", "COLORS"),
-    *("BOUNDING_BOX", "BOUNDING_BOXES", "CURVE", "RANGE", "IMAGECOMPARE"),
+    *("BOUNDING_BOX", "BOUNDING_BOXES", "CURVE", "RANGE", "IMAGECOMPARE", "LOAD_3D", "WEBCAM", "AUDIO_RECORD"),
 }
+_BLANKS = {"INT": 0, "FLOAT": 0, "BOOLEAN": False, "STRING": "", "LOAD_3D": "", "IMAGECOMPARE": ["", ""]}
 
 ValueCheck = Callable[[Any], str | None]
 """Says what is wrong with a value, if anything."""
@@ -36,8 +37,8 @@ class InputSpec:
 
     @property
     def widget_type(self) -> str | None:
-        kind = self.options.get("widgetType", self.type)
-        return kind if kind in _WIDGET_TYPES and not self.options.get("forceInput") else None
+        kind = self.options.get("widgetType") or (self.type if self.type in _WIDGET_TYPES else None)
+        return None if self.options.get("forceInput") else kind
 
     @property
     def choices(self) -> list[Any]:
@@ -47,8 +48,7 @@ class InputSpec:
     @property
     def default(self) -> Any:
         """The value of a new widget."""
-        blank = {"INT": 0, "FLOAT": 0, "BOOLEAN": False, "STRING": ""}.get(self.widget_type or "")
-        return self.options.get("default", next(iter(self.choices), blank))
+        return self.options.get("default", next(iter(self.choices), _BLANKS.get(self.widget_type or "")))
 
     @property
     def takes_uploads(self) -> bool:
@@ -80,12 +80,15 @@ class NodeSpec:
     is_output: bool
     checks: Mapping[str, ValueCheck] = field(default_factory=dict)
     """By input. Each takes the place of that input's declared choices."""
+    can_show_text: bool = False
+    """A node that asks for its own id can send text to its place on the canvas."""
 
     @classmethod
     def from_info(cls, info: Mapping[str, Any], checks: Mapping[str, ValueCheck]) -> "NodeSpec":
         types = [_type_name(kind) for kind in info["output"]]
         names = [str(name) for name in info.get("output_name") or types]
-        return cls(info["display_name"], _inputs_of(info["input"]), types, names, info["output_node"], checks)
+        inputs, can_show_text = _inputs_of(info["input"]), "unique_id" in (info["input"].get("hidden") or {})
+        return cls(info["display_name"], inputs, types, names, info["output_node"], checks, can_show_text)
 
     def inputs_given(self, values: Mapping[str, Any]) -> dict[str, InputSpec]:
         """The declared inputs, and those that `values` reveal."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import InputError
-from ..files.file_names import path_fault, prefix_fault
+from ..files.file_names import path_fault, prefix_fault, with_dates
 from ..log import warn
 from .catalog import GROWING, Catalog, InputSpec, types_match
 from .graph import Graph, GraphError, Link, Node, Problem, nearest, suggestion
@@ -40,13 +40,12 @@ def running_order(graph: Graph, catalog: Catalog) -> list[Node]:
 
 def _check_prefix(node: Node, prefix: str) -> None:
     # For other nodes, characters that Windows refuses are replaced, or are the server's to judge.
-    find_fault = prefix_fault if node.class_type == "TacitDecodeToVideo" else path_fault
-    if fault := find_fault(prefix):
+    if fault := prefix_fault(with_dates(prefix)) if node.class_type == "TacitDecodeToVideo" else path_fault(prefix):
         raise InputError(fault)
     if any(character < " " for character in prefix):
         raise InputError(f"{prefix!r} holds a control character, as \\n or \\t in quotes gives. Put / between folders.")
     # Another pack's node may fill it in by itself.
-    if "%date:" in prefix and node.class_type.startswith(("Save", "Tacit")):
+    if "%date:" in prefix and node.class_type.startswith("Save"):
         warn(f"{node} does not fill in %date:...%. Write %year%-%month%-%day% in its filename_prefix.")
 
 
@@ -90,7 +89,11 @@ class _Checker:
         for spec in specs.values():
             if not spec.required or spec.name in node.inputs or spec.type == GROWING:
                 continue
-            if self._strict and "default" in spec.options and spec.widget_type:
+            is_misspelt = nearest(spec.name, node.inputs.keys() - specs)
+            # The node may have gained it since the graph was saved.
+            if "default" in spec.options and spec.widget_type and (self._strict or not is_misspelt):
+                if not self._strict:
+                    warn(f"{node} was saved without {spec.name}, which takes its default, {spec.default!r:.80}.")
                 node.inputs[spec.name] = spec.default
                 continue
             yield Problem(node.id, node.class_type, spec.name, f"it is missing. {_fix_for_missing(spec)}")
@@ -103,6 +106,8 @@ class _Checker:
             return self._checked_link(value, spec)
         if spec is None:
             return typed_by_looks(value)
+        if not value and (spec.type in ("WEBCAM", "AUDIO_RECORD") or (spec.type, name) == ("LOAD_3D", "image")):
+            raise InputError("the browser records or renders it as it queues a graph. Use Export (API).")
         if value is None and (spec.required or self._strict):
             raise InputError('it has no value. Give it one; empty text is written "".')
         if value is None and not spec.widget_type:
@@ -148,7 +153,7 @@ class _Checker:
 def checked_graph(graph: Graph, catalog: Catalog, strict: bool) -> Graph:
     """`graph` with typed values and numbered outputs, or a GraphError.
 
-    `strict` is for graphs written by hand: an unknown input is an error, and one left out gets its default.
+    `strict` is for graphs written by hand: an unknown input is an error, and one left out needs no warning.
     """
     checker = _Checker(graph, catalog, strict)
     if problems := [problem for problem, _ in zip(checker.problems(), range(MAX_PROBLEMS), strict=False)]:

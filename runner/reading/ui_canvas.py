@@ -1,11 +1,13 @@
 """The UI format's nodes and links, with each use of a subgraph unfolded."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...errors import InputError
 from ..limits import MAX_NODES, MAX_SUBGRAPH_NESTING, TOO_MANY_NODES
+from .ui_broadcasts import with_broadcast_links
 
 SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS = "-10", "-20"
 _MUTED, _BYPASSED = 2, 4
@@ -25,6 +27,9 @@ class SavedNode:
     canvas: "Canvas"
     inside: "Canvas | None" = None
     """For a subgraph that is neither muted nor bypassed."""
+
+    def __str__(self) -> str:
+        return f"node {self.id} ({self.inside.saved.get('name') if self.inside else self.type})"
 
     @property
     def id(self) -> str:
@@ -54,6 +59,10 @@ class SavedNode:
     @property
     def values(self) -> Any:
         return self.saved.get("widgets_values") or []
+
+    @property
+    def named_values(self) -> dict[str, Any]:
+        return self.saved.get("widgets_values_named") or {}
 
     @property
     def properties(self) -> dict[str, Any]:
@@ -98,8 +107,13 @@ def _subgraphs_in(saved: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def unfold(workflow: dict[str, Any]) -> Canvas:
-    subgraphs = {subgraph["id"]: (subgraph, _wires_of(subgraph)) for subgraph in _subgraphs_in(workflow)}
+    subgraphs = {subgraph["id"]: subgraph for subgraph in _subgraphs_in(workflow)}
     count = 0
+
+    @functools.cache
+    def wired(subgraph_id: str | None) -> tuple[dict[str, Any], dict[str, Wire]]:
+        saved = with_broadcast_links(workflow if subgraph_id is None else subgraphs[subgraph_id])
+        return saved, _wires_of(saved)
 
     def fill(canvas: Canvas, depth: int) -> Canvas:
         nonlocal count
@@ -116,7 +130,7 @@ def unfold(workflow: dict[str, Any]) -> Canvas:
             if canvas.nodes.setdefault(str(saved["id"]), node) is not node:
                 raise InputError(f"Two nodes have the id {node.id}. Open the workflow in ComfyUI and save it again.")
             if node.type in subgraphs and not (node.is_muted or node.is_bypassed):
-                node.inside = fill(Canvas(*subgraphs[node.type], node), depth + 1)
+                node.inside = fill(Canvas(*wired(node.type), node), depth + 1)
         return canvas
 
-    return fill(Canvas(workflow, _wires_of(workflow), None), 0)
+    return fill(Canvas(*wired(None), None), 0)

@@ -9,12 +9,24 @@ from ..catalog import Catalog, InputSpec, types_match
 from ..graph import Graph, GraphError, Link, Node, Problem
 from ..limits import MAX_HOPS, MAX_PROBLEMS
 from ..values import wrapped
+from .ui_broadcasts import BROADCAST_NODES
 from .ui_canvas import SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS, Canvas, SavedNode, Wire, unfold
+from .ui_migrations import custom_combo_values, video_helper_values
+from .ui_named_values import reconciled
 from .ui_text import expand_file_name, expand_prompt
-from .ui_widgets import named_values
+from .ui_widgets import default_values, positional_values
 
-_PRIMITIVE, _REROUTE, _SET, _GET = "PrimitiveNode", "Reroute", "SetNode", "GetNode"
-_BROWSER_ONLY = (_PRIMITIVE, _REROUTE, _SET, _GET, "Note", "MarkdownNote")
+_PRIMITIVE, _SET, _GET = "PrimitiveNode", "SetNode", "GetNode"
+_PASSING_ON = ("Reroute", "Reroute (rgthree)", _SET, _GET)
+# These only set other nodes' modes, which the file holds already, or decorate the canvas.
+_RGTHREE_CONTROLS = (
+    *("Fast Muter", "Fast Bypasser", "Fast Groups Muter", "Fast Groups Bypasser", "Fast Actions Button"),
+    *("Mute / Bypass Relay", "Mute / Bypass Repeater", "Node Collector", "Label", "Bookmark"),
+)
+_BROWSER_ONLY = {
+    *(_PRIMITIVE, *_PASSING_ON, *BROADCAST_NODES, "Note", "MarkdownNote"),
+    *(f"{name} (rgthree)" for name in _RGTHREE_CONTROLS),
+}
 
 
 @dataclass(frozen=True)
@@ -77,6 +89,8 @@ class _Converter:
     def _why_unknown(self, node: SavedNode) -> str:
         if node.type.startswith(("workflow>", "workflow/")):
             return "it is a group node, which only the browser unpacks. Make it a subgraph, or use Export (API)."
+        if node.type == "Random Unmuter (rgthree)":
+            return "it picks a node to unmute, which only the browser does. Remove it, or use Export (API)."
         return self._catalog.why_unknown(node.type)
 
     def _converted(self, node: SavedNode) -> Node:
@@ -100,8 +114,9 @@ class _Converter:
         if spec and isinstance(value, str):
             if spec.options.get("dynamicPrompts"):
                 return expand_prompt(value)
-            # The browser does this for ComfyUI's own save nodes only.
-            if spec.name == "filename_prefix" and (node.type.startswith("Save") or node.type.endswith("Save")):
+            # The browser does this only for ComfyUI's own save nodes, and for Video Helper Suite's.
+            is_saver = node.type.startswith("Save") or node.type.endswith("Save") or node.type == "VHS_VideoCombine"
+            if spec.name == "filename_prefix" and is_saver:
                 return expand_file_name(value, self._value_by_names)
         return wrapped(value)
 
@@ -119,16 +134,26 @@ class _Converter:
             if node.inside:
                 values = self._subgraph_values(node, node.inside)
             elif node.type in self._catalog:
-                names = [slot["name"] for slot in node.inputs if slot.get("widget")]
                 try:
-                    values = named_values(self._catalog[node.type], node.values, names)
+                    values = self._saved_values(node)
                 except InputError as error:
                     raise GraphError([Problem(node.id, node.type, None, str(error))]) from None
             else:
-                values = {"value": node.values[0]} if node.type == _PRIMITIVE and node.values else {}
+                saved = node.values or list(node.named_values.values())
+                values = {"value": saved[0]} if node.type == _PRIMITIVE and saved else {}
             owner = node.canvas.owner
             self._values[node] = values | (_proxied_values(owner, str(node.saved["id"])) if owner else {})
         return self._values[node]
+
+    def _saved_values(self, node: SavedNode) -> dict[str, Any]:
+        spec = self._catalog[node.type]
+        if isinstance(saved := node.values, dict):  # Some packs save by name.
+            saved = video_helper_values(spec, saved) if node.type.startswith("VHS_") else saved
+            return default_values(spec, saved) | saved
+        if node.type == "CustomCombo":
+            return custom_combo_values(saved or list(node.named_values.values()))
+        names = [slot["name"] for slot in node.inputs if slot.get("widget")]
+        return reconciled(node, default_values(spec, node.named_values), lambda: positional_values(spec, saved, names))
 
     def _subgraph_values(self, node: SavedNode, inside: Canvas) -> dict[str, Any]:
         """Each input that leads to a widget inside is a widget of the subgraph's node, and starts with its value."""
@@ -145,12 +170,7 @@ class _Converter:
                     break
         if node.properties.get("proxyWidgets"):
             return values | _proxied_values(node, "-1")
-        if len(node.values) > len(values):
-            raise InputError(
-                f"subgraph node {node.id} has {len(node.values)} saved values for {len(values)} widgets, so they may "
-                "be shifted. Open the workflow in ComfyUI, and save it again or use Export (API)."
-            )
-        return values | dict(zip(values, node.values, strict=False))
+        return reconciled(node, values, lambda: _promoted_values(node, values))
 
     def _source(self, canvas: Canvas, wire: Wire | None, wanted: Any) -> Link | _Constant | None:
         """Follow a wire back to a node that runs, or to a value. None if it ends in nothing."""
@@ -177,7 +197,7 @@ class _Converter:
                 wire = next(ends, None)
             elif node.type == _PRIMITIVE:
                 return self._primitive(node)
-            elif node.type in (_REROUTE, _SET, _GET):
+            elif node.type in _PASSING_ON:
                 node = _setter_for(node) if node.type == _GET else node
                 canvas, wire = node.canvas, node.canvas.wire_of(node.inputs[0])
             else:
@@ -189,6 +209,15 @@ class _Converter:
         if isinstance(value, str) and node.properties.get("Run widget replace on values"):
             value = expand_file_name(value, self._value_by_names)
         return None if value is None else _Constant(value, is_from_primitive=True)
+
+
+def _promoted_values(subgraph: SavedNode, defaults: dict[str, Any]) -> dict[str, Any]:
+    if len(subgraph.values) > len(defaults):
+        raise InputError(
+            f"subgraph node {subgraph.id} has {len(subgraph.values)} saved values for {len(defaults)} widgets, so they "
+            "may be shifted. Open the workflow in ComfyUI, and save it again or use Export (API)."
+        )
+    return defaults | dict(zip(defaults, subgraph.values, strict=False))
 
 
 def _proxied_values(subgraph: SavedNode, inner_id: str) -> dict[str, Any]:

@@ -3,14 +3,13 @@
 import random
 import re
 from collections.abc import Callable
-from datetime import datetime
 from typing import Any
 
+from ...files.file_names import with_dates
 from ..limits import MAX_NESTING
 
 _COMMENT_START = re.compile(r"/\*|//")
 _INNERMOST_CHOICE = re.compile(r"(?<!\\)\{((?:\\.|[^{}\\])*)(?:\}|\Z)", re.DOTALL)
-_DATE_FIELDS = {"d": "day", "M": "month", "h": "hour", "m": "minute", "s": "second"}
 
 
 def _without_comments(text: str) -> str:
@@ -34,24 +33,13 @@ def expand_prompt(text: str) -> str:
     return re.sub(r"\\(?=[{}|])", "", text)
 
 
-def _date(pattern: str) -> str:
-    now = datetime.now()
-
-    def field(match: re.Match[str]) -> str:
-        if match[0][0] == "y":
-            return str(now.year)[-len(match[0]) :]
-        return str(getattr(now, _DATE_FIELDS[match[0][0]])).zfill(len(match[0]))
-
-    return re.sub(r"yyyy|yy|([dMhms])\1?", field, pattern)
-
-
 def expand_file_name(text: str, widget_value: Callable[[str, str], Any]) -> str:
     """Fill in %date:yyyy-MM-dd% and %Node.widget%. `widget_value` gives None for what does not exist."""
 
     def replacement(match: re.Match[str]) -> str:
         parts = match[1].split(".")
         if len(parts) != 2:
-            return _date(parts[0].removeprefix("date:")) if parts[0].startswith("date:") else match[0]
+            return with_dates(match[0])
         value = widget_value(*parts)
         if value is None:
             return match[0]
