@@ -1,22 +1,55 @@
 """Writing a file so that it is either whole or not there."""
 
 import contextlib
+import os
+import re
 import shutil
+import socket
 import uuid
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from .errors import InputError, TacitError
 
+_SCRATCH = re.compile(r"\.(?P<machine>[0-9a-f]{8})-(?P<process>\d{1,9})-[0-9a-f]{12}\.partial")
 
-def _scratch_in(folder: Path) -> Path:
+
+def _machine() -> str:
+    """A folder may be shared, and a process's number means nothing on another machine or in another container."""
+    container = os.path.realpath("/proc/self/ns/pid").rpartition(":")[2]
+    return f"{zlib.crc32(os.fsencode(socket.gethostname() + container)):08x}"
+
+
+def scratch_in(folder: Path) -> Path:
+    """A new name for a file or a folder. It says which process is writing, so `remove_abandoned` can tell."""
     # Not tempfile: on Windows it answers a refusal by trying other names, two billion times.
-    return folder / f".{uuid.uuid4().hex}.partial"
+    return folder / f".{_machine()}-{os.getpid()}-{uuid.uuid4().hex[:12]}.partial"
+
+
+def _is_abandoned(name: str) -> bool:
+    match = _SCRATCH.fullmatch(name)
+    if not match or match["machine"] != _machine():
+        return False
+    import psutil  # Late, since the doctor must start without it.
+
+    return not psutil.pid_exists(int(match["process"]))
+
+
+def remove_abandoned(folder: Path) -> bool:
+    """Remove what killed runs were writing in `folder`. Of two callers at once, only one is told of each file."""
+    removed = False
+    with contextlib.suppress(OSError):
+        for name in filter(_is_abandoned, os.listdir(folder)):
+            with contextlib.suppress(OSError):
+                (shutil.rmtree if (folder / name).is_dir() else os.unlink)(folder / name)
+                removed = True
+    return removed
 
 
 def probe_for_writing(folder: Path) -> None:
     """Raise OSError if it takes no new file. One that is still to be made is judged by the nearest above it."""
-    probe = _scratch_in(next((path for path in (folder, *folder.absolute().parents) if path.exists()), folder))
+    probe = scratch_in(next((path for path in (folder, *folder.absolute().parents) if path.exists()), folder))
     probe.touch()
     probe.unlink()
 
@@ -33,8 +66,16 @@ def _keep_beside(finished: Path, path: Path, error: OSError) -> TacitError:
     kept = path.with_stem(f"{path.stem}-{uuid.uuid4().hex[:8]}")
     try:
         finished.rename(kept)
-    except OSError:
-        kept = finished
+    except OSError:  # A virus scanner may hold the new file too, but lets it be read.
+        try:
+            shutil.copyfile(finished, kept)
+        except OSError:
+            with contextlib.suppress(OSError):
+                kept.unlink()
+            return TacitError(
+                f"Cannot replace {path} ({error.strerror}), so the finished file is {finished}. Rename it now, since "
+                "the next run into that folder would remove it."
+            )
     return TacitError(
         f"Cannot replace {path} ({error.strerror}), so the finished file is {kept}. Close any program that has either "
         "of them open, and rename it."
@@ -49,7 +90,9 @@ def replacing(path: Path, expendable: bool = False) -> Iterator[Path]:
     """
     # A link stays a link, and FFmpeg cannot take a folder such as "take:1" for a protocol.
     path = path.resolve()
-    scratch = _scratch_in(path.parent)
+    if not expendable:  # Those come by the thousand, and this lists the folder.
+        remove_abandoned(path.parent)
+    scratch = scratch_in(path.parent)
     try:
         yield scratch
     except BaseException:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from ..atomic import check_writable, replacing
+from ..atomic import check_writable, remove_abandoned, replacing, scratch_in
 from ..errors import InputError, TacitError
 from ..log import warn
 from .soundtrack import SoundEncoder, Soundtrack
@@ -176,8 +176,9 @@ def _move_all_or_none(new: Path, folder: Path) -> set[str]:
 def _write_pngs(folder: Path, stem: str, chunks: Chunks) -> None:
     from PIL import Image
 
+    remove_abandoned(folder)
     # Not tempfile's: on Windows, files that leave such a folder stay closed to other users.
-    scratch = folder / f".partial-{uuid.uuid4().hex}"
+    scratch = scratch_in(folder)
     scratch.mkdir(parents=True)
     try:
         for index, frame in enumerate(_byte_frames(chunks)):

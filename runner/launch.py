@@ -19,7 +19,8 @@ from .folders import Folders
 from .server import Client, ConnectionLostError
 
 _PACK = Path(__file__).resolve().parents[1]
-_START_SECONDS, _STOP_SECONDS, _LOG_LINES = 600, 10, 15
+_WATCHDOG = Path(__file__).with_name("watchdog.py")
+_START_SECONDS, _LOG_LINES = 600, 15
 _MODEL_SUFFIXES = (".safetensors", ".sft", ".pth", ".pt", ".ckpt", ".bin")
 _OWN_PYTHONS = (
     *(f"{venv}/{python}" for venv in (".venv", "venv") for python in ("bin/python", "Scripts/python.exe")),
@@ -118,14 +119,8 @@ def _wait_until_ready(client: Client, process: subprocess.Popen[bytes]) -> None:
         time.sleep(0.2)
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    try:
-        process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_STOP_SECONDS)
-    finally:
-        process.kill()
-        process.wait()
+def _stop(watchdog: subprocess.Popen[bytes]) -> None:
+    watchdog.communicate(b"\n")
 
 
 @contextlib.contextmanager
@@ -154,13 +149,13 @@ def launched_comfyui(folder: Path, folders: Folders, device: str | None, shows_l
     ):
         command, log = _command(checkout, Path(scratch), folders, device, port), Path(scratch, "log.txt")
         print(f"Starting ComfyUI in {checkout}.", file=sys.stderr)
-        with log.open("wb") as output:
-            # In a group of its own, so that Ctrl-C reaches only us and the running node can clean up first.
-            process = subprocess.Popen(
-                command, cwd=checkout, env=environment | {"PYTHONIOENCODING": "utf-8"},
-                stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT,
-                start_new_session=True, creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-            )  # fmt: skip
+        log.touch()
+        # In a group of its own, so that Ctrl-C reaches only us and the running node can clean up first.
+        process = subprocess.Popen(
+            [sys.executable, "-I", _WATCHDOG, scratch, log, *command],
+            cwd=checkout, env=environment | {"PYTHONIOENCODING": "utf-8"}, stdin=subprocess.PIPE,
+            start_new_session=True, creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )  # fmt: skip
         try:
             client = Client(f"127.0.0.1:{port}")
             _wait_until_ready(client, process)

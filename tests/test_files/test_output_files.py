@@ -180,11 +180,20 @@ def test_a_finished_file_that_cannot_take_its_name_is_kept(tmp_path, monkeypatch
         monkeypatch.setattr(Path, "rename", Path.replace)
     with pytest.raises(TacitError, match="Access is denied") as raised:
         write(Destination(path))
-    [kept] = set(tmp_path.iterdir()) - {path}
+    [kept] = tmp_path.glob("a-*.safetensors")
     assert str(kept) in str(raised.value)
-    assert (kept.suffix == path.suffix) == (refused == [0])
     assert load_file(kept)["frames"].shape == (1, 5, 24, 40, 3)
     assert path.read_text() == "open in a player"
+
+
+def test_a_finished_file_that_cannot_be_copied_either_is_kept_with_a_warning(tmp_path, monkeypatch):
+    fail_moves(monkeypatch, PermissionError(13, "Access is denied"), range(3))
+    monkeypatch.setattr(Path, "rename", Path.replace)
+    monkeypatch.setattr("shutil.copyfile", Path.replace)
+    with pytest.raises(TacitError, match="Rename it now") as raised:
+        write(Destination(tmp_path / "a.safetensors"))
+    [kept] = tmp_path.iterdir()
+    assert str(kept) in str(raised.value)
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes")
