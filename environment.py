@@ -20,6 +20,8 @@ Command = list[str]
 _CUPY_PACKAGE = re.compile(r"cupy|cupy-cuda(?P<cuda>\d\d)\w+|cupy-rocm-[\d-]+|amd-cupy")
 # CuPy 14 needs NumPy 2 and CUDA 12. This is the last release before it.
 _LAST_CUPY_13 = "13.6.0"
+# No CuPy up to 14.2 accepts this NumPy or a later one.
+_NUMPY_BEYOND_CUPY = (2, 6)
 # CuPy depends on these, and so do ComfyUI and torch.
 _SHARED_WITH_CUPY = ("numpy", "cuda-bindings")
 # pip refuses a whole list for one version that is not in the standard form.
@@ -97,12 +99,17 @@ def pip_commands(install: Sequence[str], uninstall: Sequence[str] = ()) -> list[
     return [*first, *([[*remove, *uninstall]] if uninstall else []), [*add, *install]]
 
 
+def numpy_is_too_new() -> bool:
+    return tuple(map(int, re.findall(r"\d+", version_of("numpy") or "")[:2])) >= _NUMPY_BEYOND_CUPY
+
+
 def cupy_requirements(cuda: str) -> list[str]:
     """Naming the releases that are there makes the installer pick a CuPy that fits them."""
     numpy = version_of("numpy")
     needs_cupy_13 = major(cuda) < 12 or (numpy is not None and major(numpy) < 2)
     cupy = f"cupy-cuda{major(cuda)}x" + (f"=={_LAST_CUPY_13}" if needs_cupy_13 else "")
-    return [cupy, *pins(_SHARED_WITH_CUPY)]
+    # Left free, a NumPy that no CuPy accepts is replaced by the newest that one does.
+    return [cupy, *pins(name for name in _SHARED_WITH_CUPY if name != "numpy" or not numpy_is_too_new())]
 
 
 def nvrtc_package(cuda: str) -> str:

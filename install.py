@@ -45,7 +45,14 @@ def _install(requirements: Sequence[str]) -> int:
         if all(subprocess.run(command, cwd=folder, check=False).returncode == 0 for command in commands):
             return 0
     advice = environment.as_advice(environment.pip_commands(requirements))
-    _say(f"That failed, so Tacit runs on torch alone. {advice} to try again.")
+    _say("That failed, so Tacit runs on torch alone.")
+    if requirements[0].startswith("cupy") and environment.numpy_is_too_new():
+        _say(
+            f"NumPy {environment.version_of('numpy')} is too new for CuPy, and this script replaces no package. "
+            f"{advice} with ComfyUI closed, which also installs the newest NumPy that CuPy accepts."
+        )
+    else:
+        _say(f"{advice} to try again.")
     return 1
 
 

@@ -69,12 +69,15 @@ def test_it_adds_nothing_and_says_why(sandbox, cuda, hip, cupys, words):
     assert not added
 
 
-def test_a_numpy_that_no_cupy_accepts_is_kept(sandbox):
+def test_a_numpy_that_no_cupy_accepts_is_kept_and_the_advice_works(sandbox):
     sandbox.add_torch("12.8")
-    sandbox.add("numpy", "3.0.0")
+    sandbox.add("numpy", "2.6.0")
     printed, added = run_install(sandbox, status=1)
     assert "runs on torch alone" in printed
+    assert "NumPy 2.6.0 is too new" in printed
     assert not added
+    sandbox.follow(printed[printed.index("too new") :])
+    assert sandbox.packages.items() >= {"cupy-cuda12x": "14.2.0", "numpy": "2.3.0"}.items()
 
 
 def test_without_torch_it_asks_for_comfyuis_python(sandbox):
