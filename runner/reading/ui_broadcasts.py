@@ -7,7 +7,8 @@ from ..graph import GraphError, Problem
 
 Saved = dict[str, Any]
 BROADCAST_NODES = ("Anything Everywhere", "Anything Everywhere?", "Anything Everywhere3", "Prompts Everywhere")
-_WIDGET_TYPES = "INT,FLOAT,STRING,BOOLEAN,COMBO"
+# A file may leave out the inputs of widgets, and may not give a sender's type.
+_ALWAYS_OPEN = {"INT", "FLOAT", "STRING", "BOOLEAN", "COMBO", "*"}
 
 
 def _types_sent_by(node: Saved) -> list[Any]:
@@ -40,16 +41,15 @@ def with_broadcast_links(canvas: Saved) -> Saved:
         if sender not in senders:
             continue
         unlisted.pop(sender, None)
-        slot = next(iter(inputs.get(target, [])[position:]), None)
+        slot = next(iter(inputs.get(target, [])[position : position + 1]), None)
         if slot is None or not types_match(slot["type"], entry["type"]):
             raise _refusal(senders[sender])
         if slot.get("link") is None:
             slot["link"] = f"broadcast {len(links)}"
             links.append([slot["link"], entry["upstream"], entry["upstream_slot"], target, position])
-    # A file may leave out the inputs of widgets, so those always count as open.
     open_slots = (slot for slots in inputs.values() for slot in slots if slot.get("link") is None)
-    open_types = ",".join({_WIDGET_TYPES, *(str(slot["type"]) for slot in open_slots)} - {"*", ""})
+    open_types = _ALWAYS_OPEN | {kind for slot in open_slots for kind in str(slot["type"]).split(",")}
     for node in unlisted.values():
-        if types_match(",".join(map(str, _types_sent_by(node))), open_types):
+        if any(str(kind) in open_types for kind in _types_sent_by(node)):
             raise _refusal(node)
     return canvas | {"links": links, "nodes": [node | {"inputs": inputs[str(node["id"])]} for node in canvas["nodes"]]}

@@ -1,21 +1,28 @@
 """Newer browsers save a node's values twice: by position, and by name in `widgets_values_named`."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from ...errors import InputError
 from ...log import warn
+from ..limits import MAX_PROBLEMS
 from .ui_canvas import SavedNode
 from .ui_widgets import CONTROL_MODES
 
 Values = dict[str, Any]
 
 
-def _is_the_browsers_own(name: str, value: Any, values: Values) -> bool:
-    """An upload button, a seed's control, or one number of a box."""
-    is_part = any(isinstance(whole, Mapping) and name in whole for whole in values.values())
-    return is_part or name == "upload" or value in (None, "", *CONTROL_MODES)
+def _warn_of_dropped(node: SavedNode, defaults: Values) -> None:
+    named = node.named_values
+    # Upload buttons, a seed's control and the single numbers of a box are the browser's own.
+    expected = {"upload", *defaults, *(part for box in named.values() if isinstance(box, dict) for part in box)}
+    dropped = [name for name in named if name not in expected and named[name] not in (None, "", *CONTROL_MODES)]
+    # Such as a row of a LoRA list, which the node reads without declaring it.
+    if needed := next((name for name in dropped if isinstance(named[name], dict)), None):
+        raise InputError(f"only the browser knows its widget {needed}. Use Export (API).")
+    for name in dropped[:MAX_PROBLEMS]:
+        warn(f"{node} has no widget {name} in this version, so its value {named[name]!r:.80} is dropped.")
 
 
 def _in_place(named: Values, by_position: Callable[[], Values]) -> Values | None:
@@ -41,12 +48,7 @@ def reconciled(node: SavedNode, defaults: Values, by_position: Callable[[], Valu
     named = node.named_values
     if not named:
         return by_position()
-    for name, value in named.items():
-        if name in defaults or _is_the_browsers_own(name, value, named):
-            continue
-        if isinstance(value, dict):  # Such as a row of a LoRA list, which the node reads without declaring it.
-            raise InputError(f"only the browser knows its widget {name}. Use Export (API).")
-        warn(f"{node} has no widget {name} in this version, so its value {value!r:.80} is dropped.")
+    _warn_of_dropped(node, defaults)
     known = {name: value for name, value in named.items() if name in defaults}
     if not node.values:
         return defaults | known
