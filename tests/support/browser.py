@@ -1,6 +1,7 @@
 """ComfyUI's own front end in headless Chromium."""
 
 import contextlib
+import json
 import os
 import shutil
 
@@ -36,6 +37,11 @@ class Browser:
 
     def open(self, workflow):
         self.page.evaluate("async workflow => { await app.loadGraphData(workflow) }", workflow)
+
+    def open_in_one_tab(self, workflow):
+        """For hundreds of graphs, which would each keep a tab and look for their models."""
+        script = "async text => { await app.loadGraphData(JSON.parse(text), true, false, 'a', {skipAssetScans: true}) }"
+        self.page.evaluate(script, json.dumps(workflow))
 
     def export(self):
         """What Export (API) writes."""

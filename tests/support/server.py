@@ -47,7 +47,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def running_server(comfyui_dir, base, *flags, front_end=False):
+def running_server(comfyui_dir, base, *flags, front_end=False, api_nodes=False):
     for folder in ("custom_nodes", "input", "output", "user", "models/vae", "front end"):
         (base / folder).mkdir(parents=True, exist_ok=True)
     left_out = shutil.ignore_patterns(".*", "tests", "build", "__pycache__")
@@ -57,7 +57,8 @@ def running_server(comfyui_dir, base, *flags, front_end=False):
     command = [
         *(sys.executable, "main.py", "--listen", "127.0.0.1", "--port", str(port), "--base-directory", base),
         *(() if front_end else ("--front-end-root", base / "front end")),
-        *("--database-url", "sqlite:///:memory:", "--disable-api-nodes", "--disable-auto-launch", *flags),
+        *(() if api_nodes else ("--disable-api-nodes",)),
+        *("--database-url", "sqlite:///:memory:", "--disable-auto-launch", *flags),
     ]
     # ComfyUI imports its modules from beside main.py.
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONSAFEPATH"}
