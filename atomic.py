@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import socket
+import sys
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -17,8 +18,10 @@ _SCRATCH = re.compile(r"\.(?P<machine>[0-9a-f]{8})-(?P<process>\d{1,9})-[0-9a-f]
 
 def _machine() -> str:
     """A folder may be shared, and a process's number means nothing on another machine or in another container."""
-    container = os.path.realpath("/proc/self/ns/pid").rpartition(":")[2]
-    return f"{zlib.crc32(os.fsencode(socket.gethostname() + container)):08x}"
+    name = socket.gethostname()
+    with contextlib.suppress(OSError):
+        name += os.readlink("/proc/self/ns/pid") if sys.platform == "linux" else ""
+    return f"{zlib.crc32(os.fsencode(name)):08x}"
 
 
 def scratch_in(folder: Path) -> Path:

@@ -126,12 +126,12 @@ def _write_video(
     with av.open(str(path), "w", format=video.container, container_options=video.container_options) as container:
         stream = container.add_stream(video.codec, rate=fps, options=video.options)
         assert isinstance(stream, av.VideoStream)
-        stream.width, stream.height, stream.pix_fmt = width, height, pixel_format
+        codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = width, height, pixel_format
         convert = functools.partial(av.VideoFrame.reformat, format=pixel_format)
         if pixel_format.startswith("yuv"):
             # Untagged video makes each player guess the colour matrix from the resolution.
             convert = functools.partial(convert, dst_colorspace="ITU709")
-            codec = stream.codec_context
             codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
             codec.color_range = _LIMITED_RANGE
         encoder = SoundEncoder(container, video.sound_codec, sound) if sound and video.sound_codec else None

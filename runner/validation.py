@@ -39,11 +39,11 @@ def running_order(graph: Graph, catalog: Catalog) -> list[Node]:
 
 
 def _check_prefix(node: Node, prefix: str) -> None:
+    if any(character < " " for character in prefix):
+        raise InputError(f"{prefix!r} holds a control character, as \\n or \\t in quotes gives. Put / between folders.")
     # For other nodes, characters that Windows refuses are replaced, or are the server's to judge.
     if fault := prefix_fault(with_dates(prefix)) if node.class_type == "TacitDecodeToVideo" else path_fault(prefix):
         raise InputError(fault)
-    if any(character < " " for character in prefix):
-        raise InputError(f"{prefix!r} holds a control character, as \\n or \\t in quotes gives. Put / between folders.")
     # Another pack's node may fill it in by itself.
     if "%date:" in prefix and node.class_type.startswith("Save"):
         warn(f"{node} does not fill in %date:...%. Write %year%-%month%-%day% in its filename_prefix.")

@@ -41,11 +41,11 @@ def _container_texts(path: Path, kind: str) -> Mapping[str, str]:
     import av
 
     try:
-        with av.open(str(path.absolute()), format=kind, metadata_errors="replace") as container:
+        with av.open(str(path.absolute()), format=kind) as container:
             # Ogg has its tags in the stream.
             return {key: text for owner in (*container.streams, container) for key, text in owner.metadata.items()}
-    except av.FFmpegError as error:
-        raise InputError(f"it is a cut-off or damaged {kind} file ({error.strerror}). Copy it again.") from error
+    except (av.FFmpegError, UnicodeDecodeError) as error:
+        raise InputError(f"it is a cut-off or damaged {kind} file ({error}). Copy it again.") from error
 
 
 def _safetensors_texts(path: Path, content: bytes) -> Mapping[str, str]:

@@ -4,7 +4,9 @@ import importlib.metadata
 import os
 import re
 import shlex
+import shutil
 import subprocess
+import sys
 import sysconfig
 import venv
 import zipfile
@@ -12,7 +14,9 @@ from pathlib import Path
 
 import pip
 
+IS_WINDOWS = os.name == "nt"
 ROOT = Path(__file__).parents[2]
+_WINDOWS_NEEDS = ("SYSTEM", "TEMP", "USERPROFILE", "WINE")
 NVRTC_FILE = "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"
 _CUPY_FILES = {
     "cupy/__init__.py": "",
@@ -49,12 +53,21 @@ def _wheel_files(name, version, requirements, files):
     return files | {f"{info}/RECORD": "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"])}
 
 
+def _lend(folder, path):
+    if IS_WINDOWS:  # Links need privileges there.
+        shutil.copytree(
+            folder, path, ignore=shutil.ignore_patterns(".*", "tests", "__pycache__"), copy_function=shutil.copy
+        )
+    else:
+        path.symlink_to(folder)
+
+
 class Sandbox:
     def __init__(self, folder):
         self.folder = folder
         home, index, borrowed = folder / "my python é", folder / "index", folder.parent / "borrowed"
-        venv.create(home, symlinks=True)
-        self.python = home / "bin" / "python"
+        venv.create(home, symlinks=not IS_WINDOWS)
+        self.python = home / ("Scripts/python.exe" if IS_WINDOWS else "bin/python")
         self.site_packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
         index.mkdir()
         for name, version, requirements, files in _INDEX:
@@ -64,9 +77,13 @@ class Sandbox:
         # Bytecode is cached by path, so all sandboxes reach pip by the same one.
         if not borrowed.exists():
             borrowed.mkdir()
-            (borrowed / "pip").symlink_to(pip.__path__[0])
-            (borrowed / "comfyui_tacit").symlink_to(ROOT)
+            _lend(pip.__path__[0], borrowed / "pip")
+            _lend(ROOT, borrowed / "comfyui_tacit")
+            # The start-up script that `make test-windows` gives its Python.
+            if IS_WINDOWS and "sitecustomize" in sys.modules:
+                shutil.copy(sys.modules["sitecustomize"].__file__, borrowed)
         self.environment = {
+            **{name: value for name, value in os.environ.items() if IS_WINDOWS and name.startswith(_WINDOWS_NEEDS)},
             "PATH": "",
             "PYTHONPATH": str(borrowed),
             "PYTHONPYCACHEPREFIX": str(folder.parent / "bytecode"),
@@ -97,7 +114,7 @@ class Sandbox:
         commands = re.findall("`(.+?)`", advice)
         assert commands, advice
         for command in commands:
-            result = self._run(shlex.split(command))
+            result = self._run(command if IS_WINDOWS else shlex.split(command))
             assert result.returncode == 0, result.stderr
 
     def _run(self, command):

@@ -129,17 +129,23 @@ def test_it_reports_where_torch_cannot_be_imported(tmp_path, torch_code):
 @pytest.mark.parametrize(
     ("script", "status", "words"),
     [
-        ("echo '580.88, NVIDIA A'; echo '580.88, NVIDIA B'", "ok", "580.88, for CUDA up to 13.0, NVIDIA A, NVIDIA B"),
-        ("echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18", "fault", "Restart the computer"),
-        ("echo 'No devices were found'; exit 6", "note", "No devices were found"),
-        ("exec /bin/sleep 5", "note", "timed out"),
+        ("print('580.88, NVIDIA A\\n580.88, NVIDIA B')", "ok", "580.88, for CUDA up to 13.0, NVIDIA A, NVIDIA B"),
+        (
+            "print('Failed to initialize NVML: Driver/library version mismatch'); exit(18)",
+            "fault",
+            "Restart the computer",
+        ),
+        ("print('No devices were found'); exit(6)", "note", "No devices were found"),
+        ("import time; time.sleep(5)", "note", "timed out"),
     ],
 )
 def test_what_nvidia_smi_says(monkeypatch, tmp_path, script, status, words):
-    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
+    (tmp_path / "smi.py").write_text(script)
+    name, start = ("nvidia-smi.bat", "@") if sys.platform == "win32" else ("nvidia-smi", "#!/bin/sh\nexec ")
+    (tmp_path / name).write_text(f'{start}"{sys.executable}" "{tmp_path / "smi.py"}"\n')
+    (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(driver, "_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(driver, "_PATIENCE_SECONDS", 1 if words == "timed out" else 60)
     monkeypatch.setattr(driver, "_newest_cuda", lambda: (13, 0))
     finding = driver.check_driver(driver.read_driver())
     assert finding.status == status

@@ -139,8 +139,9 @@ def test_a_markdown_fence_and_points_after_whole_numbers_change_nothing(tacit_ru
     assert tacit_run.converted(json.loads(text, parse_int=float)) == expected
 
 
-@pytest.mark.parametrize("word", ["no", "007", "1:30", "1e3", "2024-01-31"])
-def test_an_unquoted_word_in_yaml_stays_as_written(tacit_run, word):
+@pytest.mark.parametrize("word", ["no", "007", "12:30", "1e3", "2024-01-31"])
+def test_an_unquoted_word_in_yaml_stays_as_written(tacit_run, monkeypatch, word):
+    monkeypatch.setattr("comfyui_tacit.files.file_names._IS_WINDOWS", False)
     path = tacit_run.save("a.yaml", YAML.replace("video/Tacit", word).replace("fps: 16", "fps: 024"))
     inputs = tacit_run.converted(path)["video"]["inputs"]
     assert (inputs["filename_prefix"], inputs["fps"]) == (word, 24)
