@@ -14,7 +14,13 @@ from ..limits import MAX_BYTES, too_large
 from .json_text import check_brackets
 
 # By their first bytes. Left to guess, FFmpeg would also open a playlist, and fetch what that lists.
-_CONTAINERS = {rb"....ftyp": "mp4", rb"\x1a\x45\xdf\xa3": "matroska", b"fLaC": "flac", b"OggS": "ogg", b"ID3": "mp3"}
+_CONTAINERS = {
+    rb"\0...ftyp": "mp4",
+    rb"\x1a\x45\xdf\xa3": "matroska",
+    b"fLaC": "flac",
+    b"OggS": "ogg",
+    rb"ID3[\2-\4]": "mp3",
+}
 _PICTURES = {rb"\x89PNG": "PNG", rb"RIFF....WEBP": "WebP"}
 _HEADER_START = 8
 

@@ -11,7 +11,7 @@ from ..limits import MAX_HOPS, MAX_PROBLEMS
 from ..values import wrapped
 from .ui_broadcasts import BROADCAST_NODES
 from .ui_canvas import SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS, Canvas, SavedNode, Wire, unfold
-from .ui_migrations import custom_combo_values, video_helper_values
+from .ui_migrations import custom_combo_index, custom_combo_values, video_helper_values
 from .ui_named_values import reconciled
 from .ui_text import expand_file_name, expand_prompt
 from .ui_widgets import default_values, positional_values
@@ -107,8 +107,10 @@ class _Converter:
                 final[name] = wrapped(source.value)
             elif source and name in values:
                 values[name] = source.value
-        inputs = {name: self._exported(node, specs.get(name), value) for name, value in values.items()}
-        return Node(node.id, node.type, inputs | final, node.saved.get("title") or spec.display_name)
+        inputs = {name: self._exported(node, specs.get(name), value) for name, value in values.items()} | final
+        if node.type == "CustomCombo":
+            inputs["index"] = custom_combo_index(values if isinstance(inputs["choice"], Link) else inputs)
+        return Node(node.id, node.type, inputs, node.saved.get("title") or spec.display_name)
 
     def _exported(self, node: SavedNode, spec: InputSpec | None, value: Any) -> Any:
         if spec and isinstance(value, str):

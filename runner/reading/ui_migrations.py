@@ -10,8 +10,13 @@ def custom_combo_values(saved: Sequence[Any]) -> dict[str, Any]:
     """It is saved as its choice, that choice's position (in newer files), and the options that the user typed."""
     choice, *rest = saved or [""]
     options = [value for value in rest if isinstance(value, str)] or [""]
-    index = options.index(choice) if choice in options else -1
-    return {"choice": choice, "index": index} | {f"option{number}": text for number, text in enumerate(options, 1)}
+    return {"choice": choice} | {f"option{number}": text for number, text in enumerate(options, 1)}
+
+
+def custom_combo_index(inputs: Mapping[str, Any]) -> int:
+    """Worked out last, since a subgraph's widget may change the choice."""
+    options = [text for name, text in inputs.items() if name.startswith("option")]
+    return options.index(inputs["choice"]) if inputs["choice"] in options else -1
 
 
 def video_helper_values(spec: NodeSpec, saved: Mapping[str, Any]) -> dict[str, Any]:

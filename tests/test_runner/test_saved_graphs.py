@@ -148,6 +148,19 @@ def test_a_subgraphs_values_do_not_shift_past_a_widget_that_the_host_lacks(caplo
     assert "value 5 is dropped" in tacit_warnings(caplog)[-1]
 
 
+def test_a_custom_combos_index_follows_the_choice_on_its_subgraph():
+    slot = {"name": "choice", "type": "COMBO", "widget": {"name": "choice"}, "link": 1}
+    subgraph = {
+        "id": "s",
+        "inputs": [{"name": "choice", "type": "COMBO", "linkIds": [1]}],
+        "nodes": [saved(1, "CustomCombo", widgets_values=["a", 0, "a", "b", ""], inputs=[slot]), saved(2, "Player")],
+        "links": [[1, -10, 0, 1, 0]],
+    }
+    outer = {"id": 7, "type": "s", "widgets_values": ["b"]}
+    inputs = converted({"nodes": [outer], "definitions": {"subgraphs": [subgraph]}})["7:1"]["inputs"]
+    assert (inputs["choice"], inputs["index"]) == ("b", 1)
+
+
 @pytest.mark.parametrize("kind", ["VHS_LoadVideo", "VHS_LoadVideoFFmpegPath"])
 @pytest.mark.parametrize(
     ("size", "width", "height"),
