@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from ..atomic import check_writable, replacing
+from ..atomic import check_writable, remove_abandoned, replacing, scratch_in
 from ..errors import InputError, TacitError
 from ..log import warn
 from .soundtrack import SoundEncoder, Soundtrack
@@ -126,12 +126,12 @@ def _write_video(
     with av.open(str(path), "w", format=video.container, container_options=video.container_options) as container:
         stream = container.add_stream(video.codec, rate=fps, options=video.options)
         assert isinstance(stream, av.VideoStream)
-        stream.width, stream.height, stream.pix_fmt = width, height, pixel_format
+        codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = width, height, pixel_format
         convert = functools.partial(av.VideoFrame.reformat, format=pixel_format)
         if pixel_format.startswith("yuv"):
             # Untagged video makes each player guess the colour matrix from the resolution.
             convert = functools.partial(convert, dst_colorspace="ITU709")
-            codec = stream.codec_context
             codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
             codec.color_range = _LIMITED_RANGE
         encoder = SoundEncoder(container, video.sound_codec, sound) if sound and video.sound_codec else None
@@ -176,8 +176,9 @@ def _move_all_or_none(new: Path, folder: Path) -> set[str]:
 def _write_pngs(folder: Path, stem: str, chunks: Chunks) -> None:
     from PIL import Image
 
+    remove_abandoned(folder)
     # Not tempfile's: on Windows, files that leave such a folder stay closed to other users.
-    scratch = folder / f".partial-{uuid.uuid4().hex}"
+    scratch = scratch_in(folder)
     scratch.mkdir(parents=True)
     try:
         for index, frame in enumerate(_byte_frames(chunks)):
