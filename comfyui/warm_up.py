@@ -23,7 +23,8 @@ def _warm_up_gemm(device: torch.device) -> None:
 
 
 def _compile_wan21(route: KernelRoute) -> None:
-    route.prepare_methods(fastest_program(wan21.describe(), route, is_bounded=lambda _: True).all_methods)
+    program = fastest_program(wan21.describe(), route, is_bounded=lambda _: True)
+    route.prepare_methods(program.all_methods, program.attentions.values())
 
 
 def _warm_up() -> None:

@@ -8,6 +8,7 @@ from ..errors import InputError, RouteError, UnsuitedRouteError
 from ..log import warn_once
 from . import self_test
 from .conv.arithmetic import Arithmetic
+from .conv.fused_attention import FusedAttention
 from .conv.kernel_route import KernelRoute
 from .conv.layer import ConvLayer
 from .conv.method import ConvRoute
@@ -44,6 +45,11 @@ def check_arithmetic(route: KernelRoute, arithmetic: Arithmetic) -> None:
     """Raise RouteError unless the route's kernel for it passes its self-test."""
     route.prepare_methods([route.self_test_method(arithmetic)])
     self_test.check_known_answer(route, arithmetic)
+
+
+@Once
+def check_attention(route: KernelRoute, attention: FusedAttention) -> None:
+    self_test.check_attention(route, attention)
 
 
 @Once

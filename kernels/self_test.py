@@ -1,9 +1,10 @@
-"""The convolutions' checks against a known answer."""
+"""The engine's kernels' checks against a known answer."""
 
 import torch
 import torch.nn.functional as F
 
 from .conv.arithmetic import DIRECT, Arithmetic
+from .conv.fused_attention import FusedAttention
 from .conv.kernel_route import SELF_TEST_LAYER, KernelMethod, KernelRoute
 from .conv.layer import ConvWeights, new_output
 from .conv.method import ConvCall
@@ -26,6 +27,16 @@ def check_winograd(winograd: Winograd) -> None:
     size = method.winograd_bytes(HEIGHT, WIDTH, FRAMES, SELF_TEST_LAYER.time_taps)
     scratch = torch.empty(size, dtype=torch.uint8, device=winograd.route.device)
     _check_convolution(method, raw_tolerance=0.9, norm_tolerance=3 * _NORM_TOLERANCE, scratch=scratch)
+
+
+def check_attention(route: KernelRoute, attention: FusedAttention) -> None:
+    """Two rounds of keys, and more queries than one block takes."""
+    trits = trit_source(route)
+    query, key, value = 4 * trits(70, attention.channels), *trits(2, 260, attention.channels)
+    expected = torch.softmax(query @ key.T / attention.channels**0.5, dim=1) @ value
+    operands = [operand.to(route.dtype).to(route.device) for operand in (query, key, value)]
+    attention.attend([operands], operands[:1])
+    check_none_wrong(~((operands[0].cpu() - expected).abs() <= _NORM_TOLERANCE))
 
 
 def _check_convolution(

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import math
 import weakref
 from collections.abc import Generator, Mapping, Sequence
@@ -18,7 +17,8 @@ from .devices import choose_device, choose_dtype
 from .encode_job import EncodeJob
 from .engine.model import Model
 from .engine.pixel_frames import Clip
-from .job import Progress, program_within_budget
+from .job import Progress, model_for, program_within_budget
+from .mosaic_job import MosaicJob
 from .network.direction import DECODE, ENCODE, Direction
 from .options import Options
 from .pixels import clips_in
@@ -59,15 +59,14 @@ class Autoencoder:
         self.description, self.device = checkpoint.description, choose_device(device)
         self.dtype = choose_dtype(dtype, self.device)
         self._other = other
+        siblings = weakref.WeakSet[Model]()
         self._models = {
             own.description.direction: Model(
-                own.description, own.weights, self.device, self.dtype, resident, auto_dtype
+                own.description, own.weights, self.device, self.dtype, resident, auto_dtype, siblings
             )
             for own in (checkpoint, other)
             if isinstance(own, Checkpoint)
         }
-        for model, its_other in itertools.permutations(self._models.values(), 2):
-            model.other_direction = weakref.ref(its_other)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the weights as they were read. A device or dtype left open is chosen where it is loaded."""
@@ -155,15 +154,18 @@ class Autoencoder:
         return DecodeJob(self._model(DECODE), latent, options, unit_range)
 
     def encode_job(self, clips: Sequence[Clip], options: Options, unit_range: bool = True) -> EncodeJob:
-        return EncodeJob(self._model(ENCODE), clips, options, unit_range)
+        model = self._model(ENCODE)
+        return (MosaicJob if model.description.mosaic else EncodeJob)(model, clips, options, unit_range)
 
     def peak_bytes(self, shape: Sequence[int], options: Options) -> int:
         """What the fastest plan within the budget takes, for `description` on an input with its channels second."""
         description, model = self.description, self._model(self.description.direction)
         frames, *sides = shape[2] if len(shape) == 5 else 1, *shape[-2:]
+        if mosaic := description.mosaic:
+            frames, sides = min(frames, mosaic.part_frames), [min(side, mosaic.tile) for side in sides]
         if description.encodes:
             sides = [max(1, side // description.scale) * description.scale // description.pixel_patch for side in sides]
-        size = frames, sides[0], sides[1]
+        size, model = (frames, sides[0], sides[1]), model_for(model, frames, options)
         try:
             program = program_within_budget(model, options, size, "")
         except BudgetError:  # The job itself deals with that.
@@ -185,7 +187,7 @@ def load_vae(
     *,
     metadata: Mapping[str, str] | None = None,
 ) -> Autoencoder:
-    """Open a Wan 2.1, Wan 2.2, Qwen-Image, LTX or HunyuanVideo 1.5 VAE, from a file or from a state dict.
+    """Open a VAE of a family that Tacit runs, from a file or from a state dict.
 
     By default it runs on the GPU in bf16, or on the CPU in fp32. A state dict is copied. LTX keeps its structure in
     its file's `metadata`, so pass that along with a state dict.

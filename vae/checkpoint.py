@@ -1,6 +1,5 @@
 """Finds a decoder and an encoder among the weights of a VAE or a full checkpoint, in a file or a state dict."""
 
-import contextlib
 import json
 import os
 import re
@@ -12,11 +11,13 @@ import torch
 from ..errors import InputError, UnknownVAEError
 from ..files.state_dict import StateDict
 from ..files.tensor_file import TensorFile
-from .families.recognition import SUPPORTED, recognise
+from .families.recogniser import Config
+from .families.recognition import SUPPORTED, Recognised, recognise, transformer_decoder_in
 from .network.description import Description
 from .network.direction import DECODE, ENCODE, Direction
 
 _LORA_KEY = re.compile(r"lora_(up|down|A|B)\b|\.lora\.(up|down)\b|\.(lokr|hada)_w\d")
+_ENCODER_START = re.compile(r"\bencoder\.(conv1|conv_in)\.")
 PLAIN_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -29,8 +30,15 @@ class Checkpoint(NamedTuple):
     description: Description
     weights: dict[str, torch.Tensor]
     """On the host, under the description's names."""
-    config: Mapping[str, Any] | None = None
+    config: Config = None
     """What the weights do not show of the VAE's structure."""
+
+    @classmethod
+    def of(cls, recognised: Recognised, stored: Mapping[str, torch.Tensor], config: Config) -> "Checkpoint":
+        """`stored` has the file's own keys and shapes."""
+        description, keys = recognised
+        weights = {name: stored[key].reshape(description.weight_shapes[name]) for name, key in keys.items()}
+        return cls(description, weights, config)
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -88,15 +96,16 @@ def read_checkpoint(
 
 
 def read_both_directions(source: Source, metadata: Mapping[str, str] | None) -> tuple[Checkpoint, Checkpoint | str]:
-    """The decoder, and the encoder or why it cannot be used. Only weights with no decoder at all give the reverse."""
+    """The decoder, and the encoder or why it cannot be used. Weights with no decoder for Tacit give the reverse."""
     tensors = _opened(source, metadata)
+    if _mentions(tensors, ENCODE) and (reason := transformer_decoder_in(tensors.shapes)):
+        return _read(tensors, ENCODE), f"Cannot decode with {tensors}: {reason}."
     try:
         decoder = _read(tensors, DECODE)
-    except UnknownVAEError as refusal:
-        if not _mentions(tensors, DECODE):
-            with contextlib.suppress(UnknownVAEError):
-                return _read(tensors, ENCODE), "This VAE has only an encoder. Load a whole VAE to decode."
-        raise refusal
+    except UnknownVAEError:
+        if _mentions(tensors, DECODE) or not any(_ENCODER_START.search(key) for key in tensors.shapes):
+            raise
+        return _read(tensors, ENCODE), "This VAE has only an encoder. Load a whole VAE to decode."
     try:
         return decoder, _read(tensors, ENCODE)
     except InputError as refusal:
@@ -106,18 +115,22 @@ def read_both_directions(source: Source, metadata: Mapping[str, str] | None) -> 
 def _read(tensors: _Tensors, direction: Direction) -> Checkpoint:
     config, subject = _config_of(tensors), "The state dict" if isinstance(tensors, StateDict) else tensors
     try:
-        description, stored_keys = recognise(tensors.shapes, config, direction)
+        recognised = recognise(tensors.shapes, config, direction)
     except UnknownVAEError as reason:
         if instead := _what_instead(tensors, direction):
             fix = "Give the whole VAE's torch tensors" if isinstance(tensors, StateDict) else "Use a whole VAE file"
-            raise UnknownVAEError(f"{subject} {instead}. {fix}: Tacit {direction.verb}s {SUPPORTED}.") from None
-        advice = "Check that it is the right file."
-        if isinstance(tensors, StateDict):
-            advice = "Check that it is whole. For LTX, use the original file's weights, and pass that file's metadata."
-        raise UnknownVAEError(f"Cannot {direction.verb} with {tensors}: {reason}. {advice}") from None
+            raise UnknownVAEError(
+                f"{subject} {instead}. {fix}: Tacit {direction.verb}s {SUPPORTED[direction]}."
+            ) from None
+        advice = " Check that it is the right file."
+        if direction is DECODE and transformer_decoder_in(tensors.shapes):
+            advice = ""
+        elif isinstance(tensors, StateDict):
+            advice = " Check that it is whole. For LTX, use the original file's weights, and pass that file's metadata."
+        raise UnknownVAEError(f"Cannot {direction.verb} with {tensors}: {reason}.{advice}") from None
 
-    stored = tensors.read(stored_keys.values())
+    stored = tensors.read(recognised.stored_keys.values())
     for key, weight in stored.items():
         if weight.dtype not in PLAIN_DTYPES:
             raise InputError(f"{subject} is quantised: {key} is {weight.dtype}. Use its fp32, bf16 or fp16 version.")
-    return Checkpoint(description, {name: stored[key] for name, key in stored_keys.items()}, config)
+    return Checkpoint.of(recognised, stored, config)

@@ -44,6 +44,15 @@ def _part_of(frames: torch.Tensor, first: int, part: ResultPart) -> torch.Tensor
     return frames[own.start - first : own.stop - first, rows.start : rows.stop, columns.start : columns.stop]
 
 
+def model_for(model: Model, frames: int, options: Options) -> Model:
+    """Winograd's bits follow its plan, so its stills stay clips of one frame."""
+    return (frames == 1 and options.algorithm != "winograd" and model.for_stills) or model
+
+
+def joins_stills(model: Model, frames: int) -> bool:
+    return frames == 1 and model.description.frames_are_independent
+
+
 def program_within_budget(model: Model, options: Options, input_size: Extent, task: str) -> Program:
     """Raises BudgetError if there is none."""
     dtype = model.auto_dtype if options.algorithm == "auto" else model.dtype
@@ -55,10 +64,17 @@ def program_within_budget(model: Model, options: Options, input_size: Extent, ta
 class Job(abc.ABC):
     def __init__(self, model: Model, batch_size: tuple[int, int, int, int], options: Options) -> None:
         """Check the budget, and get the route ready; nothing is computed yet. The first stage gets (B, F, H, W)."""
+        model = model_for(model, batch_size[1], options)
         self._model, self._options, self.direction = model, options, model.description.direction
-        items, self._input_size = batch_size[0], batch_size[1:]
-        self.shape = (items, *model.description.output_shape(self._input_size))
+        self.shape = (batch_size[0], *model.description.output_shape(batch_size[1:]))
         """(B, F, H, W, C) of the whole result."""
+        self._joins_stills = joins_stills(model, batch_size[1])
+        """The engine takes the batch as one clip, so that its pictures share launches."""
+        items, frames, height, width = batch_size
+        items, frames = (frames, items) if self._joins_stills else (items, frames)
+        self._input_size = frames, height, width
+        self._clips_and_frames = items, model.description.output_shape(self._input_size)[0]
+        """Of the result, as the engine makes it."""
         frames, height, width = model.description.picture_size(self._input_size)
         self.frame_count = items * frames
         """Of pictures, whichever way it goes."""
@@ -83,6 +99,10 @@ class Job(abc.ABC):
     @abc.abstractmethod
     def _frames_done(self, finished: FinishedPart | None, queued_frames: float) -> int:
         """Out of `frame_count`. `queued_frames` is the engine's, through all items."""
+
+    def _frames_wanted(self, item: int) -> int:
+        """Of one of the engine's clips. Later ones are left unwritten."""
+        return self._clips_and_frames[1]
 
     def _check_input(self) -> None:  # noqa: B027
         """For faults that cost too much to look for before a result has shown them."""
@@ -142,7 +162,9 @@ class Job(abc.ABC):
                 return None
             return unfinished[within(part.place.frames, part.window)].to(output_device, copy=True)
 
-        yield from self._run(finished_by, output_device, progress, streaming=True)
+        with contextlib.closing(self._run(finished_by, output_device, progress, streaming=True)) as chunks:
+            for chunk in chunks:
+                yield from chunk.split(1) if self._joins_stills else [chunk]
 
     def collect(
         self, output_device: torch.device, dtype: torch.dtype = torch.float32, progress: Progress | None = None
@@ -155,8 +177,10 @@ class Job(abc.ABC):
         if result.shape != self.shape:
             raise InputError(f"The output has shape {tuple(result.shape)}, but the frames have {self.shape}.")
 
+        clips = result.transpose(0, 1) if self._joins_stills else result
+
         def place(item: int, part: ResultPart) -> None:
-            _part_of(result[item], 0, part).copy_(part.pixels)
+            _part_of(clips[item], 0, part).copy_(part.pixels)
 
         # The system counts host memory as free until it is written.
         frame_bytes = math.prod(self.shape[2:]) * bytes_of(result.dtype) if result.device.type == "cpu" else 0
@@ -187,7 +211,7 @@ class Job(abc.ABC):
                             if not math.isfinite(finished.total):
                                 raise _NotFiniteError
                             frames = take(finished.item, finished.part)
-                            whole = finished.item * self.shape[1] + finished.part.whole_frames
+                            whole = finished.item * self._clips_and_frames[1] + finished.part.whole_frames
                         if progress:
                             shown = max(shown, self._frames_done(finished, self._queued_frames))
                             reporting = True  # Whatever the caller raises is no failure of the job.
@@ -223,13 +247,14 @@ class Job(abc.ABC):
     def _queued(self, first_frame: int, spare: float) -> Generator[FinishedPart | None, None, None]:
         release_cache_beyond(spare, self.route.device)
         engine = Engine(self._model, self._program, self.plan, spare, self._options.seed)
-        first_item, start = divmod(first_frame, self.shape[1])
-        for item in range(first_item, self.shape[0]):
-            wanted = range(start if item == first_item else 0, self.shape[1])
+        items, frames = self._clips_and_frames
+        first_item, start = divmod(first_frame, frames)
+        for item in range(first_item, items):
+            wanted = range(start if item == first_item else 0, self._frames_wanted(item))
             # Python 3.12 keeps a closed generator's variables, and so the pool, unless it had a block to leave.
             with contextlib.closing(engine.run(self._source_of(item), wanted)) as parts:
                 for part in parts:
-                    self._queued_frames = item * self.shape[1] + engine.queued_frames
+                    self._queued_frames = item * frames + engine.queued_frames
                     yield part and self._finished(item, part)
 
     def _finished(self, item: int, part: ResultPart) -> FinishedPart:
@@ -253,11 +278,11 @@ class Job(abc.ABC):
 
     def _outgrow_overflow(self) -> None:
         self._check_input()
-        if not self.plan.winograd_layers:
+        if not (self.plan.winograd_layers or self._program.risks_fp16):
             self._widen()
             return
-        network = self.direction.network
-        warn(f"The {network} overflowed under Winograd, which works in fp16, so it goes on by the direct algorithm.")
+        network, cause = self.direction.network, "Winograd" if self.plan.winograd_layers else "algorithm auto"
+        warn(f"The {network} overflowed under {cause}, which works in fp16, so it goes on by the direct algorithm.")
         self._go_on_directly(self.route.dtype)
 
     def _widen(self) -> None:

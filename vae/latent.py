@@ -7,6 +7,7 @@ import torch
 from ..errors import InputError
 from .families.recognition import VAES_BY_LATENT_CHANNELS
 from .network.description import Description
+from .network.steps import Statistics
 
 LATENT_FORMATS = ("comfyui", "diffusers")
 
@@ -16,11 +17,20 @@ def check_latent_format(name: str) -> None:
         raise InputError(f"There is no latent format {name!r}. Choose one of: {', '.join(LATENT_FORMATS)}.")
 
 
+def check_format_is_known(description: Description, latent_format: str) -> None:
+    if latent_format != "comfyui" and isinstance(sharers := description.statistics, str):
+        raise InputError(
+            f"The latent format {latent_format} is ambiguous for this VAE: {sharers} share its structure, but scale "
+            "their latents differently. Use the format comfyui, which is diffusers' latent divided by the VAE's "
+            "scaling_factor, plus its shift_factor."
+        )
+
+
 def statistics_of(
     description: Description, latent_format: str, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor] | None:
     """The mean and deviation that this format takes out of ComfyUI's, if any."""
-    if latent_format == "comfyui" or (statistics := description.statistics) is None:
+    if latent_format == "comfyui" or not isinstance(statistics := description.statistics, Statistics):
         return None
     mean, deviation = torch.tensor([statistics.mean, statistics.deviation], dtype=torch.float32, device=device)
     return mean, deviation

@@ -33,7 +33,9 @@ class FittedClip:
                 "Enlarge them to at least that."
             )
         self._clip, self._encoder, self.device = clip, encoder, clip.device
-        kept = frames - (frames - 1) % encoder.frame_scale
+        period, rest = self._frame_rule = encoder.frame_rule
+        # A mosaic fills up a clip that falls short.
+        kept = min(frames, (frames - 1) // period * period + rest)
         self.shape = (kept, height - height % scale, width - width % scale, wanted)
         self._corner = height % scale // 2, width % scale // 2
 
@@ -49,12 +51,22 @@ class FittedClip:
         family = self._encoder.family
         if dropped := frames - kept:
             last = f"last {dropped} of the {frames} frames are" if dropped > 1 else f"last of the {frames} frames is"
-            say(f"{family} encodes {self._encoder.frame_scale}n+1 frames, so the {last} dropped.")
+            say("{} encodes {}n+{} frames, so the {} dropped.".format(family, *self._frame_rule, last))
         if (height, width) != (rows, columns):
             multiples = f"multiples of {self._encoder.scale}"
             say(f"{family} encodes sides that are {multiples}, so {width}x{height} is cropped to {columns}x{rows}.")
         if channels > wanted:
             say(f"This {family} VAE holds no transparency, so the alpha channel is dropped.")
+
+
+class JoinedStills:
+    """Clips of one frame, as one clip."""
+
+    def __init__(self, stills: Sequence[Clip]) -> None:
+        self._stills, self.shape, self.device = stills, (len(stills), *stills[0].shape[1:]), stills[0].device
+
+    def __getitem__(self, frame: int) -> torch.Tensor:
+        return self._stills[frame][0]
 
 
 def clips_in(pixels: Any) -> Sequence[torch.Tensor]:
@@ -74,10 +86,11 @@ def clips_in(pixels: Any) -> Sequence[torch.Tensor]:
 
 
 def check_finite_pixels(clips: Sequence[Clip]) -> None:
-    for clip in clips:
+    for item, clip in enumerate(clips):
         for frame in range(clip.shape[0]):
             if not clip[frame].isfinite().all():
+                place = f"frame {frame}" + f" of batch item {item}" * (len(clips) > 1)
                 raise InputError(
-                    f"The pixels were already broken before encoding: frame {frame}, counting from 0, holds NaN or "
+                    f"The pixels were already broken before encoding: {place}, counting from 0, holds NaN or "
                     "infinity. Look at the node or the code that made them."
                 )

@@ -17,7 +17,9 @@ from ..runtime.hardware import H100_MULTIPROCESSORS, Hardware
 from ..runtime.launch import load_all
 from .arithmetic import DIRECT, Arithmetic
 from .channel_norm import channel_norm, norm_variant
-from .layer import ConvLayer, ConvWeights
+from .fused_attention import HEAD_WIDTHS, FusedAttention
+from .group_norm import MOST_CHANNELS, group_norm, group_norm_variants, totals_bytes
+from .layer import MAX_FRAMES, ConvLayer, ConvOutput, ConvWeights
 from .method import Blocks, ConvCall, Method, PackedLayer
 from .pack_weights import StepLayout, fold_upsampling, pack_variant, pack_weights, pad_to_tiles
 from .params import MAX_FRAME_SPLIT, MAX_TIME_TAPS, Geometry, ProblemParams, geometry_of
@@ -41,6 +43,8 @@ def _check_layer(layer: ConvLayer) -> None:
         raise UnsuitedRouteError(f"it splits a frame into at most {MAX_FRAME_SPLIT}, not {layer.frame_split}")
     if layer.upsample and (layer.space_taps, layer.filters, layer.padding_mode) != (3, layer.out_channels, "zeros"):
         raise UnsuitedRouteError("it folds upsampling only into a zero-padded 3x3 convolution that splits nothing")
+    if layer.norm_groups and layer.out_channels > MOST_CHANNELS:
+        raise UnsuitedRouteError(f"its GroupNorm takes at most {MOST_CHANNELS} channels, not {layer.out_channels}")
 
 
 def _check_counts(problem: Problem, tile: Tile) -> None:
@@ -55,6 +59,8 @@ class KernelRoute(Hardware):
     """Implements `ConvRoute`, and the bare convolution of whole tensors."""
 
     self_test_layer: ClassVar[ConvLayer] = SELF_TEST_LAYER
+    attention_shared_bytes: ClassVar[int] = 0
+    """What the attention kernel may take. With 0, the route has none."""
 
     @abc.abstractmethod
     def choose_tile(self, problem: Problem) -> Tile:
@@ -84,6 +90,10 @@ class KernelRoute(Hardware):
     def method(self, layer: ConvLayer, arithmetic: Arithmetic = DIRECT) -> "KernelMethod":
         return _method(self, layer, arithmetic)
 
+    def fused_attention(self, channels: int) -> FusedAttention | None:
+        serves = self.attention_shared_bytes and channels in HEAD_WIDTHS
+        return FusedAttention(self.target, channels, self.attention_shared_bytes) if serves else None
+
     def self_test_method(self, arithmetic: Arithmetic) -> "KernelMethod":
         # Row pairs have a kernel without the shift, which is the one that Wan takes.
         layer = self.self_test_layer
@@ -94,13 +104,14 @@ class KernelRoute(Hardware):
         own = {method for method in methods if isinstance(method, KernelMethod)}
         own |= set(map(self.self_test_method, {DIRECT, *(method.arithmetic for method in own)}))
         helpers = {variant(self.target) for variant in (norm_variant, pack_variant, enlarge_variant, patches_variant)}
+        helpers.update(*(group_norm_variants(method.route.target) for method in own if method.layer.norm_groups))
         return frozenset(helpers | {method.variant for method in own})
 
     def prepare(self, layers: Iterable[ConvLayer]) -> None:
         self.prepare_methods(map(self.method, layers))
 
-    def prepare_methods(self, methods: Iterable[Method]) -> None:
-        load_all(_variants_for(self, tuple(methods)), self.device)
+    def prepare_methods(self, methods: Iterable[Method], attentions: Iterable[FusedAttention] = ()) -> None:
+        load_all(_variants_for(self, tuple(methods)) | {attention.variant for attention in attentions}, self.device)
 
     def enlarge(self, small: torch.Tensor, large: torch.Tensor) -> None:
         enlarge(self.target, small, large)
@@ -172,7 +183,7 @@ class KernelMethod(Method):
         return weights * bytes_of(self.route.dtype), problem.phases * row, 2 * row
 
     def scratch_bytes(self, height: int, width: int, time_taps: int) -> int:
-        return 0
+        return MAX_FRAMES * (1 + height * self.layer.scale) * totals_bytes(self.layer.norm_groups)
 
     def pack(self, weights: ConvWeights) -> PackedLayer:
         route, problem, tile, (weight, bias, affine) = self.route, self._problem, self.tile, weights
@@ -182,17 +193,27 @@ class KernelMethod(Method):
         return PackedLayer(self, ConvWeights(packed, *(pad_to_tiles(rows, problem, tile) for rows in (bias, affine))))
 
     def convolve(self, weights: ConvWeights, call: ConvCall) -> None:
-        history, frames, residuals, output, corner, _, first_row = call
-        sums = output.raw or output.normed
-        sizes = frames[0].shape, sums[0].shape, corner, len(history), len(frames)
-        launch, geometry = _streaming_launch(self, *sizes, (first_row + corner[0]) % 2 == 1)
-        # The epilogue can normalise only where one tile holds all of a pixel's channels.
-        norm_apart = self.layer.norm and self.layer.out_channels > self.tile.channels
-        raw, normed = (sums, []) if norm_apart else output
+        layer, target, (raw, normed) = self.layer, self.route.target, call.output
+        if not layer.norm or (not layer.norm_groups and self._fuses_norm(call)):
+            self._launch(weights, call, call.output)
+            return
+        sums = raw or normed
+        self._launch(weights, call, ConvOutput(sums, []))
+        if layer.norm_groups:
+            group_norm(target, layer, sums, normed, weights.affine, call.band)
+        else:
+            channel_norm(target, layer, sums, normed, weights.affine)
+
+    def _fuses_norm(self, call: ConvCall) -> bool:
+        """The epilogue can normalise only where one tile holds all of a pixel's channels."""
+        return self.layer.out_channels <= self.tile.channels
+
+    def _launch(self, weights: ConvWeights, call: ConvCall, output: ConvOutput) -> None:
+        (history, frames, residuals, _, corner, *_), (raw, normed) = call, output
+        sizes = frames[0].shape, (raw or normed)[0].shape, corner, len(history), len(frames)
+        launch, geometry = _streaming_launch(self, *sizes, (call.first_row + corner[0]) % 2 == 1)
         params = ProblemParams(geometry, addresses(residuals), addresses(raw), addresses(normed), *addresses(weights))
         launch(addresses(history + frames), params)
-        if norm_apart:
-            channel_norm(self.route.target, self.layer, sums, output.normed, weights.affine)
 
 
 # Equal layers get the same method, and so share the launches that have been worked out for it.

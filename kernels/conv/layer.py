@@ -4,6 +4,8 @@ It works on lists of (H, W, C) frames, each of which ends a window of `time_taps
 
     raw    = convolve(frames) + bias + residual
     normed = silu(raw / |raw| * gain + shift)    where |raw| is a pixel's length over its channels
+
+With groups, the norm is instead a GroupNorm over each whole frame.
 """
 
 from dataclasses import dataclass
@@ -40,7 +42,7 @@ class ConvLayer:
     """Each pixel gives a square of this side, row by row, from consecutive blocks of a frame's filters."""
     padding_mode: str = "zeros"
     epsilon: float = TINY
-    """Added to the square of a pixel's length."""
+    """Added to the square of a pixel's length, or to a group's variance."""
     zero_shift: bool = False
     """A promise that the norm's shift is all zeros, which lets a kernel skip it."""
     fp16_normed: bool = False
@@ -50,6 +52,8 @@ class ConvLayer:
     """Only every so many frames of a call, from its first, end a window."""
     pads_in_front: bool = True
     """Without, only the right and the bottom are padded."""
+    norm_groups: int = 0
+    """A layer that has any splits no frames."""
 
     @property
     def is_strided(self) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from .arithmetic import DIRECT, Arithmetic
+from .group_norm import Band
 from .layer import ConvLayer, ConvOutput, ConvWeights
 from .pixel_patches import Patches
 
@@ -76,6 +77,8 @@ class ConvCall(NamedTuple):
     """A plan gives it to the layers for which Winograd's transforms pay at this size."""
     first_row: int = 0
     """The row of the whole picture at which the input starts."""
+    band: Band | None = None
+    """For a GroupNorm, unless the outputs are whole frames."""
 
 
 class PackedLayer(NamedTuple):

@@ -99,7 +99,7 @@ def _variant(route: str, target: Target, tile: Tile, tensor_cores: bool, pipelin
 
 
 class Sm80Route(Sm80, _PipelineRoute):
-    pipeline = SM80
+    pipeline, attention_shared_bytes = SM80, 99 * 1024
 
 
 class Sm75Route(Sm75, _PipelineRoute):

@@ -118,7 +118,7 @@ def problem_of(
         upsample=layer.upsample,
         frame_split=layer.frame_split,
         scale=layer.scale,
-        shifts=layer.norm and not layer.zero_shift,
+        shifts=layer.norm and not (layer.zero_shift or layer.norm_groups),
         arithmetic=arithmetic,
         odd_rows=odd_rows and arithmetic.row_pairs,
     )

@@ -11,9 +11,12 @@ from ..runtime.launch import load_kernel
 from ..runtime.target import Target
 from ..runtime.tensor_map import BoxedTensor, TensorMap, tensor_map_of
 from ..runtime.wgmma import wgmma_header
-from .kernel_route import SELF_TEST_LAYER, KernelRoute, Launcher
+from .arithmetic import DIRECT, Arithmetic
+from .kernel_route import SELF_TEST_LAYER, KernelMethod, KernelRoute, Launcher
+from .layer import ConvLayer
 from .pack_weights import StepLayout
 from .params import MAX_INPUTS, ProblemParams, tile_defines
+from .pipeline import Sm80Route
 from .problem import Problem, Tile
 from .sm90_tiles import HOPPER_SHARED_BYTES, block_count, choose_tile, ring_stages
 
@@ -58,6 +61,16 @@ def _boxed_clip(problem: Problem, tile: Tile, listed: bool) -> BoxedTensor:
 class Sm90Route(Sm90, KernelRoute):
     # With a shift it would test another kernel than Wan's.
     self_test_layer = dataclasses.replace(SELF_TEST_LAYER, zero_shift=True)
+    attention_shared_bytes = HOPPER_SHARED_BYTES
+
+    @functools.cached_property
+    def _sm80(self) -> Sm80Route:
+        return Sm80Route(self.card, self.device, self.dtype)
+
+    def method(self, layer: ConvLayer, arithmetic: Arithmetic = DIRECT) -> KernelMethod:
+        # The copy engine pads with zeros, and a strided layer's patches cannot be mended.
+        is_beyond_it = layer.stride > 1 and layer.space_taps > layer.stride and layer.padding_mode != "zeros"
+        return self._sm80.method(layer, arithmetic) if is_beyond_it else super().method(layer, arithmetic)
 
     def choose_tile(self, problem: Problem) -> Tile:
         return choose_tile(problem)

@@ -15,6 +15,7 @@ from ..layout.frames import bytes_of
 from ..layout.padded import padded
 from ..runtime.cuda_errors import is_cudnn_fault
 from ..runtime.launch import launch_counts
+from .group_norm import group_norm_in_torch
 from .layer import TINY, ConvLayer, ConvWeights
 from .method import Blocks, ConvCall, Method, PackedLayer
 from .pixel_patches import Patches, gather_patches_in_torch
@@ -145,7 +146,10 @@ class TorchMethod(Method):
                     raw += residuals[target]
                 if layer.keeps_raw:
                     output.raw[target].copy_(raw)
-                if layer.norm:
+                if layer.norm_groups:
+                    band = call.band and call.band._replace(totals=call.band.totals[target])
+                    group_norm_in_torch(layer, raw, output.normed[target], weights.affine, band)
+                elif layer.norm:
                     _normalise_in_place(raw, layer, weights.affine)
                     output.normed[target].copy_(F.silu(raw, inplace=True) if layer.silu else raw)
             del sums, raw

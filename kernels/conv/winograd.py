@@ -13,7 +13,7 @@ from ..gemm.route import SLAB_UNIT, GemmRoute
 from ..layout.frames import RUN, addresses, bytes_of, ceil_div, round_up
 from ..runtime.launch import load_all, load_kernel
 from .kernel_route import KernelMethod, KernelRoute
-from .layer import ConvLayer, ConvWeights
+from .layer import ConvLayer, ConvOutput, ConvWeights
 from .method import ConvCall
 from .pack_weights import PackedLayout, packed_layout
 from .problem import PADDING_MODES, problem_of, streaming_problem
@@ -123,11 +123,14 @@ class WinogradMethod(KernelMethod):
         pixels = height * width * (sizes.inputs * layer.in_channels + 2 * frames * layer.filters)
         return max(multiplying, transformed) + transformed + (pixels + layer.weight_count) * per_element
 
-    def convolve(self, weights: ConvWeights, call: ConvCall) -> None:
+    def _fuses_norm(self, call: ConvCall) -> bool:
+        return call.winograd_scratch is not None or super()._fuses_norm(call)
+
+    def _launch(self, weights: ConvWeights, call: ConvCall, output: ConvOutput) -> None:
         if call.winograd_scratch is None:
-            super().convolve(weights, call)
+            super()._launch(weights, call, output)
         else:
-            self._convolve_transformed(weights, call, call.winograd_scratch)
+            self._convolve_transformed(weights, call._replace(output=output), call.winograd_scratch)
 
     def _convolve_transformed(self, packed: ConvWeights, call: ConvCall, scratch: torch.Tensor) -> None:
         """Rounding depends on where the output starts."""

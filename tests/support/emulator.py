@@ -72,6 +72,7 @@ def forget_routes():
         resize._tested_kernel,
         routes.trusted_winograd,
         routes.check_arithmetic,
+        routes.check_attention,
     ):
         once.forget()
 
@@ -91,6 +92,7 @@ def emulating(card=RTX_4090, self_test=False):
         patch.setattr(resize, "card_of", lambda device: card)
         if not self_test:
             patch.setattr(self_tests, "check_known_answer", lambda *_: None)
+            patch.setattr(self_tests, "check_attention", lambda *_: None)
             patch.setattr(self_tests, "check_winograd", lambda *_: None)
             patch.setattr(gemm_self_test, "check_known_product", lambda route: None)
         forget_routes()

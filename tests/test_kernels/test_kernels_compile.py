@@ -18,6 +18,8 @@ from comfyui_tacit.benchmarks.harness.throttle import copy_sources, rate_variant
 from comfyui_tacit.errors import UnsuitedRouteError
 from comfyui_tacit.kernels.conv.arithmetic import DIRECT, Arithmetic
 from comfyui_tacit.kernels.conv.channel_norm import norm_variant
+from comfyui_tacit.kernels.conv.fused_attention import HEAD_WIDTHS
+from comfyui_tacit.kernels.conv.group_norm import group_norm_variants
 from comfyui_tacit.kernels.conv.pack_weights import pack_variant
 from comfyui_tacit.kernels.conv.pixel_patches import patches_variant
 from comfyui_tacit.kernels.conv.problem import Axis, Problem, Storage
@@ -83,7 +85,8 @@ def variants_of(routes):
             v(route.target)
             for v in (norm_variant, pack_variant, channels_last_variant, enlarge_variant, patches_variant)
         ]
-        variants += map(route.variant, every_tile(route))
+        variants += [*map(route.variant, every_tile(route)), *group_norm_variants(route.target)]
+        variants += [own.variant for own in map(route.fused_attention, HEAD_WIDTHS) if own]
         gemm = GEMM_ROUTES[route.name](route.card, GPU, route.dtype)
         variants += gemm.variants()
         if route.tensor_cores:

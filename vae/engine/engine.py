@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from ...kernels.conv.group_norm import Band, new_totals
 from ...kernels.layout.frames import ceil_div
 from ...kernels.layout.tensors import without_autocast
 from ..network.reach import even_parts, held_pixels, needed_frames, within
@@ -19,9 +20,9 @@ from .memory import plain_empty, release_cache_beyond
 from .model import Layers, Model
 from .noise import seeded_noise
 from .pool import Pool
+from .running_attention import running_without_layer
 from .running_conv import RunningConv
 from .running_stage import Place, Region, RunningStage, Values, miscount
-from .running_torch import running_in_torch
 
 
 class ResultPart(NamedTuple):
@@ -65,12 +66,18 @@ class _Chunk(NamedTuple):
     tile: int
 
 
+_Tile = tuple[Region, list[Region]]
+"""Its own part of a section's output, and what it holds before each stage and after the last."""
+
+
 class _Memory(NamedTuple):
     """What a section has on the device."""
 
     layers: Layers
     pool: Pool
     winograd_scratch: torch.Tensor
+    bands: dict[int, Band]
+    """For the GroupNorms of a section in several tiles, by their stage."""
 
 
 class Engine:
@@ -130,22 +137,47 @@ class Engine:
             self._packed or self._model.fetched(self._program, section.stages),
             Pool(dict(section.slot_counts), device),
             plain_empty((section.winograd_bytes,), torch.uint8, device),
+            {},
         )
-        for tile, (rows, columns) in enumerate(itertools.product(*map(even_parts, size, section.grid))):
+        tiles = []
+        for rows, columns in itertools.product(*map(even_parts, size, section.grid)):
             spans = held_pixels(stages, rows, size[0]), held_pixels(stages, columns, size[1])
-            regions = list(map(Region, frames[first : end + 1], *spans))
+            tiles.append((Region(frames[end], rows, columns), list(map(Region, frames[first : end + 1], *spans))))
+        work /= section.tiles * (1 + len(section.summed_stages))
+        for index in section.summed_stages:
+            yield from self._sum_up(index, section, source, tiles, memory, work)
+        for tile, (own, regions) in enumerate(tiles):
             done = frames[end].start
-            for values in self._run_tile(section, source, regions, memory, work / section.tiles):
-                exact = Region(range(done, done := done + len(values)), rows, columns)
-                yield _Chunk(values, regions[-1], exact, tile)
+            for values in self._run_tile(section, source, regions, memory, work):
+                yield _Chunk(values, regions[-1], own._replace(frames=range(done, done := done + len(values))), tile)
             if done != frames[end].stop:
                 raise miscount(done - frames[end].start, len(frames[end]))
+
+    def _sum_up(
+        self, index: int, section: Section, source: Source, tiles: Sequence[_Tile], memory: _Memory, work: float
+    ) -> Iterator[_Chunk]:
+        """Run every tile as far as a GroupNorm, and keep only its sums. Parking whole frames would take gigabytes."""
+        assert section.grid[1] == 1
+        (_, height, width), last_height = self._extents[index + 1], self._extents[section.stages.stop][1]
+        depth, groups = index - section.stages.start + 1, self._description.stages[index].norm_groups
+        whole = Band(new_totals(len(tiles[0][1][depth].frames), groups, self._route.device), height * width)
+        for tile, (own, regions) in enumerate(tiles):
+            top, bottom = (
+                row * height // last_height - regions[depth].rows.start for row in (own.rows.start, own.rows.stop)
+            )
+            memory.bands[index] = whole._replace(summed_rows=range(top, bottom))
+            for _ in self._run_tile(section, source, regions[: depth + 1], memory, work):
+                yield _Chunk([], regions[-1], own._replace(frames=range(0)), tile)
+        memory.bands[index] = whole
 
     def _run_tile(
         self, section: Section, source: Source, regions: Sequence[Region], memory: _Memory, work: float
     ) -> Iterator[list[Values]]:
-        """Depth first: a chunk goes as far as it can before the next starts, so memory does not grow with the clip."""
-        places = zip(section.stages, itertools.pairwise(regions), strict=True)
+        """Depth first: a chunk goes as far as it can before the next starts, so memory does not grow with the clip.
+
+        It goes as far as `regions` do.
+        """
+        places = zip(section.stages, itertools.pairwise(regions), strict=False)
         running = [self._start_stage(section, memory, index, *pair) for index, pair in places]
         fetched, count = self._fetched(section, source, regions[0], memory.pool), len(regions[0].frames)
         for part in even_parts(count, ceil_div(count, section.chunk_lengths[0])):
@@ -173,9 +205,9 @@ class Engine:
         shape, dtype = (len(outgoing.rows), len(outgoing.columns), stage.out_channels), output_dtype(stage, self._route)
         take = functools.partial(memory.pool.take, section.output_slots[own], shape, dtype, stage.float_output)
         gathers = section.chunk_lengths[own] if own and self._description.starts_level(index) else 1
-        place = Place(stage, incoming, outgoing, take, gathers)
+        place = Place(stage, incoming, outgoing, take, gathers, memory.bands.get(index))
         if stage.layer is None:
-            return running_in_torch(place)
+            return running_without_layer(place, self._program.attentions.get(index))
         noise = self._noise(stage.noise, self._extents[index + 1][1:], outgoing) if stage.noise else None
         scratch = memory.winograd_scratch if index in section.winograd_stages else None
         return RunningConv(place, self._route, memory.layers[index], scratch, noise)

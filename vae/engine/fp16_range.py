@@ -29,7 +29,8 @@ def bounded_stages(description: Description, weights: Weights) -> frozenset[int]
         assert writer.norm
         assert isinstance(reader.step, Conv)
         gain, shift = (values.float() for values in writer.norm.affine.read(weights))
-        # A pixel has length sqrt(C) before its gain, and SiLU makes no value larger.
+        # A pixel has length sqrt(C) before its gain, and SiLU makes no value larger. After a GroupNorm that is only
+        # its usual length, so a job still watches for an overflow there.
         longest = writer.out_channels**0.5 * gain.abs().max() + shift.norm()
         weight, _ = reader.step.filters.read(weights, torch.float32)
         lengths = torch.linalg.vector_norm(weight, dim=(1, 2, 3, 4))

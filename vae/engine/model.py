@@ -1,5 +1,6 @@
 """One network's weights, and their packed form for the route in use."""
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
@@ -10,6 +11,7 @@ from ...kernels.conv.method import Method, PackedLayer
 from ...kernels.layout.frames import round_up
 from ..network.description import Description
 from ..network.stage import Stage
+from ..network.stills import for_stills, has_form_for_stills
 from ..planner.program import Program
 from ..planner.slots import ALIGNMENT
 from .memory import pinned_like, plain_empty
@@ -39,10 +41,11 @@ class Model:
         dtype: torch.dtype,
         resident: bool = True,
         auto_dtype: torch.dtype | None = None,
+        siblings: "weakref.WeakSet[Model] | None" = None,
     ) -> None:
         """`weights` stay on the host. Unless `resident`, so do the packed ones between jobs.
 
-        The algorithm `auto` starts in `auto_dtype`, if one is given.
+        The algorithm `auto` starts in `auto_dtype`, if one is given. It joins `siblings`, the models of one VAE.
         """
         self.auto_dtype = auto_dtype or dtype
         self.description, self.weights, self.device, self.dtype = description, weights, device, dtype
@@ -51,23 +54,33 @@ class Model:
         self._packing: Hashable = None
         self._packed: _Weights = []
         self._is_parked = False
-        self.other_direction: weakref.ref[Model] | None = None
+        self._siblings = weakref.WeakSet[Model]() if siblings is None else siblings
+        self._siblings.add(self)
+
+    @functools.cached_property
+    def for_stills(self) -> "Model | None":
+        """One that gives the same bits for a clip of one frame, from fewer weights."""
+        if not has_form_for_stills(self.description):
+            return None
+        settings = self.device, self.dtype, self._resident, self.auto_dtype, self._siblings
+        return Model(for_stills(self.description), self.weights, *settings)
 
     def resident_bytes(self) -> int:
         """The weights that are on the device already, and that a job either uses or can free there."""
         return self._own_bytes() + self._other_bytes()
 
     def make_way(self, spare: float) -> float:
-        """Park the other direction's weights unless they fit in `spare` bytes. Returns how many are left."""
-        if self._other_bytes() > max(0, spare) and (other := self._other()):
-            other.park()
+        """Park its siblings' weights unless they fit in `spare` bytes. Returns how many are left."""
+        if self._other_bytes() > max(0, spare):
+            for other in self._others():
+                other.park()
         return spare - self._other_bytes()
 
-    def _other(self) -> "Model | None":
-        return self.other_direction() if self.other_direction and self.device.type != "cpu" else None
+    def _others(self) -> list["Model"]:
+        return [model for model in self._siblings if model is not self and self.device.type != "cpu"]
 
     def _other_bytes(self) -> int:
-        return other._own_bytes() if (other := self._other()) else 0
+        return sum(other._own_bytes() for other in self._others())
 
     def _own_bytes(self) -> int:
         packed = [] if self._is_parked else self._packed

@@ -27,6 +27,10 @@ class Clip(Protocol):
         """In floating point or uint8. They are asked for in order, and again from an earlier one for each tile."""
 
 
+Scaling = tuple[float, float] | tuple[torch.Tensor, torch.Tensor]
+"""The gain and shift that bring pixels to an encoder's range: for all channels, or on the device for each."""
+
+
 def _fill(target: torch.Tensor, picture: torch.Tensor) -> torch.Tensor:
     target.copy_(picture)
     return target.div_(255) if picture.dtype == torch.uint8 else target
@@ -65,10 +69,8 @@ class _Uploads:
 class PixelFrames:
     """The engine's Source for one window of a clip."""
 
-    def __init__(self, clip: Clip, encoder: Description, route: ConvRoute, section: Section, unit_range: bool) -> None:
-        """Pixels are in 0..1, or without `unit_range` in -1..1 already."""
-        self._clip, self._encoder, self._route = clip, encoder, route
-        self._gain_and_shift = (2.0, -1.0) if unit_range else (1.0, 0.0)
+    def __init__(self, clip: Clip, encoder: Description, route: ConvRoute, section: Section, scaling: Scaling) -> None:
+        self._clip, self._encoder, self._route, self._scaling = clip, encoder, route, scaling
         is_on_host = clip.device.type == "cpu"
         self._uploads = _Uploads(section, route.device) if is_on_host and route.device.type == "cuda" else None
         self._latest = -1, torch.empty(0)
@@ -101,10 +103,15 @@ class PixelFrames:
         for value in values.values():
             (rows, y), (columns, x) = map(self._span, held[1:], self._clip.shape[1:3])
             part = self._picture(frame)[rows, columns]
-            patches = Patches(y, x, self._encoder.layers[0].padding_mode, *self._gain_and_shift)
             if self._uploads:
-                self._route.gather_patches(self._uploads.of(part), patches, value.tensor)
+                self._gather(self._uploads.of(part), y, x, value.tensor)
                 self._uploads.used()
             else:
                 staged = _fill(torch.empty(part.shape, dtype=torch.float32, device=self._route.device), part)
-                self._route.gather_patches(staged, patches, value.tensor)
+                self._gather(staged, y, x, value.tensor)
+
+    def _gather(self, staged: torch.Tensor, y: Axis, x: Axis, frame: torch.Tensor) -> None:
+        gain, shift = self._scaling
+        if isinstance(gain, torch.Tensor) or isinstance(shift, torch.Tensor):
+            staged, gain, shift = staged.mul_(gain).add_(shift), 1, 0
+        self._route.gather_patches(staged, Patches(y, x, self._encoder.layers[0].padding_mode, gain, shift), frame)

@@ -9,7 +9,7 @@ from ...kernels.conv.kernel_route import KernelRoute
 from ...kernels.conv.method import ConvRoute
 from ...kernels.conv.torch_route import TorchRoute
 from ...kernels.conv.winograd import Winograd
-from ...kernels.routes import check_arithmetic, first_ready, trusted_winograd
+from ...kernels.routes import check_arithmetic, check_attention, first_ready, trusted_winograd
 from ...log import warn_once
 from ..network.description import Description
 from ..network.recipes import Weights
@@ -41,16 +41,18 @@ class Programs:
     def _compile(self, route: KernelRoute, algorithm: str) -> None:
         program = self._fastest(route) if algorithm == "auto" else self._program(route)
         try:
-            route.prepare_methods(program.all_methods)
+            route.prepare_methods(program.all_methods, program.attentions.values())
         except RouteError:
             # Only if the direct kernels fail too is that a verdict on the route.
             route.prepare(self._description.layers)
 
     def _trusted_auto(self, route: KernelRoute) -> Program:
         program = self._fastest(route)
-        route.prepare_methods(program.all_methods)
+        route.prepare_methods(program.all_methods, program.attentions.values())
         for arithmetic in program.arithmetics:
             check_arithmetic(route, arithmetic)
+        for attention in program.attentions.values():
+            check_attention(route, attention)
         return program
 
     def _program(self, route: ConvRoute, winograd: Winograd | None = None) -> Program:

@@ -76,7 +76,7 @@ class RunningConv(RunningStage):
             outgoing.rows.start * stage.stride // stage.scale - incoming.rows.start,
             outgoing.columns.start * stage.stride // stage.scale - incoming.columns.start,
         )
-        self._first_row = incoming.rows.start
+        self._first_row, self._band = incoming.rows.start, place.band
 
     def _compute(self, arriving: range, frames: list[Values], due: range, origins: list[Values]) -> list[Values]:
         step, results, is_first = self._step, [], 0 in due
@@ -148,7 +148,9 @@ class RunningConv(RunningStage):
 
         output = ConvOutput(_tensors(outputs[0]) if stage.keeps_target else [], _tensors(outputs[-1]) * layer.norm)
         inputs = _tensors(history), _tensors(sources), _tensors(residuals)
-        packed.convolve(ConvCall(*inputs, output, self._corner, self._winograd_scratch, self._first_row))
+        if band := self._band:
+            band = band._replace(totals=band.totals[stage.frames_after(due[0]) - self._wanted.start :])
+        packed.convolve(ConvCall(*inputs, output, self._corner, self._winograd_scratch, self._first_row, band))
         results = list(map(self._carried, origins))
         for name, frames in zip(stage.outputs, outputs, strict=True):
             for index, frame in enumerate(frames):

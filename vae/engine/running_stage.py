@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...errors import DecodeError
+from ...kernels.conv.group_norm import Band
 from ..network.stage import Stage
 from .pool import Frame
 
@@ -32,6 +33,8 @@ class Place(NamedTuple):
     new_frame: Callable[[], Frame]
     gathers: int = 1
     """It waits until it has this many frames, or the last."""
+    band: Band | None = None
+    """For a GroupNorm in one of several tiles. Its totals are those of the outgoing frames."""
 
 
 def miscount(found: int, expected: int) -> DecodeError:

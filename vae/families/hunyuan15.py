@@ -20,11 +20,12 @@ from ..network.recipes import (
     stored_filters,
     stored_gain,
 )
-from ..network.steps import LATENT, PIXELS, Attention, Conv, Edges, LatentStatistics, Norm, Step
+from ..network.steps import LATENT, PIXELS, Attention, Conv, Edges, Norm, Statistics, Step
+from .recogniser import Recogniser
 
 FAMILY = "HunyuanVideo 1.5"
 LATENT_CHANNELS = 32
-STATISTICS = LatentStatistics(mean=(0,), deviation=(1 / 1.03682,))
+STATISTICS = Statistics(mean=(0,), deviation=(1 / 1.03682,))
 # ComfyUI's blocks have a projection that this decoder never uses.
 KEYS = re.compile(r"decoder\.(?!.*\.temb_proj\.)")
 
@@ -102,7 +103,6 @@ def level_widths(shapes: Mapping[str, Shape], levels: str) -> list[int] | None:
 
 
 def describe_like(shapes: Mapping[str, Shape], config: Mapping[str, Any] | None) -> Description | None:
-    """The description at the widths that `shapes` suggest, or None if they are plainly of another family."""
     widths = level_widths(shapes, "decoder.up")
     return describe(widths) if widths else None
 
@@ -118,3 +118,6 @@ _DIFFUSERS_NAMES = (
 
 def original_name(key: str) -> str:
     return renamed(key, _DIFFUSERS_NAMES)
+
+
+DECODER = Recogniser(KEYS, original_name, describe_like)

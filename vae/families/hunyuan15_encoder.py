@@ -9,6 +9,7 @@ from ..network.recipes import Shape, first_of, folding, over_patches, renamed, s
 from ..network.steps import LATENT, PIXELS, Conv, Edges, Shortcut, Step
 from . import hunyuan15
 from .hunyuan15 import BRANCH, EDGES, FAMILY, IMAGE_CHANNELS, LATENT_CHANNELS, STATISTICS, STREAM
+from .recogniser import Recogniser
 
 KEYS = re.compile(r"encoder\.(?!.*\.temb_proj\.)")
 
@@ -49,7 +50,6 @@ def describe(widths: Sequence[int] = _WIDTHS) -> Description:
 
 
 def describe_like(shapes: Mapping[str, Shape], config: Mapping[str, Any] | None) -> Description | None:
-    """The description at the widths that `shapes` suggest, or None if they are plainly of another family."""
     widths = hunyuan15.level_widths(shapes, "encoder.down")
     return describe(widths) if widths else None
 
@@ -62,3 +62,6 @@ _DIFFUSERS_NAMES = (
 
 def original_name(key: str) -> str:
     return renamed(hunyuan15.original_name(key), _DIFFUSERS_NAMES)
+
+
+ENCODER = Recogniser(KEYS, original_name, describe_like)

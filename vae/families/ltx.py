@@ -1,6 +1,5 @@
-"""The LTX decoders, 0.9 to 2.3: 128 latent channels, 8x in time and 32x in space. They look ahead in time."""
+"""The LTX decoders, 0.9 to 2.5: 128 latent channels, 8x in time and 32x in space. They look ahead in time."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ from ..network.recipes import (
 )
 from ..network.steps import LATENT, PIXELS, Conv, Edges, FirstFrame, LatentScaling, Norm, Standardise, Step
 from .ltx_config import SPLITS, VERSION_0_9_5, Block, Config, config_suggested_by, parse_config
+from .recogniser import Recogniser
 
 FAMILY = "LTX"
 LATENT_CHANNELS = 128
@@ -125,16 +125,19 @@ class Steps:
         )
 
     def at_width(self, width: int) -> Iterator[Step]:
-        channels = width * math.prod(block.multiplier for block in self.config.blocks)
+        channels = width
+        for block in reversed(self.config.blocks):
+            channels = block.channels_in or channels * block.multiplier
         yield Conv(stored_cube("decoder.conv_in", channels, LATENT_CHANNELS), LATENT, STREAM, edges=self.edges)
         for index, block in enumerate(self.config.blocks):
-            name, channels_in, channels = f"decoder.up_blocks.{index}", channels, channels // block.multiplier
+            name, channels_in = f"decoder.up_blocks.{index}", channels
+            channels = block.channels or channels // block.multiplier
             if block.kind in SPLITS:
                 yield self.upsampler(name, channels_in, channels, block)
             else:
                 yield from self.residual_blocks(name, channels_in, channels, block)
-        yield self.norm(STREAM, width, "decoder.last_time_embedder", "decoder.last_scale_shift_table", rows=2)
-        head = stored_cube("decoder.conv_out", IMAGE_CHANNELS * self.config.patch**2, width)
+        yield self.norm(STREAM, channels, "decoder.last_time_embedder", "decoder.last_scale_shift_table", rows=2)
+        head = stored_cube("decoder.conv_out", IMAGE_CHANNELS * self.config.patch**2, channels)
         yield Conv(head, BRANCH, PIXELS, edges=self.edges)
 
 
@@ -149,7 +152,6 @@ def check_layer_count(config: Config, shapes: Mapping[str, Shape]) -> None:
 
 
 def describe_like(shapes: Mapping[str, Shape], config: Mapping[str, Any] | None) -> Description | None:
-    """The description that `shapes` and `config` suggest, or None if they are plainly of another family."""
     head = shapes.get("decoder.conv_out.conv.weight", ())
     if len(head) != 5 or 0 in head or "decoder.up_blocks.0.res_blocks.0.conv1.conv.weight" not in shapes:
         if "decoder.mid_block.resnets.0.conv1.conv.weight" in shapes and head[:1] == (16 * IMAGE_CHANNELS,):
@@ -162,3 +164,6 @@ def describe_like(shapes: Mapping[str, Shape], config: Mapping[str, Any] | None)
 
 def original_name(key: str) -> str:
     return key
+
+
+DECODER = Recogniser(KEYS, original_name, describe_like)

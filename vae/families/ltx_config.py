@@ -14,7 +14,8 @@ SPLITS = {"compress_all": (2, 2), "compress_space": (1, 2), "compress_time": (2,
 """For each kind of upsampler, the frames and the side of the square that it makes of a pixel."""
 STRIDES = SPLITS | {f"{kind}_res": size for kind, size in SPLITS.items()} | {"compress_all_x_y": (2, 2)}
 """For each kind of downsampler, the frames and the side of the square that it makes a pixel of."""
-_LARGEST = 1000
+_LARGEST, _WIDEST = 1000, 2**14
+_PRUNED_WIDTHS = ("in_channels", "out_channels")
 
 
 class Block(NamedTuple):
@@ -24,6 +25,9 @@ class Block(NamedTuple):
     """By this a decoder's block narrows the frames, and an encoder's widens them."""
     residual: bool = False
     noise: bool = False
+    channels_in: int = 0
+    channels: int = 0
+    """A pruned decoder gives these two in place of a multiplier."""
 
 
 @dataclass(frozen=True)
@@ -87,8 +91,8 @@ def _flag(settings: Mapping[str, Any], name: str) -> bool:
     return bool(settings.get(name))
 
 
-def _count(settings: Mapping[str, Any], name: str, default: int | None) -> int:
-    if not isinstance(value := settings.get(name, default), int) or not 0 < value <= _LARGEST:
+def _count(settings: Mapping[str, Any], name: str, default: int | None, most: int = _LARGEST) -> int:
+    if not isinstance(value := settings.get(name, default), int) or not 0 < value <= most:
         raise _refusal(name, value)
     return value
 
@@ -106,7 +110,8 @@ def _block(entry: Any) -> Block:
         case ["res_x", Mapping() as options]:
             return Block("res_x", _count(options, "num_layers", None), noise=_flag(options, "inject_noise"))
         case ["res_x_y", Mapping() as options]:
-            return Block("res_x_y", 1, _count(options, "multiplier", 2), noise=_flag(options, "inject_noise"))
+            widths = (_count(options, name, None, _WIDEST) if name in options else 0 for name in _PRUNED_WIDTHS)
+            return Block("res_x_y", 1, _count(options, "multiplier", 2), False, _flag(options, "inject_noise"), *widths)
         case [str(kind), Mapping() as options] if kind in SPLITS:
             return Block(
                 kind, 1, _count(options, "multiplier", 1), kind == "compress_all" and _flag(options, "residual")
@@ -138,6 +143,8 @@ def _listed_blocks(settings: Mapping[str, Any], name: str) -> Sequence[Any]:
 
 def parse_encoder_config(settings: Mapping[str, Any]) -> Config:
     """Raises UnknownVAEError."""
+    if isinstance(own := settings.get("encoder"), Mapping):  # LTX 2.5's file with the diffusion decoder.
+        settings = {"norm_layer": "pixel_norm", "patch_size": 4, **own}
     return replace(
         _ENCODER,
         blocks=tuple(map(_encoder_block, _listed_blocks(settings, "encoder_blocks"))),

@@ -1,4 +1,4 @@
-"""The LTX encoders, 0.9 to 2.3. Unlike the decoders they are causal, and have neither a timestep nor noise."""
+"""The LTX encoders, 0.9 to 2.5. Unlike the decoders they are causal, and have neither a timestep nor noise."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -11,6 +11,7 @@ from ..network.steps import LATENT, PIXELS, Conv, Edges, LatentScaling, Shortcut
 from . import ltx
 from .ltx import BRANCH, DEVIATION, FAMILY, IMAGE_CHANNELS, LATENT_CHANNELS, MEAN, STREAM
 from .ltx_config import ENCODER_0_9_5, STRIDES, Block, Config, encoder_suggested_by, parse_encoder_config
+from .recogniser import Recogniser
 
 KEYS = re.compile(rf"encoder\.|({DEVIATION}|{MEAN})$")
 original_name = ltx.original_name
@@ -52,7 +53,6 @@ def describe(config: Config = ENCODER_0_9_5, width: int = 128, moments: int = LA
 
 
 def describe_like(shapes: Mapping[str, Shape], config: Mapping[str, Any] | None) -> Description | None:
-    """The description that `shapes` and `config` suggest, or None if they are plainly of another family."""
     first, head = (shapes.get(f"encoder.{name}.conv.weight", ()) for name in ("conv_in", "conv_out"))
     if len(first) != 5 or 0 in first or "encoder.down_blocks.0.res_blocks.0.conv1.conv.weight" not in shapes:
         if "encoder.mid_block.resnets.0.conv1.conv.weight" in shapes and first[1:2] == (16 * IMAGE_CHANNELS,):
@@ -62,3 +62,6 @@ def describe_like(shapes: Mapping[str, Shape], config: Mapping[str, Any] | None)
     ltx.check_layer_count(structure, shapes)
     has_all_variances = head[:1] == (2 * LATENT_CHANNELS,)
     return describe(structure, first[0], LATENT_CHANNELS + (LATENT_CHANNELS if has_all_variances else 1))
+
+
+ENCODER = Recogniser(KEYS, original_name, describe_like)

@@ -5,14 +5,14 @@ from typing import Any
 
 from ..network.description import Description
 from ..network.recipes import Shape, stored_filters
-from ..network.steps import Conv, LatentStatistics, Step
+from ..network.steps import Conv, Statistics, Step
 from . import wan_parts as parts
+from .recogniser import Recogniser
 from .wan_parts import BLOCKS_IN_LEVEL, LEVEL_WIDTHS, STREAM
 
 FAMILY = "Wan 2.1"
 LATENT_CHANNELS = 16
-KEYS = parts.KEYS
-STATISTICS = LatentStatistics(
+STATISTICS = Statistics(
     mean=(
         -0.7571, -0.7089, -0.9113, 0.1075, -0.1745, 0.9653, -0.1517, 1.5508, 0.4134, -0.0715, 0.5517, -0.3632,
         -0.1922, -0.9497, 0.2503, -0.2921,
@@ -57,7 +57,6 @@ def describe(width: int = 96, image_channels: int = 3) -> Description:
 
 
 def describe_like(shapes: Mapping[str, Shape], config: Mapping[str, Any] | None) -> Description | None:
-    """The description at the widths that `shapes` suggest, or None if they are plainly of another family."""
     head = shapes.get("decoder.head.2.weight", ())
     if len(head) != 5 or 0 in head or "decoder.upsamples.0.residual.0.gamma" not in shapes:
         return None
@@ -66,3 +65,6 @@ def describe_like(shapes: Mapping[str, Shape], config: Mapping[str, Any] | None)
 
 def original_name(key: str) -> str:
     return parts.original_name(key, _level_member)
+
+
+DECODER = Recogniser(parts.KEYS, original_name, describe_like)

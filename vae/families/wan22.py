@@ -8,14 +8,14 @@ from typing import Any
 
 from ..network.description import Description
 from ..network.recipes import Shape, stored_filters
-from ..network.steps import Conv, LatentStatistics, Step
+from ..network.steps import Conv, Statistics, Step
 from . import wan_parts as parts
-from .wan_parts import BLOCKS_IN_LEVEL, LEVEL_INPUT, LEVEL_WIDTHS, STREAM
+from .recogniser import Recogniser
+from .wan_parts import BLOCKS_IN_LEVEL, CUBE, LEVEL_INPUT, LEVEL_WIDTHS, STREAM
 
 FAMILY = "Wan 2.2"
 LATENT_CHANNELS = 48
-KEYS = parts.KEYS
-STATISTICS = LatentStatistics(
+STATISTICS = Statistics(
     mean=(
         -0.2289, -0.0052, -0.1323, -0.2339, -0.2799, 0.0174, 0.1838, 0.1557, -0.1382, 0.0542, 0.2813, 0.0891,
         0.1570, -0.0098, 0.0375, -0.1825, -0.2246, -0.1207, -0.0698, 0.5109, 0.2665, -0.2108, -0.2158, 0.2502,
@@ -33,30 +33,31 @@ PATCH = 2
 PATCH_CHANNELS = 3 * PATCH**2
 
 
+def level(index: int, channels_in: int, channels: int, taps: Shape = CUBE) -> Iterator[Step]:
+    """Its residual blocks."""
+    yield from parts.residual_block(level_member(index, 0), channels_in, channels, LEVEL_INPUT, taps=taps)
+    for block in range(1, BLOCKS_IN_LEVEL):
+        yield from parts.residual_block(level_member(index, block), channels, channels, taps=taps)
+
+
+def upsampler(index: int, channels: int) -> Conv:
+    filters = stored_filters(f"{level_member(index, BLOCKS_IN_LEVEL)}.resample.1", (channels, channels, 3, 3))
+    return Conv(filters, STREAM, LEVEL_INPUT, residual=LEVEL_INPUT, upsample=True)
+
+
 def _steps(width: int) -> Iterator[Step]:
     channels = LEVEL_WIDTHS[0] * width
     yield from parts.middle(LATENT_CHANNELS, channels, target=LEVEL_INPUT)
-    for level, multiplier in enumerate(LEVEL_WIDTHS):
-        for block in range(BLOCKS_IN_LEVEL):
-            source = STREAM if block else LEVEL_INPUT
-            yield from parts.residual_block(_level_member(level, block), channels, multiplier * width, source)
-            channels = multiplier * width
-        upsampler = _level_member(level, BLOCKS_IN_LEVEL)
-        if level < 2:
-            yield parts.doubling_frames(upsampler, channels)
-        if level < 3:
-            shape = (channels, channels, 3, 3)
-            yield Conv(
-                stored_filters(f"{upsampler}.resample.1", shape),
-                STREAM,
-                LEVEL_INPUT,
-                residual=LEVEL_INPUT,
-                upsample=True,
-            )
+    for index, multiplier in enumerate(LEVEL_WIDTHS):
+        yield from level(index, channels, channels := multiplier * width)
+        if index < 2:
+            yield parts.doubling_frames(level_member(index, BLOCKS_IN_LEVEL), channels)
+        if index < 3:
+            yield upsampler(index, channels)
     yield from parts.head("decoder", width, PATCH_CHANNELS)
 
 
-def _level_member(level: int, index: int) -> str:
+def level_member(level: int, index: int) -> str:
     return f"decoder.upsamples.{level}.upsamples.{index}"
 
 
@@ -65,12 +66,14 @@ def describe(width: int = 256) -> Description:
 
 
 def describe_like(shapes: Mapping[str, Shape], config: Mapping[str, Any] | None) -> Description | None:
-    """The description at the width that `shapes` suggest, or None if they are plainly of another family."""
     head = shapes.get("decoder.head.2.weight", ())
-    if len(head) != 5 or 0 in head or f"{_level_member(0, 0)}.residual.0.gamma" not in shapes:
+    if len(head) != 5 or 0 in head or f"{level_member(0, 0)}.residual.0.gamma" not in shapes:
         return None
     return describe(width=head[1])
 
 
 def original_name(key: str) -> str:
-    return parts.original_name(key, _level_member)
+    return parts.original_name(key, level_member)
+
+
+DECODER = Recogniser(parts.KEYS, original_name, describe_like)

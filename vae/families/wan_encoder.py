@@ -3,8 +3,9 @@
 Wan 2.2 starts from patches of 2x2 pixels, and adds each level's input, averaged down, to that level's output.
 """
 
+import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,11 +14,12 @@ from ..network.recipes import Shape, first_of, folding, in_space_then_time, over
 from ..network.steps import LATENT, PIXELS, Conv, Edges, Shortcut, Step
 from . import wan21, wan22
 from . import wan_parts as parts
+from .recogniser import Recogniser
 from .wan_parts import CUBE, LEVEL_INPUT, POINT, STREAM
 
 KEYS = re.compile(r"(encoder|conv1)\.")
 
-_LEVEL_WIDTHS, _BLOCKS_IN_LEVEL, _LEVELS_THAT_HALVE_FRAMES = (1, 2, 4, 4), 2, (1, 2)
+_LEVEL_WIDTHS, _BLOCKS_IN_LEVEL = (1, 2, 4, 4), 2
 
 
 def _downsampler(name: str, channels: int, halves_frames: bool) -> Conv:
@@ -30,14 +32,14 @@ def _downsampler(name: str, channels: int, halves_frames: bool) -> Conv:
     return replace(conv, filters=in_space_then_time(spatial, temporal), time_stride=2, first_frame=spatial)
 
 
-def _levels(width: int, member: Callable[[int, int], str], adds_input: bool) -> Iterator[Step]:
-    channels, level_input = width, LEVEL_INPUT if adds_input else STREAM
-    for level, multiplier in enumerate(_LEVEL_WIDTHS):
-        channels_in, channels = channels, multiplier * width
-        yield from parts.residual_block(member(level, 0), channels_in, channels, level_input)
-        yield from parts.residual_block(member(level, 1), channels, channels)
-        if level + 1 < len(_LEVEL_WIDTHS):
-            conv = _downsampler(member(level, _BLOCKS_IN_LEVEL), channels, level in _LEVELS_THAT_HALVE_FRAMES)
+def levels(widths: Sequence[int], member: Callable[[int, int], str], adds_input: bool, taps: Shape) -> Iterator[Step]:
+    """All but the last halve the sides, and all of those but the first halve the frames."""
+    level_input = LEVEL_INPUT if adds_input else STREAM
+    for level, (channels_in, channels) in enumerate(itertools.pairwise((widths[0], *widths))):
+        yield from parts.residual_block(member(level, 0), channels_in, channels, level_input, taps=taps)
+        yield from parts.residual_block(member(level, 1), channels, channels, taps=taps)
+        if level + 1 < len(widths):
+            conv = _downsampler(member(level, _BLOCKS_IN_LEVEL), channels, halves_frames=level > 0)
             if adds_input:
                 shortcut = Shortcut(folding(channels_in, channels, conv.time_stride, side=2), time_edge="zeros")
                 conv = replace(conv, target=LEVEL_INPUT, residual=LEVEL_INPUT, shortcut=shortcut)
@@ -46,11 +48,11 @@ def _levels(width: int, member: Callable[[int, int], str], adds_input: bool) -> 
             yield Conv(folding(channels, channels), STREAM, STREAM, residual=LEVEL_INPUT)
 
 
-def _end(width: int, latent_channels: int) -> Iterator[Step]:
+def end(channels: int, latent_channels: int, taps: Shape) -> Iterator[Step]:
     """The second half of the last filters gives a variance, which is not used."""
-    channels, moments = _LEVEL_WIDTHS[-1] * width, 2 * latent_channels
-    yield from parts.middle_blocks("encoder", channels)
-    yield from parts.head("encoder", channels, moments, STREAM)
+    moments = 2 * latent_channels
+    yield from parts.middle_blocks("encoder", channels, taps=taps)
+    yield from parts.head("encoder", channels, moments, STREAM, taps)
     yield Conv(first_of(stored_filters("conv1", (moments, moments, *POINT)), latent_channels), STREAM, LATENT)
 
 
@@ -58,28 +60,29 @@ def _member_21(level: int, index: int) -> str:
     return f"encoder.downsamples.{level * (_BLOCKS_IN_LEVEL + 1) + index}"
 
 
-def _member_22(level: int, index: int) -> str:
+def member_22(level: int, index: int) -> str:
     return f"encoder.downsamples.{level}.downsamples.{index}"
 
 
 def describe_21(width: int = 96, image_channels: int = 3) -> Description:
     first = Conv(over_patches(stored_filters("encoder.conv1", (width, image_channels, *CUBE))), PIXELS, STREAM)
-    steps = first, *_levels(width, _member_21, adds_input=False), *_end(width, wan21.LATENT_CHANNELS)
+    widths = [multiplier * width for multiplier in _LEVEL_WIDTHS]
+    steps = first, *levels(widths, _member_21, False, CUBE), *end(widths[-1], wan21.LATENT_CHANNELS, CUBE)
     return Description(wan21.FAMILY, wan21.LATENT_CHANNELS, steps, statistics=wan21.STATISTICS, pixel_taps=3)
 
 
 def describe_22(width: int = 160) -> Description:
     first = Conv(stored_filters("encoder.conv1", (width, wan22.PATCH_CHANNELS, *CUBE)), PIXELS, LEVEL_INPUT)
-    steps = first, *_levels(width, _member_22, adds_input=True), *_end(width, wan22.LATENT_CHANNELS)
+    widths = [multiplier * width for multiplier in _LEVEL_WIDTHS]
+    steps = first, *levels(widths, member_22, True, CUBE), *end(widths[-1], wan22.LATENT_CHANNELS, CUBE)
     return Description(wan22.FAMILY, wan22.LATENT_CHANNELS, steps, wan22.PATCH, statistics=wan22.STATISTICS)
 
 
 def describe_like(shapes: Mapping[str, Shape], config: Mapping[str, Any] | None) -> Description | None:
-    """The description at the widths that `shapes` suggest, or None if they are plainly of another family."""
     first = shapes.get("encoder.conv1.weight", ())
     if len(first) != 5 or 0 in first:
         return None
-    if f"{_member_22(0, 0)}.residual.0.gamma" in shapes:
+    if f"{member_22(0, 0)}.residual.0.gamma" in shapes:
         return describe_22(width=first[0])
     return describe_21(*first[:2]) if f"{_member_21(0, 0)}.residual.0.gamma" in shapes else None
 
@@ -94,3 +97,6 @@ _DIFFUSERS_NAMES = (
 
 def original_name(key: str) -> str:
     return renamed(parts.shared_original_name(key), _DIFFUSERS_NAMES)
+
+
+ENCODER = Recogniser(KEYS, original_name, describe_like)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
-from ..network.recipes import renamed, stored_filters, stored_gain
+from ..network.recipes import Shape, renamed, stored_filters, stored_gain
 from ..network.steps import LATENT, PIXELS, Attention, Conv, FirstFrame, Norm, Step
 
 KEYS = re.compile(r"(decoder|conv2)\.")
@@ -17,15 +17,15 @@ _BRANCH = "branch"
 
 
 def residual_block(
-    name: str, channels_in: int, channels: int, source: str = STREAM, target: str = STREAM
+    name: str, channels_in: int, channels: int, source: str = STREAM, target: str = STREAM, taps: Shape = CUBE
 ) -> Iterator[Step]:
     yield Norm(stored_gain(f"{name}.residual.0.gamma", (channels_in, 1, 1, 1)), source, _BRANCH)
     if channels_in != channels:
         yield Conv(stored_filters(f"{name}.shortcut", (channels, channels_in, *POINT)), source, STREAM)
         source = STREAM
-    yield Conv(stored_filters(f"{name}.residual.2", (channels, channels_in, *CUBE)), _BRANCH, _BRANCH)
+    yield Conv(stored_filters(f"{name}.residual.2", (channels, channels_in, *taps)), _BRANCH, _BRANCH)
     yield Norm(stored_gain(f"{name}.residual.3.gamma", (channels, 1, 1, 1)), _BRANCH, _BRANCH)
-    yield Conv(stored_filters(f"{name}.residual.6", (channels, channels, *CUBE)), _BRANCH, target, residual=source)
+    yield Conv(stored_filters(f"{name}.residual.6", (channels, channels, *taps)), _BRANCH, target, residual=source)
 
 
 def _attention_block(name: str, channels: int) -> Iterator[Step]:
@@ -35,17 +35,17 @@ def _attention_block(name: str, channels: int) -> Iterator[Step]:
     yield Conv(stored_filters(f"{name}.proj", (channels, channels, 1, 1)), _BRANCH, STREAM, residual=STREAM)
 
 
-def middle_blocks(network: str, channels: int, target: str = STREAM) -> Iterator[Step]:
-    yield from residual_block(f"{network}.middle.0", channels, channels)
+def middle_blocks(network: str, channels: int, target: str = STREAM, taps: Shape = CUBE) -> Iterator[Step]:
+    yield from residual_block(f"{network}.middle.0", channels, channels, taps=taps)
     yield from _attention_block(f"{network}.middle.1", channels)
-    yield from residual_block(f"{network}.middle.2", channels, channels, target=target)
+    yield from residual_block(f"{network}.middle.2", channels, channels, target=target, taps=taps)
 
 
-def middle(latent_channels: int, channels: int, target: str = STREAM) -> Iterator[Step]:
+def middle(latent_channels: int, channels: int, target: str = STREAM, taps: Shape = CUBE) -> Iterator[Step]:
     """From the latent to the first level's input."""
     yield Conv(stored_filters("conv2", (latent_channels, latent_channels, *POINT)), LATENT, STREAM)
-    yield Conv(stored_filters("decoder.conv1", (channels, latent_channels, *CUBE)), STREAM, STREAM)
-    yield from middle_blocks("decoder", channels, target)
+    yield Conv(stored_filters("decoder.conv1", (channels, latent_channels, *taps)), STREAM, STREAM)
+    yield from middle_blocks("decoder", channels, target, taps)
 
 
 def doubling_frames(name: str, channels: int) -> Conv:
@@ -55,9 +55,9 @@ def doubling_frames(name: str, channels: int) -> Conv:
     )
 
 
-def head(network: str, channels_in: int, channels: int, target: str = PIXELS) -> Iterator[Step]:
+def head(network: str, channels_in: int, channels: int, target: str = PIXELS, taps: Shape = CUBE) -> Iterator[Step]:
     yield Norm(stored_gain(f"{network}.head.0.gamma", (channels_in, 1, 1, 1)), STREAM, _BRANCH)
-    yield Conv(stored_filters(f"{network}.head.2", (channels, channels_in, *CUBE)), _BRANCH, target)
+    yield Conv(stored_filters(f"{network}.head.2", (channels, channels_in, *taps)), _BRANCH, target)
 
 
 _DIFFUSERS_NAMES = (

@@ -8,7 +8,7 @@ from ...kernels.conv.layer import ConvLayer
 from .direction import DECODE, ENCODE, Direction
 from .recipes import Shape
 from .stage import Stage, stages_of
-from .steps import PIXELS, Conv, LatentScaling, LatentStatistics, Step
+from .steps import PIXELS, Conv, LatentScaling, Mosaic, Statistics, Step
 
 Extent = tuple[int, int, int]
 """Frames, height and width."""
@@ -26,9 +26,17 @@ class Description:
     latent_scaling: LatentScaling | None = None
     frame_rate: int = 24
     """Of the models that use it, or most of them."""
-    statistics: LatentStatistics | None = None
+    statistics: Statistics | str | None = None
+    """What its samplers take out of its latents, outside the VAE. Or the models that share it and disagree on that."""
     pixel_taps: int = 1
     """In an encoder without patches, each pixel of PIXELS holds the square of this side around it."""
+    pixel_statistics: Statistics | None = None
+    """Of pixels in 0..1, for an encoder that does not take them in -1..1."""
+    latent_gain: float = 1
+    """ComfyUI's latent is the network's times this."""
+    images_only: bool = False
+    """Its latents have no axis of time."""
+    mosaic: Mosaic | None = None
 
     @functools.cached_property
     def direction(self) -> Direction:
@@ -87,6 +95,13 @@ class Description:
         """Frames of the clip to one of the latent, after the first."""
         return math.prod(stage.frame_split * stage.time_stride for stage in self.stages)
 
+    @property
+    def frame_rule(self) -> tuple[int, int]:
+        """An encoder takes a * n + b frames; these are a and b."""
+        if mosaic := self.mosaic:
+            return mosaic.part_frames, mosaic.part_frames - mosaic.dropped_latents * self.frame_scale
+        return self.frame_scale, 1
+
     @functools.cached_property
     def input_channels(self) -> int:
         [(_, channels)] = self.stages[0].inputs
@@ -105,6 +120,12 @@ class Description:
     def look_ahead(self) -> int:
         """The most of any stage."""
         return max(stage.look_ahead for stage in self.stages)
+
+    @functools.cached_property
+    def frames_are_independent(self) -> bool:
+        """Then a batch of stills can go through it as one clip."""
+        mixes = (stage.reach_in_time or stage.look_ahead or stage.first_frame for stage in self.stages)
+        return self.frame_scale == 1 and not any(mixes)
 
     def starts_level(self, index: int) -> bool:
         """Whether a stage is the first at its size in an encoder. It gathers frames, since smaller ones fill less."""

@@ -45,6 +45,11 @@ def stored_gain(key: str, shape: Shape) -> Affine:
     )
 
 
+def stored_gain_and_shift(name: str, channels: int) -> Affine:
+    gain, shift = f"{name}.weight", f"{name}.bias"
+    return Affine(dict.fromkeys((gain, shift), (channels,)), lambda weights: (weights[gain], weights[shift]))
+
+
 def unit_gain(channels: int) -> Affine:
     return Affine(
         {}, lambda _: (torch.ones(channels, device="cpu"), torch.zeros(channels, device="cpu")), zero_shift=True
@@ -103,6 +108,12 @@ def for_a_repeated_frame(filters: Filters) -> Filters:
     """One time tap that does the work of all, where all read the same frame."""
     summed = _changed(filters, lambda weight, bias, _: (weight.sum(2, keepdim=True, dtype=torch.float32), bias))
     return replace(summed, shape=(*filters.shape[:2], 1, *filters.shape[3:]))
+
+
+def last_time_tap(filters: Filters) -> Filters:
+    """All that matters where earlier taps read zeros."""
+    sliced = _changed(filters, lambda weight, bias, _: (weight[:, :, -1:], bias))
+    return replace(sliced, shape=(*filters.shape[:2], 1, *filters.shape[3:]))
 
 
 def after_affine(name: str, filters: Filters) -> Filters:

@@ -52,11 +52,12 @@ class Stage:
             float_output=self.is_last and not step.residual,
             pixel_split=step.pixel_split,
             padding_mode=step.edges.space,
-            epsilon=max(TINY, norm.epsilon * out_channels if norm else 0),
+            epsilon=max(TINY, norm.epsilon * (1 if norm.groups else out_channels) if norm else 0),
             zero_shift=norm is not None and norm.affine.zero_shift,
             stride=step.stride,
             time_stride=step.time_stride,
             pads_in_front=step.edges.pads_in_front,
+            norm_groups=self.norm_groups,
         )
 
     @functools.cached_property
@@ -71,6 +72,11 @@ class Stage:
             own = ConvLayer(channels_in, channels, time_taps, side, stride=step.stride, time_stride=step.time_stride)
             layers |= _with_first_frame(shortcut, own)
         return layers
+
+    @functools.cached_property
+    def norm_groups(self) -> int:
+        """With any, its norm needs sums over whole frames."""
+        return self.norm.groups if self.norm else 0
 
     @functools.cached_property
     def history_lengths(self) -> dict[str, int]:
@@ -178,7 +184,7 @@ class Stage:
         if self.norm and self.layers[filters].norm:
             gain, shift = self.norm.affine.read(weights)
             # Routes divide by a pixel's length, which is its RMS times sqrt(channels).
-            affine = torch.stack([gain.float() * self.out_channels**0.5, shift.float()])
+            affine = torch.stack([gain.float() * (1 if self.norm_groups else self.out_channels**0.5), shift.float()])
         return ConvWeights(weight.to(dtype).to(device), bias.float().to(device), affine.to(device))
 
 
@@ -232,5 +238,7 @@ def _with_norms_attached(steps: Iterable[Step]) -> list[tuple[Operation, Norm | 
         writes_all = isinstance(before, Conv) and before.first_frame is not FirstFrame.PASSES
         if attached or not writes_all or before.target != step.source:
             raise ValueError(f"a norm must follow a convolution that writes every frame of {step.source!r}")
+        if step.groups and isinstance(before, Conv) and before.frame_split > 1:
+            raise ValueError("a GroupNorm cannot follow a convolution that splits frames")
         pairs.append((before, step))
     return pairs

@@ -23,6 +23,16 @@ class Norm:
     silu: bool = True
     epsilon: float = 0
     """Added to the mean square."""
+    groups: int = 0
+
+
+@dataclass(frozen=True)
+class GroupNorm(Norm):
+    """Standardises each group of channels over a whole frame, and each frame by itself."""
+
+    epsilon: float = 1e-6
+    """Added to the variance."""
+    groups: int = 32
 
 
 @dataclass(frozen=True)
@@ -31,7 +41,7 @@ class Edges:
 
     space: str = "zeros"
     time: str = "zeros"
-    """Or "replicate", which any other padding of space, and any look-ahead, needs."""
+    """Or "replicate", which any look-ahead needs."""
     look_ahead: int = 0
     """How many time taps read later frames."""
     pads_in_front: bool = True
@@ -113,8 +123,20 @@ class LatentScaling:
 
 
 @dataclass(frozen=True)
-class LatentStatistics:
-    """What a family's samplers take out of its latents, outside the VAE. One value may stand for every channel."""
+class Statistics:
+    """What is taken out of each channel. One value may stand for every channel."""
 
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Mosaic:
+    """A model that is defined on short parts of a clip and on tiles of them, each encoded as if it were alone."""
+
+    tile: int
+    least_overlap: int
+    """Both in pixels. Overlaps are blended."""
+    part_frames: int
+    dropped_latents: int
+    """From the end of a clip, after its last part has been filled up with its last frame."""

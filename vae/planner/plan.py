@@ -32,7 +32,7 @@ _DIRECT_CHUNKINGS = (Chunking(18_000_000), Chunking(9_000_000), Chunking(4_500_0
 # larger chunks in proportion to its weights, and to the speed of the card.
 _CHUNK_ELEMENTS_PER_WEIGHT, _MOST_CHUNK_ELEMENTS = 1 / 3, 54_000_000
 _WINOGRAD_CHUNKINGS = (Chunking(18_000_000, 4), Chunking(9_000_000, 2))
-_MOST_TILES_PER_SIDE = 16
+_MOST_TILES_PER_SIDE, _MOST_BANDS = 16, 64
 # Shorter windows would spend nearly all their time on the frames before them.
 _SHORTEST_WINDOW = 32
 # A frame beyond any halo's reach of the start, and the last of those that one latent frame gives.
@@ -159,7 +159,8 @@ class Planner:
             unfinished = window * self._frame_bytes if streaming and sections[-1].tiles > 1 else 0
             return unfinished + self._host_frame_bytes(sections, self._most_needed(window))
 
-        lengths = range(min(_SHORTEST_WINDOW, self._frames), self._frames + 1)
+        shortest = 1 if self._program.description.frames_are_independent else _SHORTEST_WINDOW
+        lengths = range(min(shortest, self._frames), self._frames + 1)
         longest = lengths[max(0, bisect.bisect_right(lengths, host_bytes, key=waiting) - 1)]
         window = ceil_div(self._frames, ceil_div(self._frames, longest))
         fetching = ceil_div(self._frames, window) * self._program.weight_bytes * self._byte_cost / 2 if parks else 0
@@ -177,6 +178,8 @@ class Planner:
 
     def _finest_grid(self, stages: range) -> tuple[int, int]:
         height, width = min(self._sections.sizes[stages.start], self._sections.sizes[stages.stop])
+        if self._sections.group_norms(stages):  # They are summed by whole rows.
+            return min(height, _MOST_BANDS), 1
         return min(height, _MOST_TILES_PER_SIDE), min(width, _MOST_TILES_PER_SIDE)
 
     def _smallest(self, stages: range) -> Section:

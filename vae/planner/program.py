@@ -2,12 +2,13 @@
 
 import collections
 import functools
-from collections.abc import Callable, Container, Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from ...kernels.conv.arithmetic import DIRECT, Arithmetic
+from ...kernels.conv.fused_attention import FusedAttention
 from ...kernels.conv.kernel_route import KernelRoute
 from ...kernels.conv.layer import ConvLayer
 from ...kernels.conv.method import ConvRoute, Method
@@ -15,6 +16,7 @@ from ...kernels.conv.problem import problem_of
 from ...kernels.conv.winograd import Winograd
 from ...kernels.layout.frames import round_up
 from ..network.description import Description
+from ..network.steps import Attention
 from .slots import ALIGNMENT
 
 
@@ -25,6 +27,13 @@ class Program:
     methods: tuple[tuple[Method, ...], ...]
     """For each stage, one for each of its layers."""
     allows_winograd: bool = False
+    attentions: Mapping[int, FusedAttention] = field(default_factory=dict)
+    """By their stage. torch computes any other attention."""
+
+    @property
+    def risks_fp16(self) -> bool:
+        """Whether it keeps a GroupNorm's result in fp16, which nothing bounds."""
+        return any(method.layer.fp16_normed and method.layer.norm_groups for method in self.all_methods)
 
     @property
     def is_priced_as_h100(self) -> bool:
@@ -102,4 +111,6 @@ def fastest_program(description: Description, route: KernelRoute, is_bounded: Ca
         )
         for index, (stage, arithmetic) in enumerate(zip(stages, arithmetics, strict=True))
     )
-    return Program(description, route, methods)
+    attending = ((index, stage) for index, stage in enumerate(stages) if isinstance(stage.step, Attention))
+    attentions = {index: own for index, stage in attending if (own := route.fused_attention(stage.out_channels))}
+    return Program(description, route, methods, attentions=attentions)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from ...kernels.conv.attention import attention_scratch_bytes
+from ...kernels.conv.group_norm import totals_bytes
 from ...kernels.conv.layer import MAX_FRAMES
 from ...kernels.conv.method import ConvRoute
 from ...kernels.layout.frames import bytes_of, ceil_div
@@ -64,6 +65,8 @@ class Section:
     """The scratch memory that they share."""
     upload_elements: int
     """In the largest tile of a picture. It is 0 unless this is an encoder's first section."""
+    summed_stages: tuple[int, ...]
+    """Those whose GroupNorm needs sums from every tile. Before anything else, all tiles run as far as each of them."""
 
     @functools.cached_property
     def tiles(self) -> int:
@@ -101,7 +104,7 @@ class Sections:
 
     def __init__(self, program: Program, input_size: Extent) -> None:
         self._description, self._stages, self._route = program.description, program.description.stages, program.route
-        self._methods = program.methods
+        self._methods, self._attentions = program.methods, program.attentions
         extents = program.description.extents(input_size)
         self.lengths, self.sizes = [extent[0] for extent in extents], [extent[1:] for extent in extents]
         """The whole clip before each stage and after the last."""
@@ -124,6 +127,9 @@ class Sections:
         ]
         output_buffer = chunks[-1] * last.frame_split * math.prod(sizes[-1]) * last.out_channels
         scratch = max(map(self._scratch_bytes, stages, sizes)) + sum(map(self._held_bytes, stages, sizes))
+        norms = self.group_norms(stages) if rows > 1 else []
+        scratch += sum(self.lengths[index + 1] * totals_bytes(self._stages[index].norm_groups) for index in norms)
+        runs = {index: math.prod(grid) * (1 + sum(norm >= index for norm in norms)) for index in stages}
         return Section(
             stages,
             grid,
@@ -133,11 +139,15 @@ class Sections:
             tuple(self._slot_counts(stages, chunks, inputs, outputs).items()),
             output_buffer if stages.stop == len(self._stages) else 0,
             int(_SCRATCH_SLACK * scratch),
-            tuple(math.prod(grid) * price.frame_cost for price in prices.values()),
+            tuple(runs[index] * price.frame_cost for index, price in prices.items()),
             frozenset(index for index, price in prices.items() if price.winograd_bytes),
             max(price.winograd_bytes for price in prices.values()),
             self._upload_elements(sizes[0]) if stages.start == 0 and self._description.encodes else 0,
+            tuple(norms),
         )
+
+    def group_norms(self, stages: range) -> list[int]:
+        return [index for index in stages if self._stages[index].norm_groups]
 
     def _upload_elements(self, size: Size) -> int:
         patch, taps = self._description.pixel_patch, self._description.pixel_taps
@@ -243,6 +253,8 @@ class Sections:
 
     def _scratch_bytes(self, index: int, size: Size) -> int:
         stage, route = self._stages[index], self._route
+        if index in self._attentions:
+            return 0
         if isinstance(stage.step, Attention):
             pixels = self._costs[index].attended_pixels(size)
             return attention_scratch_bytes(pixels, stage.out_channels, route.device, route.dtype)

@@ -1,9 +1,10 @@
-"""The stages that torch computes on every route."""
+"""The stages that are no convolutions: attention, and the standardising of pixels."""
 
 import torch
 import torch.nn.functional as F
 
 from ...kernels.conv.attention import attend, check_key_count
+from ...kernels.conv.fused_attention import FusedAttention
 from ...kernels.layout.frames import zero_padding
 from ...kernels.safe_gemm.primitives import opened_on_fault
 from ..network.stage import WHOLE_CLIP
@@ -17,26 +18,37 @@ def _safe_attention(*qkv: torch.Tensor) -> torch.Tensor:
     return opened_on_fault(F.scaled_dot_product_attention, qkv, {})
 
 
-class _FrameByFrame(RunningStage):
+class _Unconvolved(RunningStage):
+    def __init__(self, place: Place, fused: FusedAttention | None) -> None:
+        super().__init__(place)
+        self._fused = fused
+
+
+class _FrameByFrame(_Unconvolved):
     def _compute(self, arriving: range, frames: list[Values], due: range, origins: list[Values]) -> list[Values]:
         return self._unless_repeated(
             origins,
             lambda index: ((origins[index][self._stage.step.source].serial,),),
-            lambda part: list(map(self._one_frame, origins[part])),
+            lambda part: self._each_frame(origins[part]),
         )
 
-    def _one_frame(self, values: Values) -> Values:
-        step, output = self._stage.step, self._new_frame()
-        source = values[step.source].tensor
-        zero_padding(output.tensor)
-        if isinstance(step, Standardise):
-            output.tensor.copy_(F.layer_norm(source, source.shape[2:], eps=step.epsilon))
+    def _each_frame(self, origins: list[Values]) -> list[Values]:
+        step, made = self._stage.step, [self._new_frame() for _ in origins]
+        sources = [values[step.source].tensor.flatten(0, 1) for values in origins]
+        outputs = [frame.tensor.flatten(0, 1) for frame in made]
+        if self._fused:
+            self._fused.attend([source.chunk(3, dim=1) for source in sources], outputs)
         else:
-            attend(source.flatten(0, 1).chunk(3, dim=1), output.tensor.flatten(0, 1), attention=_safe_attention)
-        return self._carried(values) | {step.target: output}
+            for source, output, frame in zip(sources, outputs, made, strict=True):
+                zero_padding(frame.tensor)
+                if isinstance(step, Standardise):
+                    output.copy_(F.layer_norm(source, source.shape[1:], eps=step.epsilon))
+                else:
+                    attend(source.chunk(3, dim=1), output, attention=_safe_attention)
+        return [self._carried(values) | {step.target: frame} for values, frame in zip(origins, made, strict=True)]
 
 
-class _ClipAttention(RunningStage):
+class _ClipAttention(_Unconvolved):
     """Collects the whole clip in one tensor, where each result then takes the place of its query."""
 
     _clip: torch.Tensor
@@ -60,7 +72,11 @@ class _ClipAttention(RunningStage):
         if self._end - 1 in arriving:
             qkv = self._clip.flatten(1, 3).unbind()
             wanted = range(self._origins.start * height * width, self._origins.stop * height * width)
-            attend(qkv, qkv[0], wanted, _safe_attention)
+            if self._fused:
+                queries = qkv[0][wanted.start : wanted.stop]
+                self._fused.attend([(queries, *qkv[1:])], [queries])
+            else:
+                attend(qkv, qkv[0], wanted, _safe_attention)
 
         results = []
         for frame, values in zip(due, origins, strict=True):
@@ -72,5 +88,5 @@ class _ClipAttention(RunningStage):
         return results
 
 
-def running_in_torch(place: Place) -> RunningStage:
-    return _ClipAttention(place) if place.stage.look_ahead == WHOLE_CLIP else _FrameByFrame(place)
+def running_without_layer(place: Place, fused: FusedAttention | None) -> RunningStage:
+    return (_ClipAttention if place.stage.look_ahead == WHOLE_CLIP else _FrameByFrame)(place, fused)
