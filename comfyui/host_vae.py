@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import UnknownVAEError
+from ..errors import InputError, UnknownVAEError
 from ..kernels.runtime.card import card_of
 from ..vae.autoencoder import Autoencoder
 from ..vae.checkpoint import PLAIN_DTYPES, Checkpoint
 from ..vae.devices import DTYPES, choose_device
 from ..vae.families.recognition import Recognised, recognise
 from ..vae.network.direction import DECODE, ENCODE, Direction
+from ..vae.zero_gaps import zero_gap_in
 from . import host
 
 _LTX_SETTINGS = ("decode_timestep", "decode_noise_scale")
@@ -74,7 +75,9 @@ def _check_unaltered(vae: host.VAE, direction: Direction, stored_keys: dict[str,
     for name, module in network.named_modules():
         if (not name or name.partition(".")[0] in owners) and _is_altered(module, direction, padding_mode):
             raise UnknownVAEError(f"another node has changed its {name or 'network'}")
-    if patcher.model is not network or patcher.object_patches or getattr(patcher, "weight_wrapper_patches", None):
+    # A node that sets `vae_dtype` also leaves this patch, which no VAE's network reads.
+    object_patches = patcher.object_patches.keys() - {"manual_cast_dtype"}
+    if patcher.model is not network or object_patches or getattr(patcher, "weight_wrapper_patches", None):
         raise UnknownVAEError("another node has patched its network")
     if not _scales_pixels_as_usual(vae, direction):
         raise UnknownVAEError("another node has changed how it scales its pixels")
@@ -112,6 +115,8 @@ def autoencoder_of(vae: host.VAE, direction: Direction = DECODE) -> Autoencoder:
 
     if known is None:
         stored = host.effective_weights(vae, stored_keys.values())
+        if gap := zero_gap_in(stored):
+            raise InputError(f"The VAE's file {gap}")
         weights = {name: stored[key] for name, key in stored_keys.items()}
         # The host cannot see or evict our packed weights, so they leave the GPU between runs.
         autoencoder = Autoencoder(

@@ -15,6 +15,7 @@ from ..files.tensor_file import TensorFile
 from .families.recognition import SUPPORTED, recognise
 from .network.description import Description
 from .network.direction import DECODE, ENCODE, Direction
+from .zero_gaps import zero_gap_in
 
 _LORA_KEY = re.compile(r"lora_(up|down|A|B)\b|\.lora\.(up|down)\b|\.(lokr|hada)_w\d")
 PLAIN_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -120,4 +121,6 @@ def _read(tensors: _Tensors, direction: Direction) -> Checkpoint:
     for key, weight in stored.items():
         if weight.dtype not in PLAIN_DTYPES:
             raise InputError(f"{subject} is quantised: {key} is {weight.dtype}. Use its fp32, bf16 or fp16 version.")
+    if gap := zero_gap_in(stored):
+        raise InputError(f"{subject} {gap}")
     return Checkpoint(description, {name: stored[key] for name, key in stored_keys.items()}, config)
