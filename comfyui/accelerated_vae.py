@@ -7,6 +7,7 @@ when another node copies it again and gives that copy another device or patcher.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from .decoding import as_stock, decode_with, decoder_for
 from .encoding import encode_for_another_node, encoder_for, lenient_job, stock_notice
 from .host_vae import autoencoder_of
 from .own_modules import OwnModules, own_modules, untouched
+from .room import keep_to_spare_memory
 from .safe_clones import class_keeping_guard
 
 
@@ -50,13 +52,14 @@ def _decode_as_network(
     if isinstance(decoder, OwnModules):
         with decoder.decoding(warn_once):  # Such nodes call it for each tile.
             return vae.first_stage_model.decode(latent, *args, **kwargs)
-    job = decoder.job(latent, options, unit_range=False)
     with _torchs_own_error():
+        job = decoder.job(latent, options, unit_range=False)
+        keep_to_spare_memory(job)
         if (buffer := kwargs.get("output_buffer")) is None:
             # A network that writes its frames as it goes, as LTX's does, keeps them off the card.
             is_chunked = getattr(vae.first_stage_model, "comfy_has_chunked_io", False)
             device = host.intermediate_device() if is_chunked else latent.device
-            buffer = new_result(job.shape, latent.dtype, device).movedim(-1, 1)
+            buffer = new_result(job.shape, latent.dtype, device, job.pinned_bytes).movedim(-1, 1)
         job.fill(buffer.movedim(1, -1), lambda *_: host.raise_if_cancelled())
         return buffer
 
@@ -68,9 +71,10 @@ def _encode_as_network(vae: host.VAE, options: Options, pixels: Any, *args: Any,
         shape, own = pixels.shape, encoder.description
         is_whole = len(shape) == 5 and shape[1] == own.image_channels and not any(n % own.scale for n in shape[3:])
         if is_whole and not args and kwargs.keys() <= {"device"}:
-            job = lenient_job(encoder, clips_in(pixels.movedim(1, -1)), options, unit_range=False)
             device = torch.device(kwargs.get("device") or pixels.device)
             with _torchs_own_error():
+                job = lenient_job(encoder, clips_in(pixels.movedim(1, -1)), options, unit_range=False)
+                keep_to_spare_memory(job)
                 return job.latent(device, pixels.dtype, lambda *_: host.raise_if_cancelled())
         encoder = "its caller gives a shape or options that the engine does not take"
     warn_once(stock_notice(encoder))
@@ -87,7 +91,7 @@ def _torchs_own_error() -> Iterator[None]:
 
 
 def _memory_used(
-    vae: host.VAE, direction: Direction, options: Options, shape: Sequence[int], dtype: torch.dtype
+    direction: Direction, vae: host.VAE, options: Options, shape: Sequence[int], dtype: torch.dtype
 ) -> float:
     try:
         return autoencoder_of(vae, direction).peak_bytes(shape, options)
@@ -96,8 +100,32 @@ def _memory_used(
 
 
 def _shadow(name: str, view: Callable[[Any], Any]) -> property:
-    """An attribute that is stored as usual, but reads as `view(self)`."""
-    return property(view, lambda self, value: vars(self).update({name: value}))
+    """An attribute that is stored as usual, but reads as `view(self)`. Storing that back stores what it stands for."""
+    return property(view, lambda self, value: vars(self).update({name: _behind(value)}))
+
+
+def _behind(value: Any) -> Any:
+    # Another node's own method on a copy of the network has to stay.
+    is_ours = isinstance(value, _LateCall) or all(
+        isinstance(getattr(value, verb, None), _LateCall) for verb in ("decode", "encode")
+    )
+    return value.tacit_original if is_ours else value
+
+
+@dataclass(frozen=True, eq=False)
+class _LateCall:
+    """Calls `function` with the VAE as it is by then, since a node may keep this and then swap the VAE's patcher."""
+
+    function: Callable[..., Any]
+    vae: "_Accelerated"
+    attribute: str
+    tacit_original: Any
+    """What that attribute held when it was read."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        stock = self.vae.without_tacit()
+        setattr(stock, self.attribute, self.tacit_original)
+        return self.function(stock, self.vae.tacit_options, *args, **kwargs)
 
 
 @functools.cache
@@ -162,19 +190,23 @@ class _Accelerated:
         )
 
     def _network(self) -> torch.nn.Module:
-        stock = self.without_tacit()
-        original = stock.first_stage_model
+        original = self.without_tacit().first_stage_model
         # A shallow copy shares every layer and weight, so the host's loading works as before.
         network: torch.nn.Module = _with_class(original, _network_class(original.__class__))
         vars(network).update(
-            decode=functools.partial(_decode_as_network, stock, self.tacit_options),
-            encode=functools.partial(_encode_as_network, stock, self.tacit_options),
+            decode=_LateCall(_decode_as_network, self, "first_stage_model", original),
+            encode=_LateCall(_encode_as_network, self, "first_stage_model", original),
             tacit_original=original,
         )
         return network
 
     def _estimator(self, direction: Direction) -> Callable[..., float]:
-        return functools.partial(_memory_used, self.without_tacit(), direction, self.tacit_options)
+        name = f"memory_used_{direction.verb}"
+        return _LateCall(functools.partial(_memory_used, direction), self, name, getattr(self.without_tacit(), name))
+
+    def _clone(self, *args: Any, **kwargs: Any) -> host.VAE:
+        """The host's own would make a plain VAE, with our stand-in network and our low estimates."""
+        return _with_options(_with_class(self, self.stock_class).clone(*args, **kwargs), self.tacit_options)
 
     first_stage_model = _shadow("first_stage_model", _network)
     memory_used_decode = _shadow("memory_used_decode", lambda self: self._estimator(DECODE))
@@ -183,7 +215,16 @@ class _Accelerated:
 
 @functools.cache
 def _accelerated_class(stock_class: type) -> type:
-    return type(f"Accelerated{stock_class.__name__}", (_Accelerated, stock_class), {"stock_class": stock_class})
+    # Other packs tell a newer host by this method.
+    cloning = {"clone": _Accelerated._clone} if hasattr(stock_class, "clone") else {}
+    members = {"stock_class": stock_class, **cloning}
+    return type(f"Accelerated{stock_class.__name__}", (_Accelerated, stock_class), members)
+
+
+def _with_options(stock: host.VAE, options: Options) -> host.VAE:
+    twin = _with_class(stock, _accelerated_class(stock.__class__))
+    twin.tacit_options = options
+    return twin
 
 
 def _check_options(vae: host.VAE, decoder: Autoencoder | OwnModules, options: Options) -> None:
@@ -206,6 +247,4 @@ def accelerated(vae: host.VAE, options: Options) -> host.VAE:
             if isinstance(encoder_for(stock), str):
                 return stock
     _check_options(stock, decoder, options)
-    twin = _with_class(stock, _accelerated_class(stock.__class__))
-    twin.tacit_options = options
-    return twin
+    return _with_options(stock, options._replace(budget_widget="Accelerate VAE's vram_budget"))

@@ -11,14 +11,14 @@ from ..files.frame_files import Chunks
 from ..kernels.routes import check_route_name
 from ..log import warn
 from ..vae.autoencoder import Autoencoder
-from ..vae.job import Job
 from ..vae.latent import check_finite, video_member
+from ..vae.network.direction import DECODE
 from ..vae.options import Options
 from . import host
 from .host_vae import autoencoder_of
 from .own_modules import OwnModules, own_modules
 from .rescue import keeping
-from .room import make_room, result_if_it_fits
+from .room import make_room, result_if_it_fits, unless_too_long
 from .vae_options import inheriting
 
 
@@ -48,8 +48,10 @@ def decode_with(
 ) -> torch.Tensor:
     if isinstance(decoder, Autoencoder):
         options = inheriting(options, vae)
-        with _rescued_job(decoder, latent, options) as job:
-            if (frames := result_if_it_fits(job, vae, options.budget is not None, job.collect)) is not None:
+        has_budget = options.budget is not None
+        with _rescuing(latent), unless_too_long(DECODE, has_budget):
+            job = decoder.job(latent, options)
+            if (frames := result_if_it_fits(job, vae, has_budget, job.collect)) is not None:
                 return frames
         decoder = own_modules(as_stock(vae), "an exact decode does not fit", options.route)
     with _without_engine(decoder, latent, options):
@@ -76,14 +78,13 @@ def streamed(vae: host.VAE, latent: Any, options: Options) -> Iterator[tuple[Chu
         clips = images if images.ndim == 5 else images[None]
         yield (frame[None].float().cpu().clamp(0, 1) for clip in clips for frame in clip), tuple(clips.shape)
         return
-    with _rescued_job(decoder, latent, inheriting(options, vae)) as job:
+    with _rescuing(latent):
+        job = decoder.job(latent, inheriting(options, vae))
         make_room(job)
         with contextlib.closing(job.stream(torch.device("cpu"), host.progress_bar(job.frame_count))) as chunks:
             yield chunks, job.shape
 
 
-@contextlib.contextmanager
-def _rescued_job(autoencoder: Autoencoder, latent: Any, options: Options) -> Iterator[Job]:
-    """If the decode cannot finish or the budget falls short, here or in the block, the latent is saved."""
-    with keeping(video_member(latent), (DecodeError, BudgetError)):
-        yield autoencoder.job(latent, options)
+def _rescuing(latent: Any) -> contextlib.AbstractContextManager[None]:
+    """If the decode in the block cannot finish or the budget falls short, the latent is saved."""
+    return keeping(video_member(latent), (DecodeError, BudgetError))

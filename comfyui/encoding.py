@@ -15,7 +15,7 @@ from ..vae.pixels import clips_in
 from . import host
 from .decoding import as_stock
 from .host_vae import autoencoder_of
-from .room import result_if_it_fits
+from .room import result_if_it_fits, unless_too_long
 from .vae_options import inheriting
 
 
@@ -56,9 +56,15 @@ def lenient_job(
         return encoder.encode_job(clips, options._replace(route="auto", budget=None), unit_range)
 
 
-def _encoded(job: EncodeJob, vae: host.VAE, options: Options, by_host: Callable[[], torch.Tensor]) -> torch.Tensor:
-    job.tell_losses(warn)
-    if (latent := result_if_it_fits(job, vae, options.budget is not None, job.latent)) is None:
+def _encoded(
+    new_job: Callable[[], EncodeJob], vae: host.VAE, options: Options, by_host: Callable[[], torch.Tensor]
+) -> torch.Tensor:
+    latent, has_budget = None, options.budget is not None
+    with unless_too_long(ENCODE, has_budget):
+        job = new_job()
+        job.tell_losses(warn)
+        latent = result_if_it_fits(job, vae, has_budget, job.latent)
+    if latent is None:
         return by_host()
     format_encoded = getattr(vae, "format_encoded", None)
     return format_encoded(latent) if format_encoded else latent
@@ -74,8 +80,8 @@ def encode(vae: host.VAE, pixels: Any, options: Options) -> torch.Tensor:
         warn(stock_notice(encoder) + " vram_budget has no effect on it." * (options.budget is not None))
         return stock.encode(pixels)
     options = inheriting(options, vae)
-    job = encoder.encode_job(_clips_as_the_host_reads(stock, pixels, encoder.description.scale), options)
-    return _encoded(job, stock, options, lambda: stock.encode(pixels))
+    clips = _clips_as_the_host_reads(stock, pixels, encoder.description.scale)
+    return _encoded(lambda: encoder.encode_job(clips, options), stock, options, lambda: stock.encode(pixels))
 
 
 def encode_for_another_node(
@@ -85,5 +91,5 @@ def encode_for_another_node(
     if isinstance(encoder := encoder_for(stock, pixels), str):
         warn_once(stock_notice(encoder))
         return by_host()
-    job = lenient_job(encoder, _clips_as_the_host_reads(stock, pixels, encoder.description.scale), options)
-    return _encoded(job, stock, options, by_host)
+    clips = _clips_as_the_host_reads(stock, pixels, encoder.description.scale)
+    return _encoded(lambda: lenient_job(encoder, clips, options), stock, options, by_host)

@@ -92,9 +92,15 @@ def request_memory(device: torch.device, size: int) -> int:
     """Have the host move models off `device` until `size` bytes are free. Returns how many are, beyond its reserve."""
     from comfy import model_management
 
-    reserve = model_management.extra_reserved_memory()
-    model_management.free_memory(size + reserve, device)
-    return max(0, int(model_management.get_free_memory(device) - reserve))
+    model_management.free_memory(size + model_management.extra_reserved_memory(), device)
+    return spare_memory(device)
+
+
+def spare_memory(device: torch.device) -> int:
+    """What is free beyond the host's reserve, which `--reserve-vram` sets."""
+    from comfy import model_management
+
+    return max(0, int(model_management.get_free_memory(device) - model_management.extra_reserved_memory()))
 
 
 @replaceable

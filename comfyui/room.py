@@ -1,16 +1,19 @@
 """Getting a job's memory from ComfyUI."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
 from ..errors import OutOfMemoryError
+from ..kernels.conv.attention import ClipTooLongError
 from ..kernels.layout.frames import bytes_of
 from ..log import warn
 from ..vae.budget import size_text
 from ..vae.engine.memory import ResultTooLargeError
 from ..vae.job import Job, Progress
+from ..vae.network.direction import Direction
 from . import host
 
 
@@ -29,6 +32,27 @@ def make_room(job: Job, result_bytes: int = 0, must_fit: bool = False) -> None:
         warn(f"{shortage}, so it may be very slow. Close other programs that use the card.")
 
 
+def keep_to_spare_memory(job: Job) -> None:
+    """For a node that calls a network itself. It has made its own room, and may still need what is loaded."""
+    if job.route.device.type != "cpu":
+        job.granted_bytes = host.spare_memory(job.route.device) + job.resident_bytes
+
+
+def _leave_to_host(error: Exception, direction: Direction) -> None:
+    warn(f"{error} ComfyUI {direction.verb}s it instead, in blended tiles if it has to.")
+
+
+@contextlib.contextmanager
+def unless_too_long(direction: Direction, has_budget: bool) -> Iterator[None]:
+    """Leaves the block if the engine refuses the clip's length, and the host may do the work instead."""
+    try:
+        yield
+    except ClipTooLongError as error:
+        if has_budget:
+            raise
+        _leave_to_host(error, direction)
+
+
 def result_if_it_fits(
     job: Job, vae: host.VAE, has_budget: bool, collect: Callable[[torch.device, torch.dtype, Progress], torch.Tensor]
 ) -> torch.Tensor | None:
@@ -42,5 +66,5 @@ def result_if_it_fits(
     except OutOfMemoryError as error:
         if isinstance(error, ResultTooLargeError) or not host_may_fit:
             raise
-        warn(f"{error} ComfyUI {job.direction.verb}s it instead, in blended tiles if it has to.")
+        _leave_to_host(error, job.direction)
     return None

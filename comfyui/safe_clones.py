@@ -104,9 +104,23 @@ def _guarded_method(method: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
+def _guarded_clone(clone: Callable[..., host.VAE]) -> Callable[..., host.VAE]:
+    """Newer hosts have a `clone`, which makes a plain VAE."""
+
+    def guarded(self: host.VAE, *args: Any, **kwargs: Any) -> host.VAE:
+        twin = clone(self, *args, **kwargs)
+        twin.tacit_guard = self.tacit_guard
+        twin.__class__ = class_keeping_guard(twin, twin.__class__)
+        return twin
+
+    return guarded
+
+
 @functools.cache
 def _safe_class(vae_class: type) -> type:
     methods = {name: _guarded_method(getattr(vae_class, name)) for name in _VAE_METHODS if hasattr(vae_class, name)}
+    if hasattr(vae_class, "clone"):
+        methods["clone"] = _guarded_clone(vae_class.clone)
     return type(f"Safe{vae_class.__name__}", (vae_class,), methods)
 
 

@@ -18,14 +18,15 @@ DECODE_INPUTS = {
 
 def options_from_inputs(route: str, vram_budget: float, decoder_seed: int, algorithm: str) -> Options:
     check_algorithm(algorithm)
-    return Options(route, from_gibibytes(vram_budget), decoder_seed, algorithm)
+    return Options(route, from_gibibytes(vram_budget), decoder_seed, algorithm, budget_widget="vram_budget")
 
 
 def inheriting(options: Options, vae: Any) -> Options:
     """A budget, seed or algorithm left at its default is that of the TacitAccelerateVAE which `vae` came from."""
     earlier = getattr(vae, "tacit_options", options)
-    budget = earlier.budget if options.budget is None else options.budget
+    if options.budget is None and earlier.budget is not None:
+        options = options._replace(budget=earlier.budget, budget_widget=earlier.budget_widget)
     # Graphs that were saved while direct was the default have it in their decode nodes, and rely on getting winograd.
     inherits = options.algorithm == "auto" or (options.algorithm, earlier.algorithm) == ("direct", "winograd")
     algorithm = earlier.algorithm if inherits else options.algorithm
-    return options._replace(budget=budget, seed=options.seed or earlier.seed, algorithm=algorithm)
+    return options._replace(seed=options.seed or earlier.seed, algorithm=algorithm)

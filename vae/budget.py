@@ -33,13 +33,18 @@ def size_text(size: float) -> str:
     return f"{math.ceil(100 * size / GIB) / 100:g} GiB"
 
 
-def check_budget(budget: object, planner: Planner, task: str) -> None:
+def check_budget(budget: object, planner: Planner, task: str, widget: str = "") -> None:
     if budget is None:
         return
     if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or math.isnan(budget):
         raise InputError(f"vram_budget must be a number of bytes, such as 2 * 2**30, or None; not {budget!r}.")
     if not planner.allows(float(budget)):
         least = planner.least_budget
+        if widget:
+            raise BudgetError(
+                f"{widget} is {float(budget) / GIB:.3g} GiB, but {task} needs at least {size_text(least)}, "
+                "weights included. Raise it to that, or set it to 0 to use what is free."
+            )
         raise BudgetError(
             f"The VRAM budget of {budget:,.0f} bytes is too small: {task} needs at least {size_text(least)} "
             f"({least:,} bytes), weights included. Raise the budget, or give none to use what is free."

@@ -12,7 +12,7 @@ from .engine.memory import plain_empty
 from .engine.model import Model
 from .engine.pixel_frames import Clip, PixelFrames
 from .job import Job, Progress
-from .latent import statistics_of
+from .latent import check_clip_length, statistics_of
 from .options import Options
 from .pixels import FittedClip, check_finite_pixels
 
@@ -23,7 +23,9 @@ class EncodeJob(Job):
         options.check()
         self._clips, self._unit_range = [FittedClip(clip, model.description) for clip in clips], unit_range
         (frames, height, width, _), patch = self._clips[0].shape, model.description.pixel_patch
-        super().__init__(model, (len(clips), frames, height // patch, width // patch), options)
+        size = frames, height // patch, width // patch
+        check_clip_length(model.description, size)
+        super().__init__(model, (len(clips), *size), options)
 
     def tell_losses(self, say: Callable[[str], None]) -> None:
         """One line each for dropped frames, a crop and dropped alpha."""

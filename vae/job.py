@@ -18,6 +18,7 @@ from .engine.copy_out import FinishedPart, copied_out
 from .engine.engine import Engine, ResultPart, Source
 from .engine.memory import CPU, free_bytes, new_buffer, new_result, release_cache_beyond
 from .engine.model import Model
+from .engine.pinned import pinned_bytes
 from .network.description import Extent
 from .network.reach import within
 from .network.stage import WHOLE_CLIP
@@ -48,7 +49,7 @@ def program_within_budget(model: Model, options: Options, input_size: Extent, ta
     """Raises BudgetError if there is none."""
     dtype = model.auto_dtype if options.algorithm == "auto" else model.dtype
     program = model.programs.ready(options.route, dtype, options.algorithm)
-    check_budget(options.budget, planner_for(program, input_size), task)
+    check_budget(options.budget, planner_for(program, input_size), task, options.budget_widget)
     return program
 
 
@@ -107,6 +108,14 @@ class Job(abc.ABC):
         return self._model.resident_bytes()
 
     @property
+    def pinned_bytes(self) -> int:
+        """The RAM that is still to be pinned, beside the result."""
+        if self.route.device.type != "cuda":
+            return 0
+        plan = self._planner.plan(min(self._budget, self.granted_bytes))
+        return pinned_bytes(self._program, plan, self._model.will_park(self._program, plan.parks_weights))
+
+    @property
     def least_bytes(self) -> int:
         return self._planner.least_budget
 
@@ -148,7 +157,7 @@ class Job(abc.ABC):
         self, output_device: torch.device, dtype: torch.dtype = torch.float32, progress: Progress | None = None
     ) -> torch.Tensor:
         """The whole result, (B, F, H, W, C)."""
-        return self.fill(new_result(self.shape, dtype, output_device), progress)
+        return self.fill(new_result(self.shape, dtype, output_device, self.pinned_bytes), progress)
 
     def fill(self, result: torch.Tensor, progress: Progress | None = None) -> torch.Tensor:
         """`result` may have any strides."""
@@ -215,7 +224,7 @@ class Job(abc.ABC):
         host_bytes: float = HOST_BYTES * (_LOOK_AHEAD_WINDOWS if self._model.description.look_ahead else 1)
         # Asking the system is slow, and only a plan in tiles needs to know.
         if not self._planner.fits_unlimited(limit):
-            host_bytes = min(host_bytes, (free_bytes(CPU) - unwritten) / 2)
+            host_bytes = min(host_bytes, (free_bytes(CPU) - unwritten - self.pinned_bytes) / 2)
         self.plan = self._planner.plan(limit, streaming, host_bytes)
         decode_logger.info("[Tacit] %s %s.", self.direction.doing.capitalize(), self)
         return self._model.make_way(limit - self.plan.peak_bytes)

@@ -1,12 +1,15 @@
 """The formats of latents, and the checks that one can be decoded, before any work is spent on it."""
 
+import math
 from typing import Any
 
 import torch
 
 from ..errors import InputError
+from ..kernels.conv.attention import check_key_count
 from .families.recognition import VAES_BY_LATENT_CHANNELS
-from .network.description import Description
+from .network.description import Description, Extent
+from .network.stage import WHOLE_CLIP
 
 LATENT_FORMATS = ("comfyui", "diffusers")
 
@@ -40,6 +43,14 @@ def check_finite(latent: torch.Tensor) -> None:
         )
 
 
+def check_clip_length(description: Description, input_size: Extent) -> None:
+    if description.look_ahead != WHOLE_CLIP:
+        return
+    for stage, extent in zip(description.stages, description.extents(input_size), strict=False):
+        if stage.look_ahead == WHOLE_CLIP:
+            check_key_count(math.prod(extent), stage.out_channels)
+
+
 def check_shape(shape: tuple[int, ...], description: Description) -> None:
     if len(shape) not in (4, 5):
         raise InputError(
@@ -57,6 +68,7 @@ def check_shape(shape: tuple[int, ...], description: Description) -> None:
             f"The latent has {shape[1]} channels (shape {shape}), "
             f"but this {description.family} VAE takes {description.latent_channels}. {advice}"
         )
+    check_clip_length(description, (shape[2] if len(shape) == 5 else 1, shape[-2], shape[-1]))
 
 
 def checked_latent(latent: Any, description: Description) -> torch.Tensor:

@@ -15,6 +15,8 @@ class Options(NamedTuple):
     seed: int = 0
     algorithm: str = "auto"
     latent_format: str = "comfyui"
+    budget_widget: str = ""
+    """What a node's user knows the budget as. Such a budget was typed in GiB."""
 
     def check(self) -> None:
         """All but the budget, whose minimum depends on the size of the frames."""

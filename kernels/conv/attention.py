@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 import torch
 import torch.nn.functional as F
 
-from ...errors import OutOfMemoryError
+from ...errors import InputError, OutOfMemoryError
 from ..layout.frames import RUN, bytes_of
 from ..runtime.card import card_of
 
@@ -16,6 +16,10 @@ from ..runtime.card import card_of
 _FUSED_QUERIES, _UNFUSED_QUERIES = 32768, 512
 # torch's attention flags are global, so two threads would each restore what the other had set.
 _flags_lock = threading.Lock()
+
+
+class ClipTooLongError(InputError, OutOfMemoryError):
+    """A clip that attention cannot take as a whole, in any amount of memory."""
 
 
 def _without_cudnn() -> AbstractContextManager[object]:
@@ -44,7 +48,7 @@ def attention_scratch_bytes(pixels: int, channels: int, device: torch.device, dt
 def check_key_count(pixels: int, channels: int) -> None:
     # torch's fused kernel works out a key's address in 32 bits.
     if pixels * channels >= 2**31:
-        raise OutOfMemoryError(
+        raise ClipTooLongError(
             f"The clip is too long for attention over all of it, which takes {(2**31 - 1) // channels:,} latent pixels "
             f"and not {pixels:,}. Split it into shorter parts."
         )

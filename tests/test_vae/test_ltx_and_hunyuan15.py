@@ -16,10 +16,11 @@ from comfyui_tacit.comfyui.host_vae import autoencoder_of
 from comfyui_tacit.errors import InputError, OutOfMemoryError, UnknownVAEError
 from comfyui_tacit.kernels.conv.attention import check_key_count
 from comfyui_tacit.kernels.runtime.card import standing_in_for
-from comfyui_tacit.nodes import TacitAccelerateVAE, TacitVAEDecode
-from comfyui_tacit.vae.engine import running_torch
+from comfyui_tacit.nodes import TacitAccelerateVAE, TacitVAEDecode, TacitVAEEncode
 from comfyui_tacit.vae.engine.noise import seeded_noise
+from comfyui_tacit.vae.families import hunyuan15
 from comfyui_tacit.vae.families.recognition import recognise
+from comfyui_tacit.vae.latent import check_shape
 
 from support.checks import assert_same_pixels, by_row_pairs, on_route, poisoned_allocations, tacit_warnings
 from support.emulator import RTX_4090
@@ -153,13 +154,27 @@ def test_the_accelerated_network_fills_the_hosts_buffer_from_the_engine(engine_c
 
 def test_a_clip_too_long_for_exact_attention_goes_to_the_host_unless_there_is_a_budget(monkeypatch, caplog, tmp_path):
     vae, latent = quiet_vae("HunyuanVideo 1.5"), latent_in("HunyuanVideo 1.5", 2, 2, 2)
-    monkeypatch.setattr(running_torch, "check_key_count", lambda pixels, width: check_key_count(pixels << 22, width))
+    monkeypatch.setattr(
+        "comfyui_tacit.vae.latent.check_key_count", lambda pixels, width: check_key_count(pixels << 22, width)
+    )
     monkeypatch.setattr(host, "new_output_path", lambda *_: tmp_path / "saved.latent")
     assert_same_pixels(TacitVAEDecode().decode({"samples": latent}, vae)[0], vae.decode(latent)[0])
     assert "too long for attention" in tacit_warnings(caplog)[0]
     assert "ComfyUI decodes it instead" in tacit_warnings(caplog)[0]
     with pytest.raises(OutOfMemoryError, match=r"shorter parts.*saved\.latent"):
         TacitVAEDecode().decode({"samples": latent}, vae, vram_budget=1.0)
+
+    caplog.clear()
+    pixels = torch.rand(5, 32, 32, 3)
+    assert torch.equal(TacitVAEEncode().encode(pixels, vae)[0]["samples"], vae.encode(pixels))
+    assert "ComfyUI encodes it instead" in tacit_warnings(caplog)[0]
+
+
+def test_a_clip_too_long_for_attention_is_refused_with_the_other_checks_of_a_latent():
+    wide = hunyuan15.describe((512, 8, 8, 8, 8))
+    check_shape((1, 32, 1023, 64, 64), wide)
+    with pytest.raises(InputError, match="takes 4,194,303 latent pixels and not 4,198,400"):
+        check_shape((1, 32, 1025, 64, 64), wide)
 
 
 def test_another_nodes_timestep_is_followed_and_its_padding_noticed():

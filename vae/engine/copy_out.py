@@ -8,6 +8,7 @@ import torch
 
 from ..planner.section import OUTPUT_BUFFERS
 from .engine import ResultPart
+from .memory import copy_to_host
 
 
 class FinishedPart(NamedTuple):
@@ -47,8 +48,8 @@ def copied_out(
         item, part, total = source
         copy_stream.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(copy_stream):
-            pixels = part.pixels.to("cpu", non_blocking=True) if to_host else part.pixels
-            copy = FinishedPart(item, part._replace(pixels=pixels), total.to("cpu", non_blocking=True))
+            pixels = copy_to_host(part.pixels) if to_host else part.pixels
+            copy = FinishedPart(item, part._replace(pixels=pixels), copy_to_host(total))
         return _Transfer(source, copy, copy_stream.record_event())
 
     try:

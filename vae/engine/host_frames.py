@@ -7,10 +7,10 @@ import torch
 
 from ...kernels.layout.frames import with_padding, zero_padding
 from ..network.reach import within
-from .memory import new_buffer, pinned_like
+from .memory import copy_to_host, new_buffer, pinned_like
 from .running_stage import Region, Values
 
-_COPIES_IN_FLIGHT = 8
+COPIES_IN_FLIGHT = 8
 
 
 class HostFrames:
@@ -39,11 +39,11 @@ class HostFrames:
             place, tensor = self._place(name, frame, exact), value.tensor
             part = (within(exact.rows, held.rows), within(exact.columns, held.columns), slice(tensor.shape[2]))
             if tensor.is_cuda:
-                copy = with_padding(tensor).to("cpu", non_blocking=True)
+                copy = copy_to_host(with_padding(tensor))
                 self._arriving.append((torch.cuda.current_stream(tensor.device).record_event(), copy[part], place))
             else:
                 place.copy_(tensor[part])
-        self.wait(_COPIES_IN_FLIGHT)
+        self.wait(COPIES_IN_FLIGHT)
 
     def wait(self, leaving: int = 0) -> None:
         while len(self._arriving) > leaving:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from pathlib import Path
 
 import psutil
@@ -12,8 +13,6 @@ from ...kernels.layout.frames import bytes_of
 
 CPU = torch.device("cpu")
 
-# For kernels that are still to load, and for the desktop.
-_LEFT_TO_THE_DRIVER = 256 * 2**20
 _MEMINFO, _CGROUP = Path("/proc/meminfo"), Path("/sys/fs/cgroup")
 # For cgroup v2 and v1: the file with a container's limit, and the statistic that counts what it cannot reclaim.
 _CONTAINER_LIMITS = (("memory.max", "anon"), ("memory/memory.limit_in_bytes", "total_rss"))
@@ -37,18 +36,25 @@ def pinned_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch
         return torch.empty_like(tensor, dtype=dtype, device="cpu")
 
 
-def _fillable(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor | None:
+def copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Whole once the current stream gets that far. `Tensor.to` would fail where no more memory can be pinned."""
+    return pinned_like(tensor).copy_(tensor, non_blocking=True)
+
+
+def _fillable(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, beside: int = 0) -> torch.Tensor | None:
     """Linux grants more than it has, and kills the process later."""
-    if device.type != "cpu" or math.prod(shape) * bytes_of(dtype) <= _most_host_bytes():
+    if device.type != "cpu" or math.prod(shape) * bytes_of(dtype) + beside <= _most_host_bytes():
         with contextlib.suppress(RuntimeError):
             return plain_empty(shape, dtype, device)
     return None
 
 
-def new_result(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    if (result := _fillable(shape, dtype, device)) is None:
+def new_result(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, pinned: int = 0) -> torch.Tensor:
+    """A result in RAM has to leave room for the `pinned` bytes that it arrives through."""
+    beside = pinned if device.type == "cpu" else 0
+    if (result := _fillable(shape, dtype, device, beside)) is None:
         raise ResultTooLargeError(
-            f"The decoded frames need {math.prod(shape) * bytes_of(dtype) / 2**30:.1f} GiB "
+            f"The decoded frames need {(math.prod(shape) * bytes_of(dtype) + beside) / 2**30:.1f} GiB "
             f"{'of RAM' if device.type == 'cpu' else f'on {device}'}, and that much is not free. Stream them to a "
             "file instead, with the node VAE Decode to Video File, `tacit decode` or Autoencoder.stream."
         )
@@ -65,13 +71,19 @@ def new_buffer(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return buffer
 
 
+def _left_to_the_driver(total: int) -> int:
+    """For kernels that are still to load, and for the desktop. Windows moves a nearly full card's memory to RAM."""
+    mebibytes = 256 if sys.platform != "win32" else 700 if total > 15 * 2**30 else 600
+    return mebibytes * 2**20
+
+
 def free_bytes(device: torch.device) -> float:
     """What torch could still allocate there. It is infinite where nothing tells."""
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         allocated, reserved = _held_by_torch(device)
         fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(device)
-        return min(free + reserved - _LEFT_TO_THE_DRIVER, fraction * total) - allocated
+        return min(free + reserved - _left_to_the_driver(total), fraction * total) - allocated
     if device.type == "mps" and hasattr(torch.mps, "recommended_max_memory"):
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     return _free_host_bytes() if device.type == "cpu" else math.inf

@@ -57,6 +57,10 @@ class Model:
         """The weights that are on the device already, and that a job either uses or can free there."""
         return self._own_bytes() + self._other_bytes()
 
+    def will_park(self, program: Program, plan_parks: bool) -> bool:
+        """Whether running `program` puts packed weights on the host that are not there yet."""
+        return (plan_parks or not self._resident) and not (self._is_parked and self._packing == program.packing)
+
     def make_way(self, spare: float) -> float:
         """Park the other direction's weights unless they fit in `spare` bytes. Returns how many are left."""
         if self._other_bytes() > max(0, spare) and (other := self._other()):

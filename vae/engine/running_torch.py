@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from ...kernels.conv.attention import attend, check_key_count
+from ...kernels.conv.attention import attend
 from ...kernels.layout.frames import zero_padding
 from ...kernels.safe_gemm.primitives import opened_on_fault
 from ..network.stage import WHOLE_CLIP
@@ -53,7 +53,6 @@ class _ClipAttention(RunningStage):
         like, channels = sources[0].tensor, self._stage.out_channels
         height, width, _ = like.shape
         if arriving.start == 0:
-            check_key_count(self._end * height * width, channels)
             self._clip = plain_empty((3, self._end, height, width, channels), like.dtype, like.device)
         for frame, source in zip(range(arriving.start, self._end), sources, strict=False):
             self._clip[:, frame] = source.tensor.unflatten(2, (3, channels)).movedim(2, 0)
