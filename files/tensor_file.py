@@ -17,8 +17,10 @@ Shape = tuple[int, ...]
 
 _DOWNLOAD_AGAIN = "Download or copy it again."
 _ZIP_MAGIC, _PICKLE_MAGIC = b"PK\x03\x04", b"\x80"
-_HEADER_LENGTH_BYTES, _MAX_HEADER_BYTES = 8, 100_000_000  # safetensors' own limit
-_MAX_AXES = 64
+_HEADER_LENGTH_BYTES, _FORMATS_MAX_HEADER_BYTES = 8, 100_000_000
+_MAX_HEADER_BYTES, _MAX_HEADER_MARKS, _MAX_AXES = 32 * 2**20, 1_000_000, 64
+# Each can start a value, in the header or in the JSON that its metadata holds as text. The last may spell the others.
+_MARKS = (b"[", b"{", b",", b"\\u00")
 _TORCH_CAN_MAP = torch.__version__ >= "2.1"
 _OTHER_FORMATS = {b"GGUF": "a GGUF file", b"\x89PNG": "a PNG image", b"\x93NUMPY": "a NumPy array"}
 
@@ -60,7 +62,26 @@ class TensorFile:
         with safetensors.safe_open(self.path, framework="pt") as file:
             return {key: file.get_tensor(key).clone() for key in keys}
 
+    def _header(self, header_bytes: int) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(_HEADER_LENGTH_BYTES)
+            return file.read(header_bytes)
+
+    def _check_header_size(self, header_bytes: int) -> None:
+        """Parsed, a value takes far more memory than its text."""
+        if header_bytes > _MAX_HEADER_BYTES:
+            limit = f"{_MAX_HEADER_BYTES // 2**20} MiB"
+        elif sum(map(self._header(header_bytes).count, _MARKS)) > _MAX_HEADER_MARKS:
+            limit = f"{_MAX_HEADER_MARKS:,} opening brackets and commas"
+        else:
+            return
+        raise InputError(
+            f"{self.path} has a header of more than the limit of {limit}. "
+            "Check the file, or save it again without its metadata."
+        )
+
     def _read_header(self, header_bytes: int) -> dict[str, Shape]:
+        self._check_header_size(header_bytes)
         try:
             with safetensors.safe_open(self.path, framework="pt") as file:
                 self.metadata = file.metadata() or {}
@@ -74,15 +95,11 @@ class TensorFile:
             raise InputError(f"{self.path} is a damaged safetensors file ({error}). {_DOWNLOAD_AGAIN}") from error
 
     def _promised_size(self, header_bytes: int) -> int:
-        with self.path.open("rb") as file:
-            file.seek(_HEADER_LENGTH_BYTES)
-            try:
-                header = json.loads(file.read(header_bytes))
-                data_bytes = max(
-                    int(entry["data_offsets"][1]) for key, entry in header.items() if key != "__metadata__"
-                )
-            except (ValueError, LookupError, TypeError):
-                data_bytes = 0
+        try:
+            header = json.loads(self._header(header_bytes))
+            data_bytes = max(int(entry["data_offsets"][1]) for key, entry in header.items() if key != "__metadata__")
+        except (ValueError, LookupError, TypeError, RecursionError, OverflowError):
+            data_bytes = 0
         return _HEADER_LENGTH_BYTES + header_bytes + data_bytes
 
     def _unpickle(self, zipped: bool) -> Any:
@@ -107,7 +124,7 @@ class TensorFile:
 
 def _is_safetensors(start: bytes) -> bool:
     header_bytes = int.from_bytes(start[:_HEADER_LENGTH_BYTES], "little")
-    return start[_HEADER_LENGTH_BYTES:].startswith(b"{") and header_bytes <= _MAX_HEADER_BYTES
+    return start[_HEADER_LENGTH_BYTES:].startswith(b"{") and header_bytes <= _FORMATS_MAX_HEADER_BYTES
 
 
 def tensors_in(stored: Any, key: str = "") -> dict[str, torch.Tensor]:

@@ -161,3 +161,12 @@ def test_an_ltx_configuration_of_more_layers_than_weights_is_refused_before_it_i
     }
     config = json.dumps({"vae": {"norm_layer": "pixel_norm", "decoder_blocks": [["res_x", 1000]] * 100}})
     assert "100,000 layers" in error_from(load_vae, tmp_path / "a.safetensors", save(weights, {"config": config}))
+
+
+@pytest.mark.parametrize("load", [load_vae, load_latent])
+@pytest.mark.parametrize(
+    ("part", "count", "limit"), [("[],", 500_001, "1,000,000 opening brackets"), (" ", 2**25, "32 MiB")]
+)
+def test_a_header_past_a_limit_is_refused_before_it_is_parsed(load, part, count, limit, tmp_path):
+    content = save({"latent_tensor": LATENT}, {"config": f'{{"vae": [{part * count}0]}}'})
+    assert f"more than the limit of {limit}" in error_from(load, tmp_path / "file.safetensors", content)
