@@ -1,11 +1,11 @@
 """`tacit bench`."""
 
 import argparse
+import importlib.util
 import os
 import re
 from pathlib import Path
 
-from ..benchmarks.seeded.host_families import FAMILIES
 from ..errors import InputError
 
 
@@ -18,6 +18,13 @@ def _clip_size(text: str) -> tuple[int, int, int]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    if importlib.util.find_spec("..benchmarks", __package__) is None:
+        raise InputError(
+            "This copy of Tacit has no benchmarks, since the ComfyUI Registry's archive leaves them out. "
+            "Run `tacit bench` from a git clone."
+        )
+    from ..benchmarks.seeded.host_families import FAMILIES
+
     parser.add_argument(
         "suite", nargs="?",
         choices=["conv3d", "gemm", "decode", "encode", "budget", "winograd", "families", "geforce", "quick"],

@@ -23,8 +23,8 @@ except SystemExit as stop:
     assert not stop.code
 pack = sys.modules["comfyui_tacit"]
 for module in pkgutil.walk_packages(pack.__path__, "comfyui_tacit."):
-    if module.name != "comfyui_tacit.cli.bench":
-        assert importlib.import_module(module.name).__file__.startswith(archive)
+    assert importlib.import_module(module.name).__file__.startswith(archive)
+assert pack.cli.main(["bench", "quick"]) == 2
 assert not any(name.startswith("comfyui_tacit.benchmarks") for name in sys.modules)
 print(*pack.NODE_CLASS_MAPPINGS)
 """
@@ -53,5 +53,6 @@ def test_it_loads_and_runs_the_demo(published, tacit_run, tmp_path):
     demo = ["run", archive / "workflows" / "decode_latent.json", "--input-dir", tacit_run.folder, "--device", "cpu"]
     result = subprocess.run([sys.executable, "-c", USE_IT, archive, *demo], cwd=tmp_path, capture_output=True)
     assert result.returncode == 0, result.stderr
+    assert b"no benchmarks, since the ComfyUI Registry's archive leaves them out" in result.stderr
     assert result.stdout.splitlines()[-1].decode().split() == list(NODE_CLASS_MAPPINGS)
     assert video_frames(tmp_path / "output" / "video" / "Tacit_00001_.mp4").shape == (5, 16, 24, 3)
