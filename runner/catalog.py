@@ -73,7 +73,8 @@ def _inputs_of(declared: Mapping[str, Any], prefix: str = "") -> list[InputSpec]
 
 @dataclass(frozen=True)
 class NodeSpec:
-    display_name: str
+    display_name: str | None
+    """ComfyUI gives None for a node that declares none."""
     inputs: Sequence[InputSpec]
     output_types: Sequence[str]
     output_names: Sequence[str]
@@ -88,7 +89,7 @@ class NodeSpec:
         types = [_type_name(kind) for kind in info["output"]]
         names = [str(name) for name in info.get("output_name") or types]
         inputs, can_show_text = _inputs_of(info["input"]), "unique_id" in (info["input"].get("hidden") or {})
-        return cls(info["display_name"], inputs, types, names, info["output_node"], checks, can_show_text)
+        return cls(info.get("display_name"), inputs, types, names, info["output_node"], checks, can_show_text)
 
     def inputs_given(self, values: Mapping[str, Any]) -> dict[str, InputSpec]:
         """The declared inputs, and those that `values` reveal."""

@@ -110,7 +110,7 @@ class _Converter:
         inputs = {name: self._exported(node, specs.get(name), value) for name, value in values.items()} | final
         if node.type == "CustomCombo":
             inputs["index"] = custom_combo_index(values if isinstance(inputs["choice"], Link) else inputs)
-        return Node(node.id, node.type, inputs, node.saved.get("title") or spec.display_name)
+        return Node(node.id, node.type, inputs, node.saved.get("title") or spec.display_name or node.type)
 
     def _exported(self, node: SavedNode, spec: InputSpec | None, value: Any) -> Any:
         if spec and isinstance(value, str):
@@ -127,7 +127,7 @@ class _Converter:
         named = [node for node in nodes if node.properties.get("Node name for S&R") == node_name]
         for node in named or nodes:
             default_title = self._catalog[node.type].display_name if node.type in self._catalog else None
-            if named or (node.saved.get("title") or default_title) == node_name:
+            if named or (node.saved.get("title") or default_title or node.type) == node_name:
                 return self._widget_values(node).get(widget)
         return None
 

@@ -238,3 +238,13 @@ def test_an_input_that_is_newer_than_the_prompt_has_its_default_unless_it_is_mis
     assert "resolution_steps, which takes its default, 1" in tacit_warnings(caplog)[0]
     with pytest.raises(InputError, match="resolution_steps: it is missing"):
         converted(player | {"1": node("Scale", megapixels=2, resolution_step=8)})
+
+
+def test_a_node_without_a_display_name_is_titled_by_its_type():
+    def nameless(name):
+        return NodeSpec.from_info({"display_name": None, "input": INPUTS[name], "output": [], "output_node": True}, {})
+
+    nodes = [saved(1, "Scale", widgets_values=[1, 8]), saved(2, "SaveImage", widgets_values=["%Scale.megapixels%"])]
+    document = Document({"nodes": nodes, "links": []}, is_ui_format=True)
+    saver = to_api(load_graph(document, Catalog(INPUTS, nameless, "unknown"), []))["2"]
+    assert (saver["_meta"], saver["inputs"]) == ({"title": "SaveImage"}, {"filename_prefix": "1"})
