@@ -12,7 +12,7 @@ from .engine.memory import plain_empty
 from .engine.model import Model
 from .engine.pixel_frames import Clip, PixelFrames, Scaling
 from .job import Job, Progress
-from .latent import check_format_is_known, statistics_of
+from .latent import check_clip_length, check_format_is_known, statistics_of
 from .network.description import Description
 from .options import Options
 from .pixels import FittedClip, JoinedStills, check_finite_pixels
@@ -26,7 +26,9 @@ class EncodeJob(Job):
         self._fitted, self._unit_range = [FittedClip(clip, model.description) for clip in clips], unit_range
         own = self._engine_clips(model.description)
         (frames, height, width, _), patch = own[0].shape, model.description.pixel_patch
-        super().__init__(model, (len(own), frames, height // patch, width // patch), options)
+        size = frames, height // patch, width // patch
+        check_clip_length(model.description, size)
+        super().__init__(model, (len(own), *size), options)
         self._clips: Sequence[Clip] = [JoinedStills(own)] if self._joins_stills else own
 
     def _engine_clips(self, description: Description) -> Sequence[Clip]:

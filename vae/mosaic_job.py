@@ -69,9 +69,10 @@ class MosaicJob(EncodeJob):
         (frames, *sides, _), scale = self._fitted[0].shape, description.scale
         at_hand: dict[tuple[Clip, int], torch.Tensor] = {}
         length = self._mosaic.part_frames if frames > 1 else 1
-        self._spans, self._parts = [tile_spans(side, self._mosaic, scale) for side in sides], ceil_div(frames, length)
+        rows, columns = (tile_spans(side, self._mosaic, scale) for side in sides)
+        self._spans, self._parts = (rows, columns), ceil_div(frames, length)
         parts = [_Part(clip, start, at_hand) for clip in self._fitted for start in range(0, frames, length)]
-        return [_Tile(part, length, *spans, scale) for part in parts for spans in itertools.product(*self._spans)]
+        return [_Tile(part, length, y, x, scale) for part, y, x in itertools.product(parts, rows, columns)]
 
     @property
     def _dropped_latents(self) -> int:
