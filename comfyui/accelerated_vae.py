@@ -17,11 +17,12 @@ from ..kernels.routes import first_ready
 from ..log import warn, warn_once
 from ..vae.autoencoder import Autoencoder
 from ..vae.engine.memory import new_result
+from ..vae.network.description import Description
 from ..vae.network.direction import DECODE, ENCODE, Direction
 from ..vae.options import Options
 from ..vae.pixels import clips_in
 from . import host
-from .decoding import as_stock, decode_with, decoder_for
+from .decoding import as_stock, as_the_host_reads, decode_with, decoder_for
 from .encoding import encode_for_another_node, encoder_for, lenient_job, stock_notice
 from .host_vae import autoencoder_of
 from .own_modules import OwnModules, own_modules, untouched
@@ -53,7 +54,7 @@ def _decode_as_network(
         with decoder.decoding(warn_once):  # Such nodes call it for each tile.
             return vae.first_stage_model.decode(latent, *args, **kwargs)
     with _torchs_own_error():
-        job = decoder.job(latent, options, unit_range=False)
+        job = decoder.job(as_the_host_reads(latent, decoder.description), options, unit_range=False)
         keep_to_spare_memory(job)
         if (buffer := kwargs.get("output_buffer")) is None:
             # A network that writes its frames as it goes, as LTX's does, keeps them off the card.
@@ -61,24 +62,34 @@ def _decode_as_network(
             device = host.intermediate_device() if is_chunked else latent.device
             buffer = new_result(job.shape, latent.dtype, device, job.pinned_bytes).movedim(-1, 1)
         job.fill(buffer.movedim(1, -1), lambda *_: host.raise_if_cancelled())
-        return buffer
+        return buffer[:, :, 0] if decoder.description.images_only else buffer
 
 
-def _encode_as_network(vae: host.VAE, options: Options, pixels: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """Stands in for `first_stage_model.encode`: (B, C, F, H, W) in -1..1, with nothing cropped or padded."""
-    encoder = encoder_for(vae, pixels)
+def _fits_as_it_is(pixels: Any, encoder: Description) -> bool:
+    """A gain is the VAE's work, and not its network's."""
+    if not isinstance(pixels, torch.Tensor) or pixels.ndim != 5 - encoder.images_only or encoder.latent_gain != 1:
+        return False
+    return pixels.shape[1] == encoder.image_channels and not any(side % encoder.scale for side in pixels.shape[-2:])
+
+
+def _encode_as_network(
+    by_host: Callable[..., torch.Tensor], vae: host.VAE, options: Options, *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    """Stands in for `first_stage_model.encode`: (B, C, F, H, W) in -1..1, with nothing cropped or padded.
+
+    `by_host` is the method that it stood in for. A node may since have replaced that with a wrapper around this.
+    """
+    encoder = encoder_for(vae, *args[:1])
     if not isinstance(encoder, str):
-        shape, own = pixels.shape, encoder.description
-        is_whole = len(shape) == 5 and shape[1] == own.image_channels and not any(n % own.scale for n in shape[3:])
-        if is_whole and not args and kwargs.keys() <= {"device"}:
-            device = torch.device(kwargs.get("device") or pixels.device)
+        if len(args) == 1 and kwargs.keys() <= {"device"} and _fits_as_it_is(args[0], encoder.description):
+            clips, device = args[0].movedim(1, -1), torch.device(kwargs.get("device") or args[0].device)
             with _torchs_own_error():
-                job = lenient_job(encoder, clips_in(pixels.movedim(1, -1)), options, unit_range=False)
+                job = lenient_job(encoder, clips_in(clips if clips.ndim == 5 else clips[None]), options, False)
                 keep_to_spare_memory(job)
-                return job.latent(device, pixels.dtype, lambda *_: host.raise_if_cancelled())
+                return job.latent(device, clips.dtype, lambda *_: host.raise_if_cancelled())
         encoder = "its caller gives a shape or options that the engine does not take"
     warn_once(stock_notice(encoder))
-    return vae.first_stage_model.encode(pixels, *args, **kwargs)
+    return by_host(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -134,10 +145,10 @@ def _network_class(stock_class: type[torch.nn.Module]) -> type:
 
     def set_on_both(network: torch.nn.Module, name: str, value: Any) -> None:
         stock_class.__setattr__(network, name, value)
-        if name not in ("decode", "encode"):
-            setattr(network.tacit_original, name, value)
+        if name == "decode":
+            warn_once("Another node has replaced an accelerated VAE's decode, in vain. Put it before Accelerate VAE.")
         else:
-            warn_once(f"Another node has replaced an accelerated VAE's {name}, in vain. Put it before Accelerate VAE.")
+            setattr(network.tacit_original, name, value)
 
     return type(stock_class.__name__, (stock_class,), {"__setattr__": set_on_both})
 
@@ -193,9 +204,10 @@ class _Accelerated:
         original = self.without_tacit().first_stage_model
         # A shallow copy shares every layer and weight, so the host's loading works as before.
         network: torch.nn.Module = _with_class(original, _network_class(original.__class__))
+        encode = functools.partial(_encode_as_network, getattr(original, "encode", original.forward))
         vars(network).update(
             decode=_LateCall(_decode_as_network, self, "first_stage_model", original),
-            encode=_LateCall(_encode_as_network, self, "first_stage_model", original),
+            encode=_LateCall(encode, self, "first_stage_model", original),
             tacit_original=original,
         )
         return network

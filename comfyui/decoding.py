@@ -11,7 +11,9 @@ from ..files.frame_files import Chunks
 from ..kernels.routes import check_route_name
 from ..log import warn
 from ..vae.autoencoder import Autoencoder
+from ..vae.families import seedvr2
 from ..vae.latent import check_finite, video_member
+from ..vae.network.description import Description
 from ..vae.network.direction import DECODE
 from ..vae.options import Options
 from . import host
@@ -37,6 +39,18 @@ def decoder_for(vae: host.VAE, route: str) -> Autoencoder | OwnModules:
         return own_modules(stock, str(reason), route)
 
 
+def as_the_host_reads(latent: Any, description: Description) -> Any:
+    """The shapes that ComfyUI takes beyond the library's."""
+    latent = video_member(latent)
+    if not isinstance(latent, torch.Tensor) or not latent.numel():
+        return latent
+    if description.images_only and latent.ndim == 5:
+        return latent[:, :, 0]
+    if description.family == seedvr2.FAMILY and latent.ndim == 4 and latent.shape[1] % description.latent_channels == 0:
+        return latent.unflatten(1, (description.latent_channels, -1))
+    return latent
+
+
 def decode(vae: host.VAE, latent: Any, options: Options) -> torch.Tensor:
     """What `vae.decode(latent)` returns, through the engine where it can."""
     decoder = decoder_for(vae, options.route)
@@ -50,9 +64,9 @@ def decode_with(
         options = inheriting(options, vae)
         has_budget = options.budget is not None
         with _rescuing(latent), unless_too_long(DECODE, has_budget):
-            job = decoder.job(latent, options)
+            job = decoder.job(as_the_host_reads(latent, decoder.description), options)
             if (frames := result_if_it_fits(job, vae, has_budget, job.collect)) is not None:
-                return frames
+                return frames[:, 0] if decoder.description.images_only else frames
         decoder = own_modules(as_stock(vae), "an exact decode does not fit", options.route)
     with _without_engine(decoder, latent, options):
         return by_host()
@@ -79,10 +93,12 @@ def streamed(vae: host.VAE, latent: Any, options: Options) -> Iterator[tuple[Chu
         yield (frame[None].float().cpu().clamp(0, 1) for clip in clips for frame in clip), tuple(clips.shape)
         return
     with _rescuing(latent):
-        job = decoder.job(latent, inheriting(options, vae))
+        job = decoder.job(as_the_host_reads(latent, decoder.description), inheriting(options, vae))
         make_room(job)
+        # A batch of images makes one video, as it does for the host.
+        shape = (1, job.frame_count, *job.shape[2:]) if decoder.description.images_only else job.shape
         with contextlib.closing(job.stream(torch.device("cpu"), host.progress_bar(job.frame_count))) as chunks:
-            yield chunks, job.shape
+            yield chunks, shape
 
 
 def _rescuing(latent: Any) -> contextlib.AbstractContextManager[None]:

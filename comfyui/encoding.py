@@ -29,6 +29,18 @@ def encoder_for(vae: host.VAE, pixels: Any = None) -> Autoencoder | str:
         return str(reason)
 
 
+def _encoder_for_images(vae: host.VAE, pixels: Any) -> Autoencoder | str:
+    encoder = encoder_for(vae, pixels)
+    if isinstance(encoder, str) or not isinstance(pixels, torch.Tensor):
+        return encoder
+    if not pixels.is_floating_point():
+        return f"its pixels are {pixels.dtype} and not floating point"
+    scale = encoder.description.scale
+    if not getattr(vae, "crop_input", True) and any(side % scale for side in pixels.shape[-3:-1]):
+        return f"the frames' sides are not multiples of {scale}, and it does not crop them"
+    return encoder
+
+
 def stock_notice(reason: str) -> str:
     return f"This VAE encodes the stock way, because {reason}."
 
@@ -39,7 +51,15 @@ def _clips_as_the_host_reads(vae: host.VAE, pixels: Any, scale: int) -> Sequence
         raise InputError(f"The pixels have {found}, but must be an IMAGE: (frames, height, width, channels).")
     # The host would crop frames that are too small to nothing, and the error should give their real size.
     if hasattr(vae, "vae_encode_crop_pixels") and min(pixels.shape[-3:-1]) >= scale:
-        pixels = vae.vae_encode_crop_pixels(pixels)
+        given, pixels = pixels.shape, vae.vae_encode_crop_pixels(pixels)
+        if pixels.ndim == 5 and (kept := pixels.shape[1]) < given[1]:
+            loss = (
+                f"ComfyUI crops the frames of a 5-D batch to a multiple of {scale} too, which leaves {kept} of "
+                f"{given[1]}. Give each clip as a 4-D IMAGE to keep them."
+            )
+            if not kept:
+                raise InputError(loss)
+            warn(loss)
     if pixels.ndim == 4:
         pixels = pixels[:, None] if getattr(vae, "not_video", False) else pixels[None]
     return clips_in(pixels)
@@ -51,9 +71,15 @@ def lenient_job(
     """Accelerate VAE's route and budget were checked for decoding. Where they cannot encode, the graph still runs."""
     try:
         return encoder.encode_job(clips, options, unit_range)
-    except (BudgetError, RouteError) as refusal:
-        warn(f"{refusal} This encode goes on without Accelerate VAE's route and budget.")
-        return encoder.encode_job(clips, options._replace(route="auto", budget=None), unit_range)
+    except RouteError as refusal:
+        if options.route == "auto":
+            raise
+        warn(f"{refusal} This encode goes on with route auto.")
+        return lenient_job(encoder, clips, options._replace(route="auto"), unit_range)
+    except BudgetError as refusal:
+        warn(f"{refusal} This encode goes on in that minimum.")
+        least = encoder.encode_job(clips, options._replace(budget=None), unit_range).least_bytes
+        return encoder.encode_job(clips, options._replace(budget=least), unit_range)
 
 
 def _encoded(
@@ -64,16 +90,13 @@ def _encoded(
         job = new_job()
         job.tell_losses(warn)
         latent = result_if_it_fits(job, vae, has_budget, job.latent)
-    if latent is None:
-        return by_host()
-    format_encoded = getattr(vae, "format_encoded", None)
-    return format_encoded(latent) if format_encoded else latent
+    return by_host() if latent is None else latent
 
 
 def encode(vae: host.VAE, pixels: Any, options: Options) -> torch.Tensor:
     """What `vae.encode(pixels)` returns, through the engine where it can."""
     options.check()
-    encoder, stock = encoder_for(vae, pixels), as_stock(vae)
+    encoder, stock = _encoder_for_images(vae, pixels), as_stock(vae)
     if isinstance(encoder, str):
         if options.route not in ("auto", "torch"):
             raise RouteError(f"Route {options.route} cannot encode with this VAE, because {encoder}. Use route auto.")
@@ -88,7 +111,7 @@ def encode_for_another_node(
     stock: host.VAE, pixels: Any, options: Options, by_host: Callable[[], torch.Tensor]
 ) -> torch.Tensor:
     """Whatever that node could encode without Accelerate VAE, it still can."""
-    if isinstance(encoder := encoder_for(stock, pixels), str):
+    if isinstance(encoder := _encoder_for_images(stock, pixels), str):
         warn_once(stock_notice(encoder))
         return by_host()
     clips = _clips_as_the_host_reads(stock, pixels, encoder.description.scale)

@@ -2,7 +2,8 @@
 
 import copy
 import weakref
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -17,12 +18,15 @@ from ..vae.zero_gaps import zero_gap_in
 from . import host
 
 _LTX_SETTINGS = ("decode_timestep", "decode_noise_scale")
+_H3_SETTINGS = ("tiling", "tile_size", "tile_overlap_min", "clip_length", "token_drop")
 
 
-class _Known(NamedTuple):
+@dataclass
+class _Known:
     version: object
-    recognised: Recognised
-    autoencoder: Autoencoder
+    recognised: Recognised | str
+    """Or why not."""
+    autoencoder: Autoencoder | None = None
 
 
 # Packing outlasts a run, and goes when the host drops the VAE's network.
@@ -30,7 +34,9 @@ _known: weakref.WeakKeyDictionary[torch.nn.Module, dict[Direction, _Known]] = we
 
 
 def _config_of(network: torch.nn.Module, direction: Direction) -> dict[str, Any] | None:
-    """An LTX VAE's configuration as its modules hold it now, since other packs' nodes change its noise and timestep."""
+    """As its modules hold it now, since other packs' nodes change LTX's noise and timestep, and H3's tiles."""
+    if all(hasattr(network, name) for name in _H3_SETTINGS):
+        return {name: getattr(network, name) for name in _H3_SETTINGS}
     half: Any = getattr(network, direction.network, None)
     try:
         config = {
@@ -68,6 +74,12 @@ def _scales_pixels_as_usual(vae: host.VAE, direction: Direction) -> bool:
     return torch.equal(vae.process_output(probe.clone()), ((probe + 1) / 2).clamp(0, 1))
 
 
+def _formats_latents_as_usual(vae: host.VAE, gain: float) -> bool:
+    probe = torch.tensor([-2.0, 0.5]).view(1, 1, 1, 1, 2)
+    format_encoded = getattr(vae, "format_encoded", None)
+    return torch.equal(format_encoded(probe.clone()) if format_encoded else probe, gain * probe)
+
+
 def _check_unaltered(vae: host.VAE, direction: Direction, stored_keys: dict[str, str], padding_mode: str) -> None:
     """The weights do not show what other packs have done to a VAE, such as circular padding or a hook."""
     network, patcher = vae.first_stage_model, vae.patcher
@@ -103,28 +115,35 @@ def autoencoder_of(vae: host.VAE, direction: Direction = DECODE) -> Autoencoder:
     shapes = {key: tuple(weight.shape) for key, weight in parameters.items()}
     version = (vae.patcher.patches_uuid, vae.device, vae.vae_dtype, config, shapes)
     known = _known.setdefault(network, {}).get(direction)
-    known = known if known and known.version == version else None
     # Recognising takes milliseconds, which show in a still image's time.
-    description, stored_keys = recognised = known.recognised if known else recognise(shapes, config, direction)
-    _check_unaltered(vae, direction, stored_keys, config["spatial_padding_mode"] if config else "zeros")
+    if not known or known.version != version:
+        try:
+            known = _Known(version, recognise(shapes, config, direction))
+        except UnknownVAEError as reason:
+            known = _Known(version, str(reason))
+        _known[network][direction] = known
+    if isinstance(recognised := known.recognised, str):
+        raise UnknownVAEError(recognised)
+    description, stored_keys = recognised
+    _check_unaltered(vae, direction, stored_keys, (config or {}).get("spatial_padding_mode", "zeros"))
+    if direction is ENCODE and not _formats_latents_as_usual(vae, description.latent_gain):
+        raise UnknownVAEError("another node has changed how it scales its latents")
     for key in stored_keys.values():
         if type(parameters[key].data) is not torch.Tensor or parameters[key].dtype not in PLAIN_DTYPES:
             raise UnknownVAEError("its weights are quantised")
     if vae.vae_dtype not in DTYPES.values():
         raise UnknownVAEError(f"it is set to compute in {vae.vae_dtype}")
 
-    if known is None:
+    if known.autoencoder is None:
         stored = host.effective_weights(vae, stored_keys.values())
         if gap := zero_gap_in(stored):
             raise InputError(f"The VAE's file {gap}")
-        weights = {name: stored[key] for name, key in stored_keys.items()}
         # The host cannot see or evict our packed weights, so they leave the GPU between runs.
-        autoencoder = Autoencoder(
-            Checkpoint(description, weights, config),
+        known.autoencoder = Autoencoder(
+            Checkpoint.of(recognised, stored, config),
             vae.device,
             vae.vae_dtype,
             resident=False,
             auto_dtype=_auto_dtype(vae),
         )
-        known = _known[network][direction] = _Known(version, recognised, autoencoder)
     return known.autoencoder

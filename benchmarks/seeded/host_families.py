@@ -87,3 +87,19 @@ FAMILIES = {
     "Cosmos": Family(16, {"decoder.unpatcher3d.wavelets": (1,)}),
     "SeedVR2": Family(16, {"decoder.up_blocks.2.upsamplers.0.upscale_conv.weight": (1,)}),
 }
+
+_KL_KEYS = {"encoder.down.2.downsample.conv.weight": (1,)}
+
+GROUP_NORM_FAMILIES = {
+    "SDXL": Family(4, {**_KL_KEYS, "decoder.conv_in.weight": (512, 4), "post_quant_conv.weight": (4, 4)}),
+    "Flux 1": Family(16, {**_KL_KEYS, "decoder.conv_in.weight": (512, 16)}),
+    "Flux 2": Family(
+        128,
+        {**_KL_KEYS, "decoder.conv_in.weight": (512, 32), "post_quant_conv.weight": (32, 32), "bn.running_mean": (1,)},
+    ),
+    "SeedVR2": FAMILIES["SeedVR2"],
+    "MiniMax H3": Family(
+        24, {"decoder.transformer_blocks.0.scale1": (1,), "encoder.down.5.block.0.conv1.weight": (1,)}
+    ),
+}
+"""SD 1.5's VAE has SDXL's structure."""

@@ -22,7 +22,7 @@ def _weight(key: str, noise: torch.Tensor) -> torch.Tensor:
     """Keeps activations near 1, with biases and gains that a wrong kernel cannot ignore."""
     if key.endswith("weight") and noise.ndim > 1:
         return noise * _DAMPING.get(key, 1) / math.sqrt(noise[0].numel())
-    is_gain = key.endswith(("weight", "gamma", "std-of-means", "latent_std"))
+    is_gain = key.endswith(("weight", "gamma", "std-of-means", "latent_std", "latents_std", "running_var"))
     return 0.1 * noise + is_gain
 
 

@@ -21,7 +21,7 @@ def seeded_weights(shapes: Mapping[str, Shape], seed: int = 0, drawn_on: torch.d
     weights = {}
     for key, shape in sorted(shapes.items()):
         noise = torch.randn(shape, generator=generator, device=drawn_on)
-        if key.endswith((".gamma", ".std-of-means")):
+        if key.endswith((".gamma", ".std-of-means", "_std", "_var")) or (key.endswith(".weight") and len(shape) == 1):
             weight = 1 + 0.2 * noise
         elif key.endswith(".bias"):
             weight = 0.1 * noise

@@ -43,7 +43,7 @@ class _Params(ctypes.Structure):
     _fields_ = (
         *fields(ctypes.c_void_p * MAX_FRAMES, "input output"),
         *fields(ctypes.c_void_p, "row_sums totals gain shift"),
-        ("share", ctypes.c_double),
+        ("weight", ctypes.c_double),
         *fields(ctypes.c_int, "rows width runs groups group_channels continues silu as_fp16"),
         ("epsilon", ctypes.c_float),
     )

@@ -5,7 +5,7 @@ import functools
 import torch
 
 from comfyui_tacit import load_vae
-from comfyui_tacit.vae.families import hunyuan15_encoder, ltx_encoder, wan_encoder
+from comfyui_tacit.vae.families import autoencoder_kl, hunyuan15_encoder, ltx_encoder, seedvr2, wan_encoder
 from comfyui_tacit.vae.families.ltx_config import Block, Config
 from comfyui_tacit.vae.options import Options
 
@@ -27,6 +27,10 @@ NARROW_ENCODERS = {
     "Wan 2.2": wan_encoder.describe_22(4),
     "LTX": ltx_encoder.describe(Config(_LTX_BLOCKS, padding_mode="zeros", causal=True, patch=2), width=6),
     "HunyuanVideo 1.5": hunyuan15_encoder.describe((4, 8, 16, 32, 64)),
+}
+GROUP_NORM_ENCODERS = {
+    "Flux 2": autoencoder_kl.describe_encoder(4, (32, 32, 96), has_quant_conv=True, folds=True),
+    "SeedVR2": seedvr2.describe_encoder((32, 32, 32, 64)),
 }
 
 

@@ -1,4 +1,4 @@
-"""ComfyUI's own conv3d VAEs, narrow and with seeded weights.
+"""ComfyUI's own VAEs, narrow and with seeded weights.
 
 ComfyUI builds most at their published width whatever the weights, so their constructors are narrowed for the moment.
 """
@@ -45,6 +45,20 @@ _NARROWING = {
     "Mochi": _both_halves("comfy.ldm.genmo.vae.model", base_channels=32),
     "Cosmos": {"comfy.ldm.cosmos.vae.CausalContinuousVideoTokenizer": {"channels": 16}},
     "SeedVR2": {"comfy.ldm.seedvr.vae.BYTEDANCE_BLOCK_OUT_CHANNELS": (32, 32, 64, 64)},
+    # Widths of 96 make groups of three channels.
+    **dict.fromkeys(
+        ("SDXL", "Flux 1", "Flux 2"),
+        _both_halves("comfy.ldm.modules.diffusionmodules.model", ch=32, ch_mult=[1, 1, 2, 3]),
+    ),
+    "MiniMax H3": {
+        "comfy.ldm.minimax.vae.MiniMaxH3VideoVAE": {
+            "ch": 32,
+            "ch_mult": (1, 1, 2, 2, 2, 3),
+            "tile_size": 48,
+            "tile_overlap_min": 16,
+        },
+        "comfy.ldm.minimax.vae.ViT3DDecoder": {"num_layers": 1, "heads": 1},
+    },
 }
 
 
@@ -63,4 +77,6 @@ def narrow_vae(name, device=CPU, dtype=torch.float32):
     with pytest.MonkeyPatch.context() as patch:
         for path, replacement in _NARROWING[name].items():
             _narrow(patch, path, replacement)
-        return seeded_vae((host_families.WAN_FAMILIES | FAMILIES)[name], device, dtype)
+        return seeded_vae(
+            (host_families.WAN_FAMILIES | host_families.GROUP_NORM_FAMILIES | FAMILIES)[name], device, dtype
+        )

@@ -8,7 +8,7 @@ from comfyui_tacit.benchmarks.seeded.weights import seeded_weights
 from comfyui_tacit.demo.files import LATENT_FILE
 from comfyui_tacit.files.latent_file import load_latent
 from comfyui_tacit.vae.checkpoint import Checkpoint
-from comfyui_tacit.vae.families import hunyuan15, ltx
+from comfyui_tacit.vae.families import autoencoder_kl, hunyuan15, ltx, qwen21, seedvr2
 from comfyui_tacit.vae.families.ltx_config import Block, Config
 from comfyui_tacit.vae.options import Options
 
@@ -24,6 +24,11 @@ LTX_BLOCKS = (
 )
 EVERY_LTX_BLOCK = ltx.describe(Config(LTX_BLOCKS, timestep=0.05, noise_share=0.025, patch=2), width=6)
 NARROW_HUNYUAN_15 = hunyuan15.describe((32, 16, 8, 4, 4))
+NARROW_DECODERS = {
+    "Flux 2": autoencoder_kl.describe(4, (32, 32, 96), has_quant_conv=True, folds=True),
+    "SeedVR2": seedvr2.describe((32, 32, 32, 64)),
+    "Qwen-Image 2.1": qwen21.describe(6),
+}
 
 
 def latent_of(frames, height, width, batch=1, channels=16, seed=0):

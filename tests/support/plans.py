@@ -47,6 +47,7 @@ def planned_as(layout):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Planner, "plan", plan)
         patch.setattr(job, "Engine", start_engine)
+        patch.setattr(job, "model_for", lambda model, *_: model)  # The cuts count the clip's stages.
         yield
     assert set(followed) == {layout.grids}, "an untiled decode would agree with itself"
 
@@ -61,6 +62,8 @@ def layouts(draw, description, input_size, most_tiles=3):
     smallest = min(extent[1:] for extent in description.extents(input_size))
     grid = st.tuples(*(st.integers(1, min(side, most_tiles)) for side in smallest))
     grids = tuple(draw(grid) for _ in range(len(cuts) + 1))
+    if any(stage.norm_groups for stage in description.stages):
+        grids = tuple((rows, 1) for rows, _ in grids)
     frames = description.output_shape(input_size)[0]
     window = draw(st.none() | st.integers(max(1, frames // 4), frames))
     return Layout(cuts, grids, draw(st.sampled_from([1, 5_000, 18_000_000])), window)

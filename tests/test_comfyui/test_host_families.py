@@ -21,6 +21,6 @@ def test_the_nodes_match_the_hosts_fp32_decode(comfyui, engine_calls, name):
 
     [images] = NODE_CLASS_MAPPINGS["TacitVAEDecode"]().decode({"samples": latent}, vae)
     assert_same_pixels(images, expected.flatten(0, 1))
-    assert bool(engine_calls) == (name.startswith("LTX") or name == "HunyuanVideo 1.5")
+    assert bool(engine_calls) == (name.startswith("LTX") or name in ("HunyuanVideo 1.5", "SeedVR2"))
     [accelerated] = NODE_CLASS_MAPPINGS["TacitAccelerateVAE"]().accelerate(vae)
     assert_same_pixels(accelerated.decode(latent), expected)
