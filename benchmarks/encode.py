@@ -8,14 +8,13 @@ import torch
 
 from ..comfyui.accelerated_vae import accelerated
 from ..comfyui.host import VAE
-from ..kernels.runtime.launch import launch_counts
 from ..vae.budget import GIB
-from ..vae.devices import dtype_name
 from ..vae.options import Options
 from .budget import allocator_capped_at
 from .harness import rivals
-from .harness.measure import conv_launches, error_against, measured_or_noted, median_seconds, peaks, widen_to_fp32
+from .harness.measure import measured_or_noted, median_seconds, peaks
 from .harness.report import Report, Row, size_label
+from .harness.side_by_side import error_rows, speed_of, speed_row
 from .seeded.host_families import FAMILIES, WAN_FAMILIES
 from .seeded.host_vae import seeded_vae
 from .seeded.weights import seeded_pixels
@@ -32,32 +31,12 @@ SIZES = {
 _GREY_FRAMES = {"one picture, then grey": slice(1, None), "first and last picture": slice(1, -1)}
 _STILL, _BUDGET_CLIP, _LONG_FRAMES, _BUDGET = (1328, 1328, 1), (1280, 720, 81), 813, 3 * GIB // 2
 _ERROR_SIZE = (384, 256, 17)
-_RUNS, _ENOUGH_SECONDS = 5, 1.5
-
-
-def _speed(vae: VAE, pixels: torch.Tensor) -> Row:
-    vae.encode(pixels)
-    before = launch_counts.copy()
-    seconds = median_seconds(lambda: vae.encode(pixels), _RUNS, _ENOUGH_SECONDS)
-    return {"seconds": seconds, **peaks(), "convolutions": conv_launches(launch_counts - before, counted=False)}
 
 
 def _speed_row(work: str, vae: VAE, pixels: torch.Tensor) -> Row:
-    stock, tacit = (measured_or_noted({}, _speed, own, pixels) for own in (vae, accelerated(vae, Options())))
-    winograd = measured_or_noted({}, _speed, accelerated(vae, Options(algorithm="winograd")), pixels)
-    if notes := [row["note"] for row in (stock, tacit, winograd) if "note" in row]:
-        return {"work": work, "note": notes[0]}
-    return {
-        "work": work,
-        "dtype": dtype_name(vae.vae_dtype),
-        "stock s": stock["seconds"],
-        "Tacit s": tacit["seconds"],
-        "speed-up": stock["seconds"] / tacit["seconds"],
-        "stock GiB": stock["peak GiB"],
-        "Tacit GiB": tacit["peak GiB"],
-        "winograd s": winograd["seconds"],
-        "Tacit's convolutions": tacit["convolutions"],
-    }
+    by_winograd = functools.partial(accelerated(vae, Options(algorithm="winograd")).encode, pixels)
+    winograd = measured_or_noted({}, speed_of, by_winograd)
+    return {**speed_row(work, vae, "encode", pixels), "winograd s": winograd.get("seconds", winograd.get("note"))}
 
 
 def speed_rows(name: str, vae: VAE) -> list[Row]:
@@ -95,30 +74,17 @@ def budget_rows(vae: VAE) -> list[Row]:
     ]  # fmt: skip
 
 
-def error_row(name: str, vae: VAE) -> Row:
-    """This is the last use of `vae`."""
-    pixels = seeded_pixels(*_ERROR_SIZE)
-    latents = {"stock": vae.encode(pixels), "Tacit": accelerated(vae, Options()).encode(pixels)}
-    row: dict[str, object] = {"VAE": name, "dtype": dtype_name(vae.vae_dtype)}
-    with widen_to_fp32(vae):
-        reference = vae.encode(pixels)
-    for label, latent in latents.items():
-        error = error_against(reference.movedim(1, -1), latent.movedim(1, -1))
-        row |= {label: error.whole, f"{label}, worst frame": error.worst_frame}
-    return row
-
-
 @torch.inference_mode()
 def run(report: Report, comfyui: Path) -> None:
     report.add("Host", [{"ComfyUI": rivals.import_comfyui(comfyui)}])
-    speeds, errors = [], []
+    speeds, errors = list[Row](), list[Row]()
     with rivals.stopping_at_lossy_tiles():
         for name in SIZES:
             vae = seeded_vae((WAN_FAMILIES | FAMILIES)[name], report.device, None, drawn_on=report.device)
             speeds += speed_rows(name, vae)
             if name == "Wan 2.1":
                 report.add("Encode Wan 2.1 within a budget, and ten times the frames", budget_rows(vae))
-            errors.append(measured_or_noted({}, error_row, name, vae))
+            errors += error_rows(name, vae, {"encode": seeded_pixels(*_ERROR_SIZE)})
             # Dropping a VAE is quicker than having the host copy it off the card.
             del vae
             gc.collect()

@@ -29,7 +29,17 @@ from ..kernels.runtime.launch import launch_counts
 from ..vae.autoencoder import Autoencoder
 from ..vae.checkpoint import Checkpoint
 from ..vae.devices import choose_device, choose_dtype, dtype_name
-from ..vae.families import hunyuan15, hunyuan15_encoder, ltx, ltx_encoder, wan21, wan22, wan_encoder
+from ..vae.families import (
+    autoencoder_kl,
+    hunyuan15,
+    hunyuan15_encoder,
+    ltx,
+    ltx_encoder,
+    seedvr2,
+    wan21,
+    wan22,
+    wan_encoder,
+)
 from ..vae.families.ltx_config import parse_config, parse_encoder_config
 from ..vae.network.description import Description
 from .conv3d import WAN_FRAMES, WAN_LAYERS
@@ -63,7 +73,11 @@ _NETWORKS: dict[str, tuple[Callable[[], Description], ...]] = {
     ),
     "HunyuanVideo 1.5": (hunyuan15.describe, hunyuan15_encoder.describe),
 }
-CLIPS = tuple(_Clip(family, describe, SIZES[family]) for family, both in _NETWORKS.items() for describe in both)
+CLIPS = (
+    *(_Clip(family, describe, SIZES[family]) for family, both in _NETWORKS.items() for describe in both),
+    _Clip("Flux 1", autoencoder_kl.describe, (1024, 1024, 1)),
+    _Clip("SeedVR2", seedvr2.describe, (1280, 720, 9)),
+)
 _EMULATED = {"sm80": "RTX 4090", "sm75": "RTX 2080 Ti"}
 _RUNS, _ENOUGH_SECONDS = 3, 2
 _RATIO_OF_RATES, _RATIO_TOLERANCE = 2, 0.2

@@ -32,7 +32,7 @@ Progress = Callable[[int, int], None]
 # However little is free, tiling for less than this is not worth its time.
 _ALWAYS_FREE = 256 * 2**20
 _SHRINKING = 0.6
-_LOOK_AHEAD_WINDOWS = 4
+_MORE_HOST_BYTES = 4
 
 
 class _NotFiniteError(Exception):
@@ -244,8 +244,10 @@ class Job(abc.ABC):
         """Returns how much of the budget is left over."""
         free = free_bytes(self.route.device) - (unwritten if self.route.device.type == "cpu" else 0)
         limit = min(self._budget, max(min(free + self.resident_bytes, self.granted_bytes), _ALWAYS_FREE))
-        # A halo on both sides of a window is only worth its time around a longer one.
-        host_bytes: float = HOST_BYTES * (_LOOK_AHEAD_WINDOWS if self._model.description.look_ahead else 1)
+        # A halo on both sides of a window is only worth its time around a longer one. And each cut saves a GroupNorm
+        # from running the stages before it again.
+        needs_more = self._model.description.look_ahead or self._model.description.has_group_norms
+        host_bytes: float = HOST_BYTES * (_MORE_HOST_BYTES if needs_more else 1)
         # Asking the system is slow, and only a plan in tiles needs to know.
         if not self._planner.fits_unlimited(limit):
             host_bytes = min(host_bytes, (free_bytes(CPU) - unwritten - self.pinned_bytes) / 2)

@@ -55,7 +55,9 @@ def stopping_at_lossy_tiles() -> Iterator[None]:
     def stop(*_: object, **__: object) -> None:
         raise TacitError("out of memory: ComfyUI fell back to tiles")
 
-    names = "decode_tiled_3d", "_decode_tiled_owned", "encode_tiled_3d", "_encode_tiled_owned"
+    names = [
+        name.format(verb) for name in ("{}_tiled_", "{}_tiled_3d", "_{}_tiled_owned") for verb in ("decode", "encode")
+    ]
     tilers: dict[str, Any] = dict.fromkeys(names, stop)
     with mock.patch.multiple(comfy.sd.VAE, create=True, **tilers):
         yield

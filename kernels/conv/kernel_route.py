@@ -21,7 +21,7 @@ from .fused_attention import HEAD_WIDTHS, FusedAttention
 from .group_norm import MOST_CHANNELS, group_norm, group_norm_variants, totals_bytes
 from .layer import MAX_FRAMES, ConvLayer, ConvOutput, ConvWeights
 from .method import Blocks, ConvCall, Method, PackedLayer
-from .pack_weights import StepLayout, fold_upsampling, pack_variant, pack_weights, pad_to_tiles
+from .pack_weights import StepLayout, fold_upsampling, near_taps_of, pack_variant, pack_weights, pad_to_tiles
 from .params import MAX_FRAME_SPLIT, MAX_TIME_TAPS, Geometry, ProblemParams, geometry_of
 from .pixel_patches import Patches, gather_patches, patches_variant
 from .problem import Problem, Tile, problem_of, streaming_problem
@@ -189,6 +189,8 @@ class KernelMethod(Method):
         route, problem, tile, (weight, bias, affine) = self.route, self._problem, self.tile, weights
         if self.layer.upsample:
             weight, bias = fold_upsampling(weight.float()), bias.repeat(4)
+        elif self.layer.near_taps:
+            weight = near_taps_of(weight)
         packed = pack_weights(route.target, problem, tile, route.step_layout(tile), weight)
         return PackedLayer(self, ConvWeights(packed, *(pad_to_tiles(rows, problem, tile) for rows in (bias, affine))))
 

@@ -54,6 +54,13 @@ class ConvLayer:
     """Without, only the right and the bottom are padded."""
     norm_groups: int = 0
     """A layer that has any splits no frames."""
+    near_taps: bool = False
+    """A promise that each pixel of a 2x2 split has zeros for all but the 2x2 of its 3x3 taps that are nearest to it."""
+
+    @property
+    def has_four_phases(self) -> bool:
+        """Whether the kernels run it as four 2x2 convolutions, with 4/9 of the work."""
+        return self.upsample or self.near_taps
 
     @property
     def is_strided(self) -> bool:

@@ -67,6 +67,12 @@ def fold_upsampling(weight: torch.Tensor) -> torch.Tensor:
     return torch.cat([kernel for rows in by_parity(weight, -2) for kernel in by_parity(rows, -1)])
 
 
+def near_taps_of(weight: torch.Tensor) -> torch.Tensor:
+    """(4 * O, I, T, 3, 3) -> (4 * O, I, T, 2, 2), in the order of `fold_upsampling`."""
+    phases = enumerate(weight.chunk(4))
+    return torch.cat([own.narrow(3, phase // 2, 2).narrow(4, phase % 2, 2) for phase, own in phases])
+
+
 def _for_row_pairs(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The four rows of taps of row_pairs.cuh, each rounded once."""
     top, middle, bottom = weight.unbind(3)

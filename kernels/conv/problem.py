@@ -102,7 +102,7 @@ def problem_of(
     odd_rows: bool = False,
 ) -> Problem:
     """The defaults serve for choosing a tile, which never depends on the frames."""
-    taps, made = 2 if layer.upsample else layer.space_taps, ceil_div(frames, layer.time_stride)
+    taps, made = 2 if layer.has_four_phases else layer.space_taps, ceil_div(frames, layer.time_stride)
     y, x = (
         Axis(side, length, taps, layer.stride, padding=layer.leading_padding - first)
         for side, first, length in (rows, columns)
@@ -115,7 +115,7 @@ def problem_of(
         layer.out_channels,
         padding_mode=layer.padding_mode,
         storage=Storage.FLOATS if layer.float_output else Storage.RUNS,
-        upsample=layer.upsample,
+        upsample=layer.has_four_phases,
         frame_split=layer.frame_split,
         scale=layer.scale,
         shifts=layer.norm and not (layer.zero_shift or layer.norm_groups),

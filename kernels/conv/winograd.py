@@ -92,7 +92,7 @@ class Winograd:
         load_all(frozenset({*transform_variants(self.route.target), self.gemm.slab_variant()}), self.route.device)
 
     def serves(self, layer: ConvLayer) -> bool:
-        plain = layer.space_taps == 3 and not (layer.upsample or layer.is_strided or layer.float_output)
+        plain = layer.space_taps == 3 and not (layer.has_four_phases or layer.is_strided or layer.float_output)
         return plain and layer.out_channels <= 2 * MOST_OUTPUT_THREADS
 
     def method(self, layer: ConvLayer) -> "WinogradMethod":

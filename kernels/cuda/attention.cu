@@ -88,7 +88,8 @@ struct Ring {
 #pragma unroll
     for (int start = 0; start < STEP_KEYS; start += THREADS / 16) {
       const int key = start + threadIdx.x / 16;
-      const StoredRun* source = p.values[blockIdx.y] + (min(first + key, p.key_count - 1) * p.stride + threadIdx.x % 16);
+      const u32 offset = min(first + key, p.key_count - 1) * p.stride + threadIdx.x % 16;
+      const StoredRun* source = p.values[blockIdx.y] + offset;
 #pragma unroll
       for (int run = 0; run < RUNS; run += 16)
         copy_async(buffer + key * SUMMING_PITCH + threadIdx.x % 16 + run, source + run, false);
@@ -121,7 +122,8 @@ using Sums = float[ROW_TILES][WARP_RUNS][4];
 
 DEVICE void score(const uint4* buffer, Scores& scores) {
   const uint4* queries = buffer + lane() / 16 * SCORING_PITCH + lane() % 16;
-  const uint4* keys = buffer + lane() / 8 % 2 * SCORING_PITCH + QUERIES + warp() * WARP_KEYS + lane() / 16 * 8 + lane() % 8;
+  const int key = warp() * WARP_KEYS + lane() / 16 * 8 + lane() % 8;
+  const uint4* keys = buffer + lane() / 8 % 2 * SCORING_PITCH + QUERIES + key;
 #pragma unroll
   for (int slot = 0; slot < SCORING_SLOTS; slot += 2 * SCORING_PITCH) {
     const uint4 first = load_matrices(keys + slot), second = load_matrices(keys + slot + 16);
@@ -169,7 +171,8 @@ DEVICE void weigh(const Params& p, int first_key, Scores& scores, float (&peaks)
     float& so_far = memory().totals[query][warp()];
     if (lane() % 4 == 0) so_far = first_key ? fmaf(so_far, fading, total) : total;
 #pragma unroll
-    for (int run = 0; run < WARP_RUNS; run++) sums[row / 2][run][half] *= fading, sums[row / 2][run][half + 1] *= fading;
+    for (int run = 0; run < WARP_RUNS; run++)
+      sums[row / 2][run][half] *= fading, sums[row / 2][run][half + 1] *= fading;
   }
 }
 

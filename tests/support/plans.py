@@ -62,7 +62,7 @@ def layouts(draw, description, input_size, most_tiles=3):
     smallest = min(extent[1:] for extent in description.extents(input_size))
     grid = st.tuples(*(st.integers(1, min(side, most_tiles)) for side in smallest))
     grids = tuple(draw(grid) for _ in range(len(cuts) + 1))
-    if any(stage.norm_groups for stage in description.stages):
+    if description.has_group_norms:
         grids = tuple((rows, 1) for rows, _ in grids)
     frames = description.output_shape(input_size)[0]
     window = draw(st.none() | st.integers(max(1, frames // 4), frames))

@@ -117,9 +117,9 @@ class Engine:
             if end == len(stages):
                 yield from (self._result_part(chunk, window, section) if chunk.values else None for chunk in chunks)
                 return
-            source = host_frames = HostFrames.empty(
-                stages[end].inputs, Region(frames[end], range(height), range(width)), self._route.dtype
-            )
+            whole = Region(frames[end], range(height), range(width))
+            staying_on = self._route.device if self._plan.frames_stay else None
+            source = host_frames = HostFrames.empty(stages[end].inputs, whole, self._route.dtype, staying_on)
             for chunk in chunks:
                 for offset, frame in enumerate(chunk.exact.frames):
                     host_frames.put(frame, chunk.values[offset], chunk.held, chunk.exact, stages[end].reuses_frames)

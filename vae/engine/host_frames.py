@@ -1,13 +1,14 @@
-"""Whole frames that wait between two sections, in host memory."""
+"""Whole frames that wait between two sections: in host memory, unless the plan has them stay on the device."""
 
 import collections
+import functools
 from collections.abc import Iterable, Mapping
 
 import torch
 
 from ...kernels.layout.frames import with_padding, zero_padding
 from ..network.reach import within
-from .memory import copy_to_host, new_buffer, pinned_like
+from .memory import copy_to_host, new_buffer, pinned_like, plain_empty
 from .running_stage import Region, Values
 
 COPIES_IN_FLIGHT = 8
@@ -22,8 +23,11 @@ class HostFrames:
         self._repeats: set[tuple[str, int]] = set()
 
     @classmethod
-    def empty(cls, values: Iterable[tuple[str, int]], whole: Region, dtype: torch.dtype) -> "HostFrames":
-        return cls({name: new_buffer((*map(len, whole), channels), dtype) for name, channels in values}, whole.frames)
+    def empty(
+        cls, values: Iterable[tuple[str, int]], whole: Region, dtype: torch.dtype, staying_on: torch.device | None
+    ) -> "HostFrames":
+        new = functools.partial(plain_empty, device=staying_on) if staying_on else new_buffer
+        return cls({name: new((*map(len, whole), channels), dtype) for name, channels in values}, whole.frames)
 
     def _place(self, name: str, frame: int, part: Region) -> torch.Tensor:
         _, rows, columns = part
@@ -38,7 +42,7 @@ class HostFrames:
             self._last_serials[name] = value.serial
             place, tensor = self._place(name, frame, exact), value.tensor
             part = (within(exact.rows, held.rows), within(exact.columns, held.columns), slice(tensor.shape[2]))
-            if tensor.is_cuda:
+            if tensor.is_cuda and not place.is_cuda:
                 copy = copy_to_host(with_padding(tensor))
                 self._arriving.append((torch.cuda.current_stream(tensor.device).record_event(), copy[part], place))
             else:

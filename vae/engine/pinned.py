@@ -15,7 +15,7 @@ def _as_allocated(size: int) -> int:
 
 
 def pinned_bytes(program: Program, plan: Plan, parks_weights: bool) -> int:
-    first, *later = plan.sections
+    first, later = plan.sections[0], () if plan.frames_stay else plan.sections[1:]
     results = OUTPUT_BUFFERS * _as_allocated(plan.sections[-1].output_buffer_bytes // OUTPUT_BUFFERS)
     pictures = first.upload_buffers * _as_allocated(first.upload_elements * bytes_of(torch.float32))
     between = (COPIES_IN_FLIGHT + 1) * sum(_as_allocated(max(section.input_slots)) for section in later)

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
 from ..network.description import Description
-from ..network.recipes import picked
-from ..network.steps import LATENT, Conv, Edges, Step
+from ..network.recipes import constant_one, picked, split_then_convolved
+from ..network.steps import LATENT, Conv, Edges, Shortcut, Step
 from . import kl_parts as parts
 from .kl_parts import STREAM, WIDTHS
 from .recogniser import Config, Recogniser, Shapes
@@ -16,20 +17,28 @@ FAMILY = "SeedVR2"
 LATENT_CHANNELS = 16
 
 _BLOCKS, _LATENT_GAIN = parts.Blocks((3, 3, 3), Edges(time="replicate")), 0.9152
+_ONES = "ones"
 
 
 def _upsampler(name: str, level: int, channels: int) -> Iterator[Step]:
-    frames, frame_filters = 2 if level > 1 else 1, 4 * channels
-    stored = parts.pointwise(f"{name}.upscale_conv", channels, frames * frame_filters)
+    conv, frame_filters = _BLOCKS.conv(f"{name}.conv", channels, channels), 4 * channels
+    if level == 1:
+        # As one layer it keeps small frames for its history, and does less than half the work.
+        split = parts.pointwise(f"{name}.upscale_conv", channels, frame_filters)
+        filters, of_ones = split_then_convolved(split, conv.filters)
+        yield Conv(constant_one(channels), STREAM, _ONES)
+        shortcut = Shortcut(of_ones, "zeros")
+        yield replace(conv, filters=filters, pixel_split=2, near_taps=True, residual=_ONES, shortcut=shortcut)
+        return
 
     def source_of(index: torch.Tensor) -> torch.Tensor:
         """As stored, they are ordered by (row, column, frame, channel)."""
-        return (index // channels % 4 * frames + index // frame_filters) * channels + index % channels
+        return (index // channels % 4 * 2 + index // frame_filters) * channels + index % channels
 
-    first = picked(stored, frame_filters, source_of) if frames > 1 else None
-    filters = picked(stored, frames * frame_filters, source_of)
-    yield Conv(filters, STREAM, STREAM, frame_split=frames, pixel_split=2, first_frame=first)
-    yield _BLOCKS.conv(f"{name}.conv", channels, channels)
+    split = parts.pointwise(f"{name}.upscale_conv", channels, 2 * frame_filters)
+    first, both = (picked(split, frames * frame_filters, source_of) for frames in (1, 2))
+    yield Conv(both, STREAM, STREAM, frame_split=2, pixel_split=2, first_frame=first)
+    yield conv
 
 
 def describe(widths: Sequence[int] = WIDTHS) -> Description:

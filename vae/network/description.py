@@ -127,6 +127,10 @@ class Description:
         mixes = (stage.reach_in_time or stage.look_ahead or stage.first_frame for stage in self.stages)
         return self.frame_scale == 1 and not any(mixes)
 
+    @functools.cached_property
+    def has_group_norms(self) -> bool:
+        return any(stage.norm_groups for stage in self.stages)
+
     def starts_level(self, index: int) -> bool:
         """Whether a stage is the first at its size in an encoder. It gathers frames, since smaller ones fill less."""
         return self.stages[index - 1].is_strided if index else self.encodes

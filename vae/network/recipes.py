@@ -1,5 +1,6 @@
 """How a step's values are made from a checkpoint's weights. It happens on the host, once, as each layer is packed."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -152,6 +153,40 @@ def in_space_then_time(spatial: Filters, temporal: Filters) -> Filters:
 
     shape = (temporal.shape[0], spatial.shape[1], temporal.shape[2], *spatial.shape[3:])
     return Filters(shape, {**spatial.stored, **temporal.stored}, read)
+
+
+def constant_one(channels_in: int) -> Filters:
+    shape = (1, channels_in, 1, 1, 1)
+    return Filters(shape, {}, lambda *_: (torch.zeros(shape, device="cpu"), torch.ones(1, device="cpu")))
+
+
+def split_then_convolved(split: Filters, filters: Filters) -> tuple[Filters, Filters]:
+    """Pointwise filters that split each pixel 2x2 and zero-padded 3x3 filters after them, as filters with near taps.
+
+    The first result reads the small frames. The second adds what the split's bias gives, which differs at the border:
+    it reads a frame of ones. The first frame must be repeated before the clip.
+    """
+
+    def composed(weights: Weights, of_bias: bool) -> Pair:
+        first, first_bias, second, bias = (
+            x.float() for own in (split, filters) for x in own.read(weights, torch.float32)
+        )
+        if of_bias:
+            first, second, bias = first_bias, second.sum(2, keepdim=True), torch.zeros_like(bias)
+        first, second = first.reshape(2, 2, filters.shape[1], -1), second.permute(3, 4, 0, 2, 1)
+        weight = second.new_zeros(2, 2, 3, 3, *second.shape[2:4], first.shape[3])
+        for row, column, tap_y, tap_x in itertools.product(range(2), range(2), range(3), range(3)):
+            (y, part_y), (x, part_x) = divmod(row + tap_y + 1, 2), divmod(column + tap_x + 1, 2)
+            with without_autocast(first.device):
+                product = matmul(second[tap_y, tap_x].flatten(0, 1), first[part_y, part_x])
+            weight[row, column, y, x] += product.view(weight.shape[4:])
+        return weight.permute(0, 1, 4, 6, 5, 2, 3).flatten(0, 2), bias.repeat(4)
+
+    count, stored = 4 * filters.shape[0], {**split.stored, **filters.stored}
+    return (
+        Filters((count, split.shape[1], *filters.shape[2:]), stored, lambda weights, _: composed(weights, False)),
+        Filters((count, 1, 1, 3, 3), stored, lambda weights, _: composed(weights, True)),
+    )
 
 
 def folding(channels_in: int, channels: int, frames: int = 1, side: int = 1, channel_last: bool = False) -> Filters:

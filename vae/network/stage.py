@@ -58,6 +58,7 @@ class Stage:
             time_stride=step.time_stride,
             pads_in_front=step.edges.pads_in_front,
             norm_groups=self.norm_groups,
+            near_taps=step.near_taps,
         )
 
     @functools.cached_property
@@ -68,8 +69,9 @@ class Stage:
             return {}
         layers = _with_first_frame(step, layer)
         if shortcut := step.shortcut:
-            channels, channels_in, time_taps, side, _ = shortcut.filters.shape
-            own = ConvLayer(channels_in, channels, time_taps, side, stride=step.stride, time_stride=step.time_stride)
+            _, channels_in, time_taps, side, _ = shortcut.filters.shape
+            own = ConvLayer(channels_in, layer.out_channels, time_taps, side, pixel_split=step.pixel_split)
+            own = replace(own, stride=step.stride, time_stride=step.time_stride, near_taps=step.near_taps)
             layers |= _with_first_frame(shortcut, own)
         return layers
 
@@ -141,7 +143,7 @@ class Stage:
         step = self.step
         if not isinstance(step, Conv) or self.carried or self.skipped_frames:
             return False
-        return step.upsample or self.is_strided or not step.residual
+        return step.upsample or self.is_strided or step.shortcut is not None or not step.residual
 
     @functools.cached_property
     def reach_in_space(self) -> int | None:
@@ -202,7 +204,8 @@ def stages_of(steps: Sequence[Step], reuses_frames: bool) -> Iterator[Stage]:
         written = {step.target, *([norm.target] if norm else [])}
         carried = frozenset(read_later - written)
         keeps_target = step.target in read_later and not (norm and norm.target == step.target)
-        residual = step.residual if isinstance(step, Conv) and not step.upsample and step.frame_split == 1 else None
+        keeps_size = isinstance(step, Conv) and not (step.upsample or step.shortcut) and step.frame_split == 1
+        residual = step.residual if isinstance(step, Conv) and keeps_size else None
         # A frame that is handed on twice must stay as it is.
         in_place = residual is not None and residual not in {step.source, *carried, *shared} and not reuses_frames
         stage = Stage(

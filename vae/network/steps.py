@@ -58,7 +58,7 @@ class FirstFrame(enum.Enum):
 
 @dataclass(frozen=True)
 class Shortcut:
-    """Filters that bring a residual to a strided convolution's size. They take its strides, and pad only in time."""
+    """Filters that bring a residual to a convolution's size. They take its strides, or its split of pixels."""
 
     filters: Filters
     time_edge: str
@@ -86,6 +86,8 @@ class Conv:
     time_stride: int = 1
     """Output frame j is the one whose taps end at input frame j * time_stride."""
     shortcut: Shortcut | None = None
+    near_taps: bool = False
+    """As for a ConvLayer."""
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ _FAR = 2**30
 _BYTE_COST = 60_000
 # Parked weights take RAM, which is not worth a smaller gain.
 _PARKING_HANDICAP = 1.1
+_CLEARLY_LESS = 0.9
 # torch's CUDA allocator takes memory for small tensors in blocks of 2 and 20 MiB.
 _CUDA_RESERVE = 32 * 2**20
 
@@ -59,6 +60,8 @@ class Plan:
     """The time, in multiply-adds."""
     parks_weights: bool = False
     """Only the running section's weights are on the device."""
+    frames_stay: bool = False
+    """Between its sections, frames wait on the device and not on the host."""
 
     @property
     def winograd_layers(self) -> int:
@@ -108,7 +111,21 @@ class Planner:
 
     @functools.cached_property
     def unlimited(self) -> Plan:
-        return self.plan_of([self._largest(range(len(self._stages)))])
+        """One section, unless two take clearly less memory with all the frames between them on the device."""
+        whole, description = self.plan_of([self._largest(range(len(self._stages)))]), self._program.description
+        # Only a still's slots stand idle for long, and only a GroupNorm makes tiles costly.
+        if self._program.allows_winograd or not (description.frames_are_independent or description.has_group_norms):
+            return whole
+        leanest = min(
+            map(self._cut_on_the_device, _cuts(self._stages)), key=lambda plan: plan.peak_bytes, default=whole
+        )
+        return leanest if leanest.peak_bytes < _CLEARLY_LESS * whole.peak_bytes else whole
+
+    def _cut_on_the_device(self, cut: int) -> Plan:
+        sections = self._largest(range(cut)), self._largest(range(cut, len(self._stages)))
+        peak_bytes = self._peak_bytes(sections, False) + self._host_frame_bytes(sections, self._sections.lengths)
+        cost = sum(section.cost_of(self._sections.lengths[section.stages.start :]) for section in sections)
+        return Plan(self._input_size, sections, self._frames, peak_bytes, 0, cost, frames_stay=True)
 
     @functools.cached_property
     def least_budget(self) -> int:
