@@ -27,8 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     parser.add_argument(
         "suite", nargs="?",
-        choices=["conv3d", "gemm", "decode", "encode", "budget", "winograd", "families", "geforce", "quick"],
-        help="default: all but quick, a short table for a bug report; encode, winograd and families need ComfyUI",
+        choices=["conv3d", "gemm", "decode", "encode", "budget", "winograd", "families", "popular", "geforce", "quick"],
+        help="default: all but quick, a short table for a bug report; encode, winograd, families and popular "
+        "need ComfyUI",
     )  # fmt: skip
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument(
@@ -46,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..benchmarks import budget, conv3d, decode, encode, families, geforce, gemm, quick, winograd
+    from ..benchmarks import budget, conv3d, decode, encode, families, geforce, gemm, popular, quick, winograd
     from ..benchmarks.harness.report import Report
 
     if args.suite not in (None, "decode") and args.size:
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--family is for the families suite. Leave it out of the {args.suite} suite.")
     if (args.suite == "families" or args.family) and not args.comfyui:
         raise InputError("The families suite runs ComfyUI's own VAEs. Name a checkout with --comfyui DIR.")
-    if args.suite in ("encode", "winograd") and not args.comfyui:
+    if args.suite in ("encode", "winograd", "popular") and not args.comfyui:
         raise InputError(f"The {args.suite} suite compares with ComfyUI's VAE. Name a checkout with --comfyui DIR.")
     report = Report(args.json)
     if args.suite in (None, "conv3d"):
@@ -72,6 +73,8 @@ def run(args: argparse.Namespace) -> int:
         winograd.run(report, args.comfyui)
     if args.suite in (None, "families") and args.comfyui:
         families.run(report, args.comfyui, args.family)
+    if args.suite in (None, "popular") and args.comfyui:
+        popular.run(report, args.comfyui)
     if args.suite == "geforce" or (args.suite is None and geforce.can_run(report.device)):
         geforce.run(report)
     if args.suite == "quick":

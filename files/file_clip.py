@@ -1,5 +1,6 @@
 """Frames that stay in their files until they are asked for."""
 
+import itertools
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,9 @@ from ..errors import InputError
 Item = TypeVar("Item")
 Frames = Generator[torch.Tensor, None, None]
 """Each is (H, W, 3 or 4), as uint8 or as float32 in 0..1."""
+
+# Opening the file again decodes from the last key frame, which may be this far back.
+_LONGEST_SKIP = 250
 
 
 @dataclass
@@ -31,10 +35,10 @@ class FileClip:
     _next: int = field(default=0, init=False)
 
     def __getitem__(self, frame: int) -> torch.Tensor:
-        if self._reader is None or frame != self._next:
+        if self._reader is None or not 0 <= frame - self._next <= _LONGEST_SKIP:
             self.close()
-            self._reader = self.frames_from(frame)
-        picture, self._next = next(self._reader, None), frame + 1
+            self._reader, self._next = self.frames_from(frame), frame
+        picture, self._next = next(itertools.islice(self._reader, frame - self._next, None), None), frame + 1
         if picture is None or picture.shape != self.shape[1:]:
             raise InputError(f"{self.label} changed while it was being read. Try again once it is finished.")
         return picture

@@ -17,6 +17,7 @@ VIDEO_SUFFIXES = {
 _DEMUXERS = "mov,matroska,avi,asf,flv,ogg,mpeg,mpegts,mxf,yuv4mpegpipe,wav,mp3,flac"
 # FFmpeg would give one tile of such a picture.
 _PICTURE_BRANDS = ("heic", "heix", "mif1", "avif")
+_AVI_INDEX_ENTRY_BYTES = 8
 
 
 def damaged(path: Path, sign: str) -> InputError:
@@ -68,13 +69,20 @@ def check_whole(path: Path) -> None:
     """FFmpeg ends a cut-off file as it ends a whole one, and each kind of file shows it in another way."""
     # A trimmed MP4 counts the frames that its edit list hides, so they are counted here too.
     with _logged_errors() as errors, opened_video(path, ignore_editlist="1") as (container, video):
-        packets = 0
+        packets = end = ticks = 0
         for packet in container.demux():
             if packet.is_corrupt:
                 raise damaged(path, f"it breaks after {packets} frames")
             packets += packet.stream.index == video.index and (packet.size > 0 or packet.dts is not None)
+            if packet.stream.index == video.index and packet.size:
+                end, ticks = (packet.pos or 0) + packet.size, (packet.dts or 0) + 1
         kind = container.format.name
         if kind.startswith("mov") and packets < video.frames:
             raise damaged(path, f"it holds {packets} of its {video.frames} frames")
+        # An AVI's frames may be empty, to repeat the one before. A whole file has an index after them.
+        if kind == "avi" and ticks < video.frames and container.size - end < _AVI_INDEX_ENTRY_BYTES * video.frames:
+            raise damaged(path, f"it holds {packets} of its {video.frames} frames")
+        if kind == "yuv4mpegpipe" and packets and end < container.size:
+            raise damaged(path, f"it breaks after {packets} frames")
         if kind.startswith("matroska") and any(source == kind for _, source, _ in errors):
             raise damaged(path, f"only {packets} frames can be found")

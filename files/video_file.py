@@ -1,6 +1,7 @@
 """Reads a video a few frames at a time, upright and as RGB or RGBA."""
 
 import bisect
+import functools
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -50,7 +51,7 @@ class _Pixels:
         # FFmpeg 8 garbles packed 16-bit RGB that has colour at full width, so deep frames become planes.
         formats = ("gbrp16le", "gbrapf32le") if any(part.bits > 8 for part in parts) else ("rgb24", "rgba")
         self._format = formats[has_alpha]
-        self._untagged_matrix, self._converter = MATRICES[untagged_matrix], VideoReformatter()
+        self._untagged_matrix = MATRICES[untagged_matrix]
         # A phone stores what its sensor saw, and a matrix that turns or mirrors it for display.
         matrix = first.side_data.get("DISPLAYMATRIX")
         x_to_x, x_to_y, _, y_to_x, y_to_y = np.frombuffer(matrix, np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
@@ -58,9 +59,10 @@ class _Pixels:
         directions = (x_to_y, y_to_x) if self._transposes else (y_to_y, x_to_x)
         self._flipped_axes = [axis for axis, direction in enumerate(directions) if direction < 0]
 
-    def __call__(self, frame: av.VideoFrame) -> torch.Tensor:
+    def __call__(self, converter: VideoReformatter, frame: av.VideoFrame) -> torch.Tensor:
+        """A converter owns threads, so it lasts only as long as a reading does."""
         # Older PyAV heeds the frame's tags only if they are spelt out and differ from the target's.
-        values = self._converter.reformat(
+        values = converter.reformat(
             frame,
             format=self._format,
             src_colorspace=self._untagged_matrix if frame.colorspace == _UNTAGGED else frame.colorspace,
@@ -110,9 +112,16 @@ def open_video(path: Path, untagged_matrix: str | None = None) -> FileClip:
 
     def frames_from(start: int) -> Frames:
         key = starts[bisect.bisect(starts, start) - 1]
-        yield from map(pixels, itertools.islice(_decoded(path, times[key] if key else None), start - key, None))
+        frames = itertools.islice(_decoded(path, times[key] if key else None), start - key, None)
+        yield from map(functools.partial(pixels, VideoReformatter()), frames)
 
-    shape = (len(times), *pixels(first).shape)
+    try:
+        shape = (len(times), *pixels(VideoReformatter(), first).shape)
+    except av.FFmpegError as error:
+        raise InputError(
+            f"{path} has colours that PyAV cannot turn into RGB ({first.format.name}, matrix {first.colorspace}). "
+            "Convert it to BT.709."
+        ) from error
     return FileClip(str(path), shape, frames_from, list(_remarks(path, first, untagged_matrix)))
 
 

@@ -163,28 +163,18 @@ def engine_calls(monkeypatch):
     return calls
 
 
-def _given_to_jobs(monkeypatch, keyword):
-    """Grows with that option of each Job that is made."""
-    from comfyui_tacit.vae.job import Job
-
-    values, construct = [], Job.__init__
-
-    def recorded(job, model, size, options):
-        values.append(getattr(options, keyword))
-        construct(job, model, size, options)
-
-    monkeypatch.setattr(Job, "__init__", recorded)
-    return values
-
-
 @pytest.fixture
 def job_seeds(monkeypatch):
-    return _given_to_jobs(monkeypatch, "seed")
+    from support.checks import given_to_jobs
+
+    return given_to_jobs(monkeypatch, "seed")
 
 
 @pytest.fixture
 def job_algorithms(monkeypatch):
-    return _given_to_jobs(monkeypatch, "algorithm")
+    from support.checks import given_to_jobs
+
+    return given_to_jobs(monkeypatch, "algorithm")
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,14 @@ from .models import model_of
 from .routes import GPU, opened
 
 
+def assert_no_worse(stock, *ours):
+    for error in ours:
+        assert error.whole <= stock.whole
+        assert error.worst_frame <= stock.worst_frame
+        # The largest of many random errors varies too much to compare exactly.
+        assert error.worst_pixel <= 1.5 * stock.worst_pixel
+
+
 def assert_no_worse_than_stock(weights, latent, way, algorithm="auto", share=1):
     """`share` is how much of stock's error is allowed."""
     dtype = way.dtype

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from comfyui_tacit.kernels.runtime.launch import launch_counts
+from comfyui_tacit.vae.job import Job
 
 
 @contextlib.contextmanager
@@ -70,3 +71,15 @@ def _is_tacit_warning(record):
 def skip_outside_ci(reason):
     """In CI a missing tool would silently leave the tests that need it unrun."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def given_to_jobs(monkeypatch, keyword):
+    """Grows with that option of each Job that is made."""
+    values, construct = [], Job.__init__
+
+    def recorded(job, model, size, options):
+        values.append(getattr(options, keyword))
+        construct(job, model, size, options)
+
+    monkeypatch.setattr(Job, "__init__", recorded)
+    return values

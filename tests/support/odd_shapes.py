@@ -20,8 +20,8 @@ from comfyui_tacit.vae.engine.pool import Pool
 from comfyui_tacit.vae.families import wan21
 from comfyui_tacit.vae.planner.slots import slot_size
 
-from .encoders import NARROW_ENCODERS, pixels_for
-from .models import EVERY_LTX_BLOCK, NARROW_HUNYUAN_15, latent_for, latent_of, model_of, seeded_model
+from .encoders import GROUP_NORM_ENCODERS, NARROW_ENCODERS, pixels_for
+from .models import EVERY_LTX_BLOCK, NARROW_DECODERS, NARROW_HUNYUAN_15, latent_for, latent_of, model_of, seeded_model
 from .plans import Layout, cuts_of, planned_as
 from .routes import as_card
 
@@ -94,6 +94,22 @@ def run_each_kind_of_layer(route, dtype, noise):
             method.pack(weights).convolve(call._replace(winograd_scratch=scratch))
 
 
+def run_group_norms_and_attention(route, dtype, noise, with_decodes):
+    layers = [ConvLayer(8, channels, 1, 1, norm=True, norm_groups=32) for channels in (96, 1024)]
+    kernels = open_route(route, GPU, dtype, layers)
+    for layer, size in zip(layers, [(259, 3), (2, 37)], strict=True):
+        weights = noise(layer.filters, 8, 1, 1, 1), noise(layer.filters).float(), noise(2, layer.filters).float()
+        frames = [noise(*size, 8)] * 2
+        kernels.method(layer).pack(ConvWeights(*weights)).convolve(ConvCall([], frames, [], new_output(layer, frames)))
+    for attention in filter(None, map(kernels.fused_attention, (384, 640, 1152))):
+        attention.attend([noise(259, 3 * attention.channels).chunk(3, dim=1)], [noise(259, attention.channels)])
+    for family in (NARROW_DECODERS["SeedVR2"], GROUP_NORM_ENCODERS["Flux 2"]) if with_decodes else ():
+        model = seeded_model(family, GPU, dtype)
+        run, given = (model.encode, pixels_for) if family.encodes else (model.decode, latent_for)
+        with planned_as(Layout((cuts_of(family)[0],), ((2, 1), (2, 1)))):
+            run(given(model, 2, 3, 5), route=route)
+
+
 def run_row_pairs(route, dtype, noise, with_decodes):
     kernels = open_route(route, GPU, dtype, [])
     layers = [ConvLayer(40, channels, 3, 3, norm=True) for channels in (24, 64, 96)]
@@ -127,6 +143,7 @@ def run(route, tool):
     open_route(route, GPU, dtype, []).enlarge(noise(4, 7, 24)[1:, 2:], noise(6, 10, 16)[..., :12])
     patches = Patches(Axis(5, 5, 3, padding=1), Axis(7, 7, 3, padding=1), "replicate", 2, -1)
     open_route(route, GPU, dtype, []).gather_patches(noise(5, 7, 3).float(), patches, noise(5, 7, 32)[..., :27])
+    run_group_norms_and_attention(route, dtype, noise, with_decodes=tool == "memcheck")
     stage("layers")
     # The output's layout changes nothing in shared memory.
     layouts = [torch.contiguous_format, *[torch.channels_last_3d] * (tool == "memcheck")]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -13,6 +14,7 @@ from comfyui_tacit import InputError
 from comfyui_tacit.files import video_file
 from comfyui_tacit.files.clips import open_clip
 from comfyui_tacit.files.frame_files import Destination
+from comfyui_tacit.files.video_file import open_video
 
 from support.media import MATRICES, moving_colours, noise, set_display_matrix, write_video
 
@@ -160,6 +162,39 @@ def test_an_mp4_that_ends_between_two_frames_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[: packet_positions(path)[19]])
     with pytest.raises(InputError, match="holds 19 of its 20 frames"):
         open_clip(path)
+
+
+def test_an_avi_that_ends_between_two_frames_and_a_y4m_that_ends_within_one_are_refused(tmp_path):
+    avi = write_video(tmp_path / "a.avi", noise(40), "mpeg4")
+    y4m = write_video(tmp_path / "a.y4m", noise(4), "wrapped_avframe")
+    assert (open_video(avi).shape[0], open_video(y4m).shape[0]) == (40, 4)
+    with av.open(str(avi)) as container:
+        last = list(container.demux())[19]
+        ends = {avi: last.pos + last.size, y4m: y4m.stat().st_size - 100}
+    for path, end in ends.items():
+        path.write_bytes(path.read_bytes()[:end])
+        with pytest.raises(InputError, match="cut-off"):
+            open_video(path)
+
+
+def test_colours_that_cannot_be_converted_name_the_file(tmp_path):
+    with pytest.raises(InputError, match=r"a\.mp4 has colours .* Convert it to BT\.709"):
+        open_video(write_video(tmp_path / "a.mp4", noise(1), tags={"colorspace": 14}))
+
+
+def test_a_clip_that_is_not_being_read_keeps_no_threads(tmp_path):
+    path = write_video(tmp_path / "a.mp4", noise(1, 256, 256))
+    before = psutil.Process().num_threads()
+    clips = [open_video(path) for _ in range(8)]
+    assert psutil.Process().num_threads() < before + len(clips)
+
+
+def test_skipping_frames_does_not_open_the_file_again(tmp_path):
+    clip, starts = open_video(write_video(tmp_path / "a.mp4", noise(9))), []
+    expected, frames_from = [clip[frame] for frame in range(9)], clip.frames_from
+    clip.frames_from = lambda start: starts.append(start) or frames_from(start)
+    assert all(torch.equal(clip[frame], expected[frame]) for frame in (0, 2, 4, 8))
+    assert starts == [0]
 
 
 @pytest.mark.parametrize("offset", [0, 20])

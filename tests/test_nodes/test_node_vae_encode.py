@@ -9,7 +9,7 @@ from comfyui_tacit import NODE_CLASS_MAPPINGS, BudgetError, InputError, RouteErr
 from comfyui_tacit.benchmarks.harness.rivals import comfyui_vae
 from comfyui_tacit.comfyui import host
 
-from support.checks import assert_same_pixels, tacit_warnings
+from support.checks import assert_same_pixels, given_to_jobs, tacit_warnings
 from support.encoders import ON_THE_ENGINE, pixels_of, shared_vae
 from support.models import CPU, whole_wan21
 
@@ -111,7 +111,9 @@ def test_a_changed_encoder_is_left_to_stock_and_the_decoder_is_not(host_vae, eng
     for encode in (node, stock_node, network_itself):
         assert torch.equal(encode(vae), stock_node(host_vae))
     assert not engine_calls
-    assert all("encodes the stock way, because another node has changed" in line for line in tacit_warnings(caplog))
+    assert {"encodes the stock way, because another node has changed" in line for line in tacit_warnings(caplog)} == {
+        True
+    }
     vae.decode(torch.zeros(1, 16, 1, 1, 1))
     assert engine_calls
     with pytest.raises(RouteError, match="cannot encode with this VAE"):
@@ -146,13 +148,36 @@ def test_a_patcher_that_is_swapped_in_is_seen(host_vae):
     assert (expected - plain).abs().max() > 0.1
 
 
-def test_a_budget_that_only_decodes_stops_the_node_and_no_saved_graph(host_vae, caplog):
+def test_a_budget_that_only_decodes_stops_the_node_and_no_saved_graph(host_vae, caplog, monkeypatch):
     pixels, budget = pixels_of(5, 256, 256)[0], 0.005
     with pytest.raises(BudgetError, match="encoding Wan"):
         node(host_vae, pixels, vram_budget=budget)
+    budgets = given_to_jobs(monkeypatch, "budget")
     assert_same_pixels(accelerated(host_vae, vram_budget=budget).encode(pixels), host_vae.encode(pixels))
     [warning] = tacit_warnings(caplog)
-    assert "goes on without Accelerate VAE's route and budget" in warning
+    assert "goes on in that minimum" in warning
+    assert budget * 2**30 < budgets[-1] < 2 * budget * 2**30
+
+
+def test_a_wrapper_around_the_networks_encode_runs_and_keywords_work(host_vae):
+    vae, pixels, calls = accelerated(host_vae), torch.rand(1, 3, 1, 8, 8), []
+    expected, inner = host_vae.first_stage_model.encode(pixels), vae.first_stage_model.encode
+    assert torch.equal(inner(x=pixels), expected)
+    vae.first_stage_model.encode = lambda x: calls.append(x) or inner(x)
+    assert torch.equal(vae.first_stage_model.encode(pixels), expected)
+    assert len(calls) == 1
+
+
+def test_what_the_host_does_to_a_5d_batch_is_told(host_vae, caplog):
+    with pytest.raises(InputError, match=r"crops the frames of a 5-D batch .* leaves 0 of 5"):
+        node(host_vae, pixels_of(5, 8, 8))
+    node(host_vae, pixels_of(17, 8, 8))
+    assert "leaves 16 of 17" in tacit_warnings(caplog)[0]
+
+
+def test_whole_numbers_are_left_to_the_host(host_vae):
+    pixels = pixels_of(1, 8, 8)[0] > 0.5
+    assert torch.equal(accelerated(host_vae).encode(pixels), host_vae.encode(pixels))
 
 
 def test_the_host_is_told_the_engines_need(host_vae):

@@ -17,8 +17,10 @@ from comfyui_tacit.kernels.runtime.launch import launch_counts
 from comfyui_tacit.vae.autoencoder import Autoencoder
 from comfyui_tacit.vae.budget import GIB
 from comfyui_tacit.vae.checkpoint import Checkpoint
+from comfyui_tacit.vae.engine.pixel_frames import _Uploads
 from comfyui_tacit.vae.options import Options
 
+from support.accuracy import assert_no_worse
 from support.checks import by_winograd, on_route, poisoned_allocations, tacit_warnings
 from support.encoders import ON_THE_ENGINE, encode_job_of, pixels_of
 from support.host_families import narrow_vae
@@ -38,14 +40,6 @@ def errors(vae, pixels, ways, algorithm="auto"):
     with widen_to_fp32(vae):
         reference = vae.encode(pixels)
     return [error_against(reference.movedim(1, -1), latent.movedim(1, -1)) for latent in latents]
-
-
-def assert_no_worse(stock, *ours):
-    for error in ours:
-        assert error.whole <= stock.whole
-        assert error.worst_frame <= stock.worst_frame
-        # The largest of many random errors varies too much to compare exactly.
-        assert error.worst_pixel <= 1.5 * stock.worst_pixel
 
 
 @pytest.mark.parametrize("name", ON_THE_ENGINE)
@@ -83,7 +77,7 @@ def encoder_of(clip):
 
 @pytest.mark.gpu("sm80")
 @pytest.mark.large
-@pytest.mark.parametrize(("clip", "budget"), list(zip(CLIPS[1::2], (0.4, 0.6, 0.8, 1), strict=True)), ids=str)
+@pytest.mark.parametrize(("clip", "budget"), list(zip(CLIPS[1:8:2], (0.4, 0.6, 0.8, 1), strict=True)), ids=str)
 def test_a_budget_is_never_exceeded_and_changes_no_bit(clip, budget, caplog):
     vae, pixels = encoder_of(clip), seeded_pixels(832, 480, 25)[None]
     job = encode_job_of(vae, pixels, budget=int(budget * GIB))
@@ -111,3 +105,19 @@ def test_one_directions_weights_make_way_for_the_others_budget():
     packed = launch_counts["pack_weights"]
     assert torch.equal(vae.decode(latent), pixels)
     assert launch_counts["pack_weights"] == packed
+
+
+@pytest.mark.gpu("sm80")
+@pytest.mark.parametrize("late", ["uploads", "kernels"])
+def test_uploads_and_kernels_wait_for_each_other(late, monkeypatch):
+    vae, pixels = load_vae(VAE_FILE, GPU), pixels_of(33, 64, 96)
+    expected, upload = vae.encode(pixels), _Uploads.of
+
+    def delayed(uploads, picture):
+        with torch.cuda.stream(uploads._stream if late == "uploads" else torch.cuda.current_stream()):
+            torch.cuda._sleep(5_000_000)
+        return upload(uploads, picture)
+
+    vae.encode(1 - pixels)  # So that stale buffers hold other pictures.
+    monkeypatch.setattr(_Uploads, "of", delayed)
+    assert torch.equal(vae.encode(pixels), expected)
