@@ -1,7 +1,6 @@
 """`tacit bench`."""
 
 import argparse
-import importlib.util
 import os
 import re
 from pathlib import Path
@@ -18,7 +17,7 @@ def _clip_size(text: str) -> tuple[int, int, int]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    if importlib.util.find_spec("..benchmarks", __package__) is None:
+    if not (Path(__file__).parents[1] / "benchmarks").is_dir():
         raise InputError(
             "This copy of Tacit has no benchmarks, since the ComfyUI Registry's archive leaves them out. "
             "Run `tacit bench` from a git clone."
