@@ -6,16 +6,19 @@ from typing import Any
 
 import torch
 
-from ..errors import BudgetError, DecodeError, UnknownVAEError
+from ..errors import BudgetError, DecodeError, InputError, TacitError, UnknownVAEError
 from ..files.frame_files import Chunks
 from ..kernels.routes import check_route_name
+from ..kernels.runtime.out_of_memory import is_out_of_memory
 from ..log import warn
 from ..vae.autoencoder import Autoencoder
+from ..vae.families.recognition import VAES_BY_LATENT_CHANNELS
 from ..vae.latent import check_finite, video_member
 from ..vae.network.direction import DECODE
 from ..vae.options import Options
 from . import host
 from .host_vae import autoencoder_of
+from .node_text import showing
 from .own_modules import OwnModules, own_modules
 from .rescue import keeping
 from .room import make_room, result_if_it_fits, unless_too_long
@@ -46,26 +49,44 @@ def decode(vae: host.VAE, latent: Any, options: Options) -> torch.Tensor:
 def decode_with(
     decoder: Autoencoder | OwnModules, vae: host.VAE, latent: Any, options: Options, by_host: Callable[[], torch.Tensor]
 ) -> torch.Tensor:
-    if isinstance(decoder, Autoencoder):
-        options = inheriting(options, vae)
-        has_budget = options.budget is not None
-        with _rescuing(latent), unless_too_long(DECODE, has_budget):
-            job = decoder.job(latent, options)
-            if (frames := result_if_it_fits(job, vae, has_budget, job.collect)) is not None:
-                return frames
-        decoder = own_modules(as_stock(vae), "an exact decode does not fit", options.route)
-    with _without_engine(decoder, latent, options):
-        return by_host()
+    with showing() as outcome:
+        if isinstance(decoder, Autoencoder):
+            options = inheriting(options, vae)
+            has_budget = options.budget is not None
+            with _rescuing(latent), unless_too_long(DECODE, has_budget):
+                job = decoder.job(latent, options)
+                if (frames := result_if_it_fits(job, vae, has_budget, job.collect)) is not None:
+                    outcome.job = job
+                    return frames
+            decoder = own_modules(as_stock(vae), "an exact decode does not fit", options.route)
+        with _without_engine(decoder, vae, latent, options):
+            return by_host()
 
 
-def _without_engine(modules: OwnModules, latent: Any, options: Options) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def _without_engine(modules: OwnModules, vae: host.VAE, latent: Any, options: Options) -> Iterator[None]:
     """Around a decode by the VAE's own modules."""
     check_finite(latent)
     if options.budget is not None:
         warn("vram_budget has no effect on a VAE that decodes with its own modules.")
     if options.algorithm == "winograd":
         warn(f"Algorithm {options.algorithm} has no effect on a VAE that decodes with its own modules.")
-    return modules.decoding()
+    try:
+        with modules.decoding():
+            yield
+    except Exception as error:
+        # Only afterwards, since some VAEs take more than the channels that they declare.
+        if not (isinstance(error, TacitError) or is_out_of_memory(error) or host.is_cancellation(error)):
+            _check_channels(vae, tuple(latent.shape))
+        raise
+
+
+def _check_channels(vae: host.VAE, shape: tuple[int, ...]) -> None:
+    taken = getattr(vae, "latent_channels", None)
+    if isinstance(taken, int) and len(shape) > 1 and shape[1] != taken:
+        fitting = VAES_BY_LATENT_CHANNELS.get(shape[1])
+        advice = f"Use the {fitting} VAE." if fitting else "Use the VAE of the model that made the latent."
+        raise InputError(f"The latent has {shape[1]} channels (shape {shape}), but this VAE takes {taken}. {advice}")
 
 
 @contextlib.contextmanager
@@ -73,13 +94,12 @@ def streamed(vae: host.VAE, latent: Any, options: Options) -> Iterator[tuple[Chu
     """The frames of `decode` a few at a time, and the (B, F, H, W, C) shape of them all."""
     decoder = decoder_for(vae, options.route)
     if isinstance(decoder, OwnModules):
-        with _without_engine(decoder, latent, options):
-            images = as_stock(vae).decode(latent)
+        images = decode_with(decoder, vae, latent, options, lambda: as_stock(vae).decode(latent))
         clips = images if images.ndim == 5 else images[None]
         yield (frame[None].float().cpu().clamp(0, 1) for clip in clips for frame in clip), tuple(clips.shape)
         return
-    with _rescuing(latent):
-        job = decoder.job(latent, inheriting(options, vae))
+    with showing() as outcome, _rescuing(latent):
+        job = outcome.job = decoder.job(latent, inheriting(options, vae))
         make_room(job)
         with contextlib.closing(job.stream(torch.device("cpu"), host.progress_bar(job.frame_count))) as chunks:
             yield chunks, job.shape

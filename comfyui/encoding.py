@@ -15,6 +15,7 @@ from ..vae.pixels import clips_in
 from . import host
 from .decoding import as_stock
 from .host_vae import autoencoder_of
+from .node_text import showing
 from .room import result_if_it_fits, unless_too_long
 from .vae_options import inheriting
 
@@ -60,12 +61,14 @@ def _encoded(
     new_job: Callable[[], EncodeJob], vae: host.VAE, options: Options, by_host: Callable[[], torch.Tensor]
 ) -> torch.Tensor:
     latent, has_budget = None, options.budget is not None
-    with unless_too_long(ENCODE, has_budget):
-        job = new_job()
-        job.tell_losses(warn)
-        latent = result_if_it_fits(job, vae, has_budget, job.latent)
-    if latent is None:
-        return by_host()
+    with showing() as outcome:
+        with unless_too_long(ENCODE, has_budget):
+            job = new_job()
+            job.tell_losses(warn)
+            latent = result_if_it_fits(job, vae, has_budget, job.latent)
+        if latent is None:
+            return by_host()
+        outcome.job = job
     format_encoded = getattr(vae, "format_encoded", None)
     return format_encoded(latent) if format_encoded else latent
 
@@ -77,8 +80,9 @@ def encode(vae: host.VAE, pixels: Any, options: Options) -> torch.Tensor:
     if isinstance(encoder, str):
         if options.route not in ("auto", "torch"):
             raise RouteError(f"Route {options.route} cannot encode with this VAE, because {encoder}. Use route auto.")
-        warn(stock_notice(encoder) + " vram_budget has no effect on it." * (options.budget is not None))
-        return stock.encode(pixels)
+        with showing():
+            warn(stock_notice(encoder) + " vram_budget has no effect on it." * (options.budget is not None))
+            return stock.encode(pixels)
     options = inheriting(options, vae)
     clips = _clips_as_the_host_reads(stock, pixels, encoder.description.scale)
     return _encoded(lambda: encoder.encode_job(clips, options), stock, options, lambda: stock.encode(pixels))
@@ -89,7 +93,8 @@ def encode_for_another_node(
 ) -> torch.Tensor:
     """Whatever that node could encode without Accelerate VAE, it still can."""
     if isinstance(encoder := encoder_for(stock, pixels), str):
-        warn_once(stock_notice(encoder))
-        return by_host()
+        with showing():
+            warn_once(stock_notice(encoder))
+            return by_host()
     clips = _clips_as_the_host_reads(stock, pixels, encoder.description.scale)
     return _encoded(lambda: lenient_job(encoder, clips, options), stock, options, by_host)

@@ -34,6 +34,35 @@ def prompt_executor_class() -> Any:
     return getattr(sys.modules.get("execution"), "PromptExecutor", None)
 
 
+def _server() -> Any:
+    """None where ComfyUI is used as a library, or not at all."""
+    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+
+
+def tell_browser(event: str, **details: Any) -> None:
+    """The one that queued the running node, whose id it gets as `node`."""
+    if (server := _server()) and server.client_id and server.last_node_id:
+        server.send_sync(event, {"node": server.last_node_id, **details}, server.client_id)
+
+
+def on_post(path: str, act: Callable[[], None]) -> None:
+    if server := _server():
+        from aiohttp import web
+
+        async def handle(_: web.Request) -> web.Response:
+            act()
+            return web.Response()
+
+        server.routes.post(path)(handle)
+
+
+def add_vae_folder(folder: Path) -> None:
+    """Until ComfyUI ends."""
+    import folder_paths
+
+    folder_paths.add_model_folder_path("vae", str(folder))
+
+
 def wrap_sampling(model: Patcher, key: str, wrapper: Callable[..., Any]) -> None:
     """Around each call of the network, and around the whole run, which also holds ControlNets and previews."""
     from comfy.patcher_extension import WrappersMP

@@ -5,7 +5,9 @@ from typing import Any
 from ..comfyui import host
 from ..comfyui.accelerated_vae import accelerated
 from ..comfyui.inputs import CATEGORY
+from ..comfyui.node_text import show
 from ..comfyui.vae_options import DECODE_INPUTS, options_from_inputs
+from ..log import collected_warnings
 
 
 class TacitAccelerateVAE:
@@ -35,4 +37,7 @@ class TacitAccelerateVAE:
         algorithm: str = "auto",
     ) -> tuple[host.VAE]:
         options = options_from_inputs(route, vram_budget, decoder_seed, algorithm)
-        return (accelerated(vae, options),)
+        with collected_warnings() as warnings:
+            result = accelerated(vae, options)
+        show("\n".join(warnings) or "Ready. The nodes that use this VAE show what ran.")
+        return (result,)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..comfyui.inputs import CATEGORY, always_changed
+from ..comfyui.node_text import show
 from ..comfyui.reports import with_report
 from ..doctor.examination import examine
 from ..doctor.finding import as_text
@@ -16,7 +17,7 @@ class TacitDoctor:
     OUTPUT_NODE = True
     RETURN_TYPES = ("STRING",)
     RETURN_NAMES = ("report",)
-    OUTPUT_TOOLTIPS = ("Wire it to Preview as Text. It is also printed in the console.",)
+    OUTPUT_TOOLTIPS = ("The same text as on the node and in the console.",)
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
@@ -29,4 +30,5 @@ class TacitDoctor:
     def examine(self) -> dict[str, Any]:
         report = as_text(list(examine()))
         logger.info("[Tacit] The doctor's report:\n%s", report)
+        show(report, is_table=True)
         return with_report(report=report)

@@ -82,9 +82,9 @@ def way(request):
 
 @pytest.fixture(autouse=True)
 def _forget_earlier_warnings():
-    from comfyui_tacit.log import warn_once
+    from comfyui_tacit.log import forget_warnings
 
-    warn_once.cache_clear()
+    forget_warnings()
 
 
 @pytest.fixture(autouse=True)
