@@ -9,7 +9,7 @@ import torch
 
 from ..comfyui import host
 from ..comfyui.inputs import CATEGORY, REPORT_TOOLTIP, ROUTE_INPUT, TENSOR
-from ..comfyui.operands import check_operand
+from ..comfyui.operands import check_operand, widening_note, working_dtype
 from ..comfyui.reports import describe, timed, with_report
 from ..comfyui.sizes import parse_padding, parse_per_axis
 from ..errors import InputError
@@ -95,13 +95,12 @@ class TacitConv3d:
         device = choose_device(host.compute_device())
         if device.type != "cpu":
             host.request_memory(device, _rough_bytes(x, weight, groups, strides))
-        x, weight = x.to(device), weight.to(device, x.dtype)
-        bias = None if bias is None else bias.to(device, x.dtype)
+        weight, dtype = weight.to(device, x.dtype), working_dtype(x, device)
         run = functools.partial(
             conv3d_with_report,
-            x,
-            weight,
-            bias,
+            x.to(device, dtype),
+            weight.to(dtype),
+            None if bias is None else bias.to(device, x.dtype).to(dtype),
             strides,
             pads,
             dilations,
@@ -111,6 +110,7 @@ class TacitConv3d:
             algorithm=algorithm,
         )
         (result, report), seconds = timed(run, device)
+        result = result.to(host.intermediate_device(), x.dtype)
 
         operations = 2 * result.numel() * math.prod(weight.shape[1:])
         lines = [
@@ -119,7 +119,8 @@ class TacitConv3d:
             f"padding: {pads}, {padding_mode}",
             f"channel padding: {report.channel_padding}",
             f"time: {seconds * 1e3:.3f} ms, {operations / seconds / 1e12:.3g} TFLOP/s",
+            *widening_note(x, dtype),
         ]
         if algorithm != "direct":
             lines.append(f"arithmetic: {report.arithmetic}")
-        return with_report(result.to(host.intermediate_device()), report="\n".join(lines))
+        return with_report(result, report="\n".join(lines))

@@ -8,7 +8,7 @@ import torch
 
 from ..comfyui import host
 from ..comfyui.inputs import CATEGORY, GEMM_ROUTE_INPUT, REPORT_TOOLTIP, TENSOR
-from ..comfyui.operands import check_operand
+from ..comfyui.operands import check_operand, widening_note, working_dtype
 from ..comfyui.reports import describe, timed, with_report
 from ..errors import InputError
 from ..kernels.gemm.operations import matmul_with_report
@@ -73,13 +73,16 @@ class TacitMatmul:
         if device.type != "cpu":
             # With room for padded copies.
             host.request_memory(device, 2 * a.element_size() * (a.numel() + b.numel() + math.prod(product.shape)))
-        operands = (a.to(device), b.to(device), None if bias is None else bias.to(device))
+        dtype = working_dtype(a, device)
+        operands = (a.to(device, dtype), b.to(device, dtype), None if bias is None else bias.to(device, dtype))
         (result, report), seconds = timed(functools.partial(matmul_with_report, *operands, route=route), device)
+        result = result.to(host.intermediate_device(), a.dtype)
 
         lines = [
             f"{describe(a)} times {describe(b)} -> {describe(result)}",
             f"route: {report.route} on {device}" + (f", because {report.reason}" if report.reason else ""),
             f"padding: {report.padding}",
             f"time: {seconds * 1e3:.3f} ms, {product.flops / seconds / 1e12:.3g} TFLOP/s",
+            *widening_note(a, dtype),
         ]
-        return with_report(result.to(host.intermediate_device()), report="\n".join(lines))
+        return with_report(result, report="\n".join(lines))
