@@ -39,7 +39,7 @@ class TacitRandomTensor:
                 "dtype": (list(DTYPES), {"default": "fp16", "tooltip": dtype}),
                 "scale": (
                     "FLOAT",
-                    {"default": 1.0, "min": 0.0, "max": 1000.0, "step": 0.01, "round": False, "tooltip": scale},
+                    {"default": 1.0, "min": 0.0, "max": 1000.0, "step": 0.00001, "tooltip": scale},
                 ),
             },
         }
