@@ -1,5 +1,8 @@
 """The ComfyUI nodes."""
 
+from typing import Any
+
+from ..comfyui.demo_files import offer_demo_files
 from .accelerate_vae import TacitAccelerateVAE
 from .conv3d import TacitConv3d
 from .decode_to_video import TacitDecodeToVideo
@@ -40,3 +43,24 @@ NODE_DISPLAY_NAME_MAPPINGS = {
     "TacitLoadTensor": "Load Tensor",
     "TacitDoctor": "Tacit Doctor",
 }
+
+_CUBLAS_ALIASES = ["zluda", "cublas", "CUBLAS_STATUS_NOT_SUPPORTED", "hipblas", "rocm", "amd", "matmul error"]
+_VAE_ALIASES = ["fast vae", "tiled", "seamless", "low vram", "out of memory", "wan", "ltx", "hunyuan", "qwen"]
+_SEARCH_ALIASES: dict[Any, list[str]] = {
+    TacitVAEDecode: [*_VAE_ALIASES, "fast decode", "latent to image"],
+    TacitVAEEncode: [*_VAE_ALIASES, "fast encode", "image to latent"],
+    TacitAccelerateVAE: [*_VAE_ALIASES, "speed up vae", "patch vae"],
+    TacitDecodeToVideo: [*_VAE_ALIASES, "save video", "latent to video", "mp4", "webm", "long video"],
+    TacitSafeGEMMModel: _CUBLAS_ALIASES,
+    TacitSafeGEMMCLIP: _CUBLAS_ALIASES,
+    TacitSafeGEMMVAE: _CUBLAS_ALIASES,
+    TacitConv3d: ["convolution", "3d conv", "benchmark"],
+    TacitMatmul: ["matrix multiply", "linear", "benchmark"],
+    TacitRandomTensor: ["randn", "noise tensor"],
+    TacitLoadTensor: ["safetensors", "open tensor"],
+    TacitDoctor: ["diagnose", "troubleshoot", "check gpu", "cuda", "cupy", "zluda"],
+}
+for _node, _aliases in _SEARCH_ALIASES.items():
+    _node.SEARCH_ALIASES = ["tacit", *_aliases]
+
+offer_demo_files()

@@ -47,6 +47,31 @@ class Browser:
         """What Export (API) writes."""
         return self.page.evaluate("async () => JSON.parse(JSON.stringify((await app.graphToPrompt()).output))")
 
+    def run(self):
+        self.page.get_by_test_id("queue-button").click()
+
+    def close_dialog(self):
+        self.page.keyboard.press("Escape")
+        self.page.get_by_role("dialog").wait_for(state="hidden")
+        self.page.wait_for_timeout(1000)  # The canvas ignores clicks for a moment.
+
+    def text_on_a_node(self):
+        """Waits for it, and fails if any of it is hidden."""
+        text = self.page.locator(".tacit-text:visible")
+        assert text.evaluate("element => element.scrollHeight <= element.clientHeight")
+        return text.text_content()
+
+    def type_into(self, widget, text):
+        """Of the only node."""
+        self.page.wait_for_timeout(500)  # Widgets get their places when they are drawn.
+        middle = """name => {
+            const [node] = app.graph.nodes, {y} = node.widgets.find(widget => widget.name === name);
+            return app.canvasPosToClientPos([node.pos[0] + node.size[0] / 2, node.pos[1] + y + 10]);
+        }"""
+        self.page.mouse.click(*self.page.evaluate(middle, widget))
+        self.page.locator(".graphdialog input").fill(text)
+        self.page.keyboard.press("Enter")
+
     def missing_nodes(self):
         return self.page.evaluate("app.graph.nodes.map(n => n.type).filter(t => !LiteGraph.registered_node_types[t])")
 
