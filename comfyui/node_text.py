@@ -11,7 +11,7 @@ from . import host
 
 
 def show(text: str, is_table: bool = False) -> None:
-    """`nodes/web/node_text.js` draws it, and widens the node for a table."""
+    """`nodes/web/node_text.js` draws it, and widens the node further for a table."""
     host.tell_browser("tacit.text", text=text, is_table=is_table)
 
 

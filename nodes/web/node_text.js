@@ -4,7 +4,7 @@ import { app } from "../../scripts/app.js";
 
 const NAME = "tacit_text";
 const FONT = 11, CHARACTER = 0.61 * FONT, LINE = 14, MARGIN = 10;
-const MOST_LINES = 40, MOST_COLUMNS = 110;
+const MOST_LINES = 40, TABLE_COLUMNS = 110, PROSE_COLUMNS = 30;
 
 // Inside subgraphs, an id is a path such as "12:5".
 const nodeAt = (id) =>
@@ -38,10 +38,9 @@ function show({ detail: { node: id, text, is_table: isTable } }) {
   if (!node || !mayBeMeant(node)) return;
   const widget = node.widgets?.find(({ name }) => name === NAME) ?? addText(node);
   widget.element.textContent = text;
-  if (isTable) {
-    const columns = Math.min(MOST_COLUMNS, Math.max(...text.split("\n").map((line) => line.length)));
-    node.setSize([Math.max(node.size[0], Math.ceil(columns * CHARACTER) + 2 * MARGIN), node.size[1]]);
-  }
+  const longest = Math.max(...text.split("\n").map((line) => line.length));
+  const columns = Math.min(longest, isTable ? TABLE_COLUMNS : PROSE_COLUMNS);
+  node.setSize([Math.max(node.size[0], Math.ceil(columns * CHARACTER) + 2 * MARGIN), node.size[1]]);
   node.setSize([node.size[0], Math.max(node.size[1], node.computeSize()[1])]);
   node.setDirtyCanvas(true, true);
 }
