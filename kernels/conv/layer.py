@@ -4,6 +4,8 @@ It works on lists of (H, W, C) frames, each of which ends a window of `time_taps
 
     raw    = convolve(frames) + bias + residual
     normed = silu(raw / |raw| * gain + shift)    where |raw| is a pixel's length over its channels
+
+With groups, the norm is instead a GroupNorm over each whole frame.
 """
 
 from dataclasses import dataclass
@@ -40,7 +42,7 @@ class ConvLayer:
     """Each pixel gives a square of this side, row by row, from consecutive blocks of a frame's filters."""
     padding_mode: str = "zeros"
     epsilon: float = TINY
-    """Added to the square of a pixel's length."""
+    """Added to the square of a pixel's length, or to a group's variance."""
     zero_shift: bool = False
     """A promise that the norm's shift is all zeros, which lets a kernel skip it."""
     fp16_normed: bool = False
@@ -50,6 +52,15 @@ class ConvLayer:
     """Only every so many frames of a call, from its first, end a window."""
     pads_in_front: bool = True
     """Without, only the right and the bottom are padded."""
+    norm_groups: int = 0
+    """A layer that has any splits no frames."""
+    near_taps: bool = False
+    """A promise that each pixel of a 2x2 split has zeros for all but the 2x2 of its 3x3 taps that are nearest to it."""
+
+    @property
+    def has_four_phases(self) -> bool:
+        """Whether the kernels run it as four 2x2 convolutions, with 4/9 of the work."""
+        return self.upsample or self.near_taps
 
     @property
     def is_strided(self) -> bool:

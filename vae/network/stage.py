@@ -52,11 +52,13 @@ class Stage:
             float_output=self.is_last and not step.residual,
             pixel_split=step.pixel_split,
             padding_mode=step.edges.space,
-            epsilon=max(TINY, norm.epsilon * out_channels if norm else 0),
+            epsilon=max(TINY, norm.epsilon * (1 if norm.groups else out_channels) if norm else 0),
             zero_shift=norm is not None and norm.affine.zero_shift,
             stride=step.stride,
             time_stride=step.time_stride,
             pads_in_front=step.edges.pads_in_front,
+            norm_groups=self.norm_groups,
+            near_taps=step.near_taps,
         )
 
     @functools.cached_property
@@ -67,10 +69,16 @@ class Stage:
             return {}
         layers = _with_first_frame(step, layer)
         if shortcut := step.shortcut:
-            channels, channels_in, time_taps, side, _ = shortcut.filters.shape
-            own = ConvLayer(channels_in, channels, time_taps, side, stride=step.stride, time_stride=step.time_stride)
+            _, channels_in, time_taps, side, _ = shortcut.filters.shape
+            own = ConvLayer(channels_in, layer.out_channels, time_taps, side, pixel_split=step.pixel_split)
+            own = replace(own, stride=step.stride, time_stride=step.time_stride, near_taps=step.near_taps)
             layers |= _with_first_frame(shortcut, own)
         return layers
+
+    @functools.cached_property
+    def norm_groups(self) -> int:
+        """With any, its norm needs sums over whole frames."""
+        return self.norm.groups if self.norm else 0
 
     @functools.cached_property
     def history_lengths(self) -> dict[str, int]:
@@ -135,7 +143,7 @@ class Stage:
         step = self.step
         if not isinstance(step, Conv) or self.carried or self.skipped_frames:
             return False
-        return step.upsample or self.is_strided or not step.residual
+        return step.upsample or self.is_strided or step.shortcut is not None or not step.residual
 
     @functools.cached_property
     def reach_in_space(self) -> int | None:
@@ -178,7 +186,7 @@ class Stage:
         if self.norm and self.layers[filters].norm:
             gain, shift = self.norm.affine.read(weights)
             # Routes divide by a pixel's length, which is its RMS times sqrt(channels).
-            affine = torch.stack([gain.float() * self.out_channels**0.5, shift.float()])
+            affine = torch.stack([gain.float() * (1 if self.norm_groups else self.out_channels**0.5), shift.float()])
         return ConvWeights(weight.to(dtype).to(device), bias.float().to(device), affine.to(device))
 
 
@@ -196,7 +204,8 @@ def stages_of(steps: Sequence[Step], reuses_frames: bool) -> Iterator[Stage]:
         written = {step.target, *([norm.target] if norm else [])}
         carried = frozenset(read_later - written)
         keeps_target = step.target in read_later and not (norm and norm.target == step.target)
-        residual = step.residual if isinstance(step, Conv) and not step.upsample and step.frame_split == 1 else None
+        keeps_size = isinstance(step, Conv) and not (step.upsample or step.shortcut) and step.frame_split == 1
+        residual = step.residual if isinstance(step, Conv) and keeps_size else None
         # A frame that is handed on twice must stay as it is.
         in_place = residual is not None and residual not in {step.source, *carried, *shared} and not reuses_frames
         stage = Stage(
@@ -232,5 +241,7 @@ def _with_norms_attached(steps: Iterable[Step]) -> list[tuple[Operation, Norm | 
         writes_all = isinstance(before, Conv) and before.first_frame is not FirstFrame.PASSES
         if attached or not writes_all or before.target != step.source:
             raise ValueError(f"a norm must follow a convolution that writes every frame of {step.source!r}")
+        if step.groups and isinstance(before, Conv) and before.frame_split > 1:
+            raise ValueError("a GroupNorm cannot follow a convolution that splits frames")
         pairs.append((before, step))
     return pairs
