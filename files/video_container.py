@@ -76,13 +76,13 @@ def check_whole(path: Path) -> None:
             packets += packet.stream.index == video.index and (packet.size > 0 or packet.dts is not None)
             if packet.stream.index == video.index and packet.size:
                 end, ticks = (packet.pos or 0) + packet.size, (packet.dts or 0) + 1
-        kind = container.format.name
+        kind, rest = container.format.name, path.stat().st_size - end
         if kind.startswith("mov") and packets < video.frames:
             raise damaged(path, f"it holds {packets} of its {video.frames} frames")
         # An AVI's frames may be empty, to repeat the one before. A whole file has an index after them.
-        if kind == "avi" and ticks < video.frames and container.size - end < _AVI_INDEX_ENTRY_BYTES * video.frames:
+        if kind == "avi" and ticks < video.frames and rest < _AVI_INDEX_ENTRY_BYTES * video.frames:
             raise damaged(path, f"it holds {packets} of its {video.frames} frames")
-        if kind == "yuv4mpegpipe" and packets and end < container.size:
+        if kind == "yuv4mpegpipe" and packets and rest > 0:
             raise damaged(path, f"it breaks after {packets} frames")
         if kind.startswith("matroska") and any(source == kind for _, source, _ in errors):
             raise damaged(path, f"only {packets} frames can be found")
