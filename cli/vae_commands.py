@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import os
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,14 +10,19 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from ..errors import InputError
+from ..files.hub import local_path
 from ..kernels.algorithms import ALGORITHMS
 from ..kernels.routes import ROUTE_NAMES
+from ..vae.autoencoder import Autoencoder, load_one_direction
 from ..vae.budget import parse_size
 from ..vae.devices import DTYPES
 from ..vae.families.recognition import SUPPORTED
 from ..vae.job import Job, Progress
 from ..vae.latent import LATENT_FORMATS
+from ..vae.network.direction import Direction
 from ..vae.options import Options
+
+MUSUBI = "musubi"
 
 
 def _budget(text: str) -> int:
@@ -35,8 +39,9 @@ def add_vae_arguments(parser: argparse.ArgumentParser, output_help: str) -> None
     )  # fmt: skip
     parser.add_argument("-o", "--output", required=True, metavar="OUT", help=output_help)
     parser.add_argument(
-        "--latent-format", choices=LATENT_FORMATS, default="comfyui",
-        help="comfyui, the default, is what ComfyUI's nodes hold; diffusers is the normalised latent of its pipelines",
+        "--latent-format", choices=(*LATENT_FORMATS, MUSUBI), default="comfyui",
+        help="comfyui, the default, is what ComfyUI's nodes hold; diffusers is the normalised latent of its pipelines; "
+        "musubi is musubi-tuner's cache of such latents",
     )  # fmt: skip
     parser.add_argument(
         "--vram-budget", type=_budget, metavar="SIZE",
@@ -52,9 +57,19 @@ def add_vae_arguments(parser: argparse.ArgumentParser, output_help: str) -> None
 
 
 def checked_options(args: argparse.Namespace, seed: int = 0) -> Options:
-    options = Options(args.route, args.vram_budget, seed, args.algorithm, args.latent_format)
+    latent_format = "diffusers" if args.latent_format == MUSUBI else args.latent_format
+    options = Options(args.route, args.vram_budget, seed, args.algorithm, latent_format)
     options.check()
     return options
+
+
+def open_vae(direction: Direction, args: argparse.Namespace) -> Autoencoder:
+    return load_one_direction(direction, local_path(args.vae), args.device, DTYPES.get(args.dtype))
+
+
+def seen_by_workers(path: Path, args: argparse.Namespace) -> Path:
+    """Ray's start in a folder of their own."""
+    return path if args.ray is None else path.absolute()
 
 
 class Output:
@@ -71,9 +86,9 @@ class Output:
                 f"or in {os.sep} for a folder of {folder_holds}."
             )
 
-    def files(self, names: Sequence[str]) -> list[Path]:
-        """For an output that is no folder: the file itself, or one beside it for each of several inputs."""
-        return [self.path] if len(names) == 1 else [self.path.with_stem(f"{self.path.stem}-{name}") for name in names]
+    def files(self, names: Sequence[str], is_batch: bool) -> list[Path]:
+        """For an output that is no folder: the file itself, or in a batch one beside it for each input."""
+        return [self.path.with_stem(f"{self.path.stem}-{name}") for name in names] if is_batch else [self.path]
 
 
 def check_names_differ(names: Sequence[str], inputs: Sequence[object]) -> None:
@@ -110,13 +125,10 @@ def naming(source: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def reporting(job: Job, output: object, title: str) -> Iterator[Progress]:
-    """Shows a bar while the block writes `output`, and then says how the job ran."""
-    started = time.perf_counter()
+def progress_bar(job: Job, title: str) -> Iterator[Progress]:
     with logging_redirect_tqdm(), tqdm(total=job.frame_count, unit="frame", desc=title) as bar:
 
         def show(done: int, total: int) -> None:
             bar.update(done - bar.n)
 
         yield show
-    print(f"Wrote {output} in {time.perf_counter() - started:.1f} s: {job}.")

@@ -14,6 +14,7 @@ from ..vae.autoencoder import Autoencoder
 from ..vae.job import Job
 from ..vae.latent import check_finite, video_member
 from ..vae.options import Options
+from ..vae.streaming import frames_device
 from . import host
 from .host_vae import autoencoder_of
 from .own_modules import OwnModules, own_modules
@@ -78,7 +79,7 @@ def streamed(vae: host.VAE, latent: Any, options: Options) -> Iterator[tuple[Chu
         return
     with _rescued_job(decoder, latent, inheriting(options, vae)) as job:
         make_room(job)
-        with contextlib.closing(job.stream(torch.device("cpu"), host.progress_bar(job.frame_count))) as chunks:
+        with contextlib.closing(job.stream(frames_device(job), host.progress_bar(job.frame_count))) as chunks:
             yield chunks, job.shape
 
 

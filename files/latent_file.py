@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
 
 from ..atomic import replacing
 from ..errors import InputError
+from . import musubi_cache
 from .tensor_file import Shape, TensorFile
 
 _LATENT_KEY, _VERSION_MARKER = "latent_tensor", "latent_format_version_0"
@@ -16,12 +18,44 @@ _LATENT_KEY, _VERSION_MARKER = "latent_tensor", "latent_format_version_0"
 _UNMARKED_SCALE = 0.18215
 
 
-def load_latent(path: str | os.PathLike[str], check_shape: Callable[[Shape], None] | None = None) -> torch.Tensor:
-    """Read a ComfyUI `.latent` as LoadLatent does, or any file that holds just one tensor.
+class SavedLatent(NamedTuple):
+    values: torch.Tensor
+    is_normalised: bool
+    """Whether the file shows that it is. Most do not show either way."""
+    graph_tags: dict[str, str]
+    """The graph that made it, if SaveLatent put that in."""
+
+
+def read_latent(path: str | os.PathLike[str], check_shape: Callable[[Shape], None] | None = None) -> SavedLatent:
+    """A ComfyUI `.latent` as LoadLatent reads it, musubi-tuner's cache, or any file that holds just one tensor.
 
     `check_shape` may refuse it before its values are read.
     """
     file = TensorFile(path)
+    if key := musubi_cache.latent_key(file):
+        if check_shape:
+            check_shape((1, *file.shapes[key]))
+        return SavedLatent(_floats(file, key)[None], True, {})
+    tags = {name: file.metadata[name] for name in ("prompt", "workflow") if file.metadata.get(name)}
+    return SavedLatent(_plain_latent(file, check_shape), False, tags)
+
+
+def load_latent(path: str | os.PathLike[str]) -> torch.Tensor:
+    """As ComfyUI's nodes hold it."""
+    saved = read_latent(path)
+    if saved.is_normalised:
+        raise InputError(f"{path} is musubi-tuner's cache, whose values are normalised. Open it with `tacit decode`.")
+    return saved.values
+
+
+def _floats(file: TensorFile, key: str) -> torch.Tensor:
+    latent = file.read([key])[key]
+    if not latent.is_floating_point():
+        raise InputError(f"{file.path} is not a latent: it holds {latent.dtype} values, not floating point.")
+    return latent.float()
+
+
+def _plain_latent(file: TensorFile, check_shape: Callable[[Shape], None] | None) -> torch.Tensor:
     keys = [_LATENT_KEY] if _LATENT_KEY in file.shapes else [key for key in file.shapes if key != _VERSION_MARKER]
     if len(keys) != 1:
         listed = f" ({', '.join(keys[:3])}{', ...' * (len(keys) > 3)})" if keys else ""
@@ -31,12 +65,10 @@ def load_latent(path: str | os.PathLike[str], check_shape: Callable[[Shape], Non
         )
     if check_shape:
         check_shape(file.shapes[keys[0]])
-    [latent] = file.read(keys).values()
-    if not latent.is_floating_point():
-        raise InputError(f"{file.path} is not a latent: it holds {latent.dtype} values, not floating point.")
+    latent = _floats(file, keys[0])
     if keys == [_LATENT_KEY] and _VERSION_MARKER not in file.shapes and file.path.suffix.lower() == ".latent":
-        return latent.float() * (1 / _UNMARKED_SCALE)
-    return latent.float()
+        return latent * (1 / _UNMARKED_SCALE)
+    return latent
 
 
 def save_latent(latent: torch.Tensor, path: Path, metadata: dict[str, str] | None = None) -> None:

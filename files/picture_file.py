@@ -43,6 +43,13 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise InputError(f"{path} is a cut-off or damaged picture ({error}). Copy or save it again.") from error
 
 
+def is_animation(path: Path) -> bool:
+    """From its header. A file that is no picture, or a damaged one, is none."""
+    with contextlib.suppress(InputError), _opened(path) as image:
+        return image.format in _ANIMATED and getattr(image, "n_frames", 1) > 1 + bool(image.info.get("default_image"))
+    return False
+
+
 def _pixels(path: Path, image: Image.Image, channels: int) -> torch.Tensor:
     upright = ImageOps.exif_transpose(image)
     if (white := _WHITE_OF_DEEP_GREY.get(upright.mode.partition(";")[0])) is None:

@@ -58,6 +58,12 @@ class _Host:
     def output_folder(self) -> Path:
         return self._folders.output
 
+    def saves_metadata(self) -> bool:
+        return True
+
+    def video_from_file(self, path: Path) -> Path:
+        return path
+
     def compute_device(self) -> torch.device:
         return self._device
 
@@ -110,10 +116,13 @@ class BuiltInRunner:
         values = {name: unwrapped(value) for name, value in node.inputs.items()}
         values |= {name: outputs[link.node][link.output] for name, link in node.links.items()}
         instance = cls(self._folders, self._names, metadata) if issubclass(cls, StockNode) else cls()
+        extra = {name: value for name, value in metadata.items() if name != "prompt"}
+        offered = {"PROMPT": metadata.get("prompt"), "EXTRA_PNGINFO": extra}
+        hidden = {name: offered.get(kind) for name, kind in cls.INPUT_TYPES().get("hidden", {}).items()}
         try:
             with torch.inference_mode():
                 returned = getattr(instance, cls.FUNCTION)(
-                    **{name: values[name] for name in declared if name in values}
+                    **{name: values[name] for name in declared if name in values}, **hidden
                 )
         except TacitError as error:
             error.args = (f"{node}: {error}",)

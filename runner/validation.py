@@ -13,6 +13,9 @@ from .graph import Graph, GraphError, Link, Node, Problem, nearest, suggestion
 from .limits import MAX_PROBLEMS
 from .values import as_text, checked_value, typed_by_looks
 
+# A new node starts with another value, but a file that leaves the input out keeps its result.
+_RELEASED_DEFAULTS = {("TacitDecodeToVideo", "fps"): 16.0}
+
 
 def _sources(graph: Graph, node: Node) -> list[str]:
     return [link.node for link in node.links.values() if link.node in graph]
@@ -92,9 +95,10 @@ class _Checker:
             is_misspelt = nearest(spec.name, node.inputs.keys() - specs)
             # The node may have gained it since the graph was saved.
             if "default" in spec.options and spec.widget_type and (self._strict or not is_misspelt):
+                default = _RELEASED_DEFAULTS.get((node.class_type, spec.name), spec.default)
                 if not self._strict:
-                    warn(f"{node} was saved without {spec.name}, which takes its default, {spec.default!r:.80}.")
-                node.inputs[spec.name] = spec.default
+                    warn(f"{node} was saved without {spec.name}, which takes its default, {default!r:.80}.")
+                node.inputs[spec.name] = default
                 continue
             yield Problem(node.id, node.class_type, spec.name, f"it is missing. {_fix_for_missing(spec)}")
 

@@ -12,6 +12,6 @@ def outputs_of(node_class, **inputs):
 
 
 def widget_defaults(node_class):
-    declared = [item for group in node_class.INPUT_TYPES().values() for item in group.items()]
+    declared = [item for group in ("required", "optional") for item in node_class.INPUT_TYPES().get(group, {}).items()]
     assert all(options["tooltip"] for _, (_, options) in declared)
     return {name: options["default"] for name, (_, options) in declared if "default" in options}

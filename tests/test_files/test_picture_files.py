@@ -83,8 +83,9 @@ def test_floats_of_an_unknown_scale_are_refused(tmp_path, value):
 def test_numbered_frames_are_one_clip_in_natural_order(tmp_path):
     # One frame has alpha, and the others are opaque.
     frames = [RGBA, *FRAMES[1:]]
-    [(name, clip)], summary = find_clips(write_pictures(tmp_path / "shot", [f"{n}.png" for n in range(1, 13)], frames))
-    assert name == "shot"
+    [files], summary = find_clips(write_pictures(tmp_path / "shot", [f"{n}.png" for n in range(1, 13)], frames))
+    clip = files.open()
+    assert files.name == "shot"
     assert np.array_equal(levels(clip)[..., :3], FRAMES)
     assert np.array_equal(levels(clip)[:2, 0, 0, 3], [RGBA[0, 0, 3], 255])
     assert "1.png to 12.png are one clip of 12 frames. `--pictures stills`" in summary
@@ -102,7 +103,7 @@ def test_numbered_frames_are_one_clip_in_natural_order(tmp_path):
 )
 def test_what_a_folder_means(tmp_path, names, pictures, frames_by_name):
     folder = write_pictures(tmp_path / "folder", names.split(), FRAMES[: len(names.split())])
-    assert {name: clip.shape[0] for name, clip in find_clips(folder, pictures).clips} == frames_by_name
+    assert {clip.name: clip.open().shape[0] for clip in find_clips(folder, pictures).clips} == frames_by_name
 
 
 def test_videos_and_animations_stay_apart_and_other_files_are_named(tmp_path):
@@ -113,7 +114,7 @@ def test_videos_and_animations_stay_apart_and_other_files_are_named(tmp_path):
         (tmp_path / name).write_text("no video")
     (tmp_path / "more.png").mkdir()
     clips, summary = find_clips(tmp_path)
-    assert [name for name, _ in clips] == ["g1", "g2", "v1", "v2"]
+    assert [clip.name for clip in clips] == ["g1", "g2", "v1", "v2"]
     assert summary == f"{tmp_path}: 4 files get a latent each. Left out: more.png, v1.txt."
 
 
@@ -124,4 +125,4 @@ def test_videos_and_animations_stay_apart_and_other_files_are_named(tmp_path):
 def test_a_doubtful_series_is_refused(tmp_path, last, pixels, words):
     write_pictures(tmp_path, ["a0.png", "a1.png", last], [RGB, RGB, pixels])
     with pytest.raises(InputError, match=f"{words}.*--pictures stills"):
-        find_clips(tmp_path)
+        find_clips(tmp_path).clips[0].open()

@@ -1,6 +1,7 @@
 """The TacitDecodeToVideo node."""
 
 import errno
+import json
 import math
 
 import av
@@ -9,11 +10,13 @@ import pytest
 import torch
 
 from comfyui_tacit.errors import BudgetError, DecodeError, InputError
-from comfyui_tacit.files import frame_files
 from comfyui_tacit.files.latent_file import load_latent
+from comfyui_tacit.files.writing import video as video_writer
 from comfyui_tacit.nodes.decode_to_video import TacitDecodeToVideo
+from comfyui_tacit.runner.stock_nodes import FileVAE
 
-from support.models import latent_of
+from support.checks import tacit_warnings
+from support.models import NARROW_HUNYUAN_15, latent_of, seeded_model
 from support.node_calls import widget_defaults
 from support.workflows import video_frames
 
@@ -75,6 +78,9 @@ def test_the_widgets_keep_their_order():
         "vram_budget",
         "decoder_seed",
         "algorithm",
+        "codec",
+        "crf",
+        "bit_depth",
     ]
 
 
@@ -105,14 +111,14 @@ def test_an_unknown_vae_decodes_the_stock_way(save, unknown_vae):
 
 
 def test_frames_are_written_while_later_ones_are_still_to_decode(save, engine_calls, monkeypatch):
-    calls_at_frame, byte_frames = [], frame_files._byte_frames
+    calls_at_frame, converted = [], video_writer.converted
 
-    def watched(chunks):
-        for frame in byte_frames(chunks):
+    def watched(*args):
+        for frame in converted(*args):
             calls_at_frame.append(len(engine_calls))
             yield frame
 
-    monkeypatch.setattr(frame_files, "_byte_frames", watched)
+    monkeypatch.setattr(video_writer, "converted", watched)
     save(latent_of(40, 1, 1))
     assert calls_at_frame[0] < len(engine_calls) / 2
 
@@ -137,7 +143,8 @@ def test_each_clip_of_a_batch_gets_its_own_sound(save):
 @pytest.mark.parametrize(
     ("inputs", "words"),
     [
-        ({"fps": 0.0}, "no frame rate"),
+        ({"fps": -1.0}, "no frame rate"),
+        ({"codec": "prores"}, "does not hold ProRes"),
         ({"fps": math.nan}, "no frame rate"),
         ({"format": "avi"}, "no format"),
         ({"filename_prefix": "../a"}, "outside the output folder"),
@@ -180,3 +187,49 @@ def test_sound_far_beyond_full_scale_is_clipped(save):
     samples, rate = sound_in(save(fps=9, audio={"waveform": tones(44100, 1, 440, 880) * 1e20, "sample_rate": 44100}))
     assert pitches_of(samples, rate) == pytest.approx([440, 880], abs=3)
     assert 0.5 < samples.std() < 1.1
+
+
+def rate_and_tags(path):
+    with av.open(str(path)) as file:
+        return file.streams.video[0].average_rate, {name.lower(): text for name, text in file.metadata.items()}
+
+
+@pytest.mark.parametrize("container", ["mp4", "webm", "mov"])
+def test_the_graph_is_embedded_unless_metadata_is_disabled(save, monkeypatch, container):
+    from comfy.cli_args import args
+
+    graph = {"prompt": {"1": {"_meta": {"title": '="a"\n動画'}}}, "workflow": {"nodes": []}}
+    inputs = {"format": container, "prompt": graph["prompt"], "extra_pnginfo": {"workflow": graph["workflow"]}}
+    _, tags = rate_and_tags(save(audio={"waveform": tones(8000, 1, 440), "sample_rate": 8000}, **inputs))
+    assert {name: json.loads(tags[name]) for name in graph} == graph
+    monkeypatch.setattr(args, "disable_metadata", True)
+    assert not graph.keys() & rate_and_tags(save(**inputs))[1].keys()
+
+
+def test_the_frame_rate_follows_the_vae(save, host_vae):
+    hunyuan = FileVAE(seeded_model(NARROW_HUNYUAN_15))
+    assert rate_and_tags(save())[0] == 16
+    assert rate_and_tags(save(latent_of(2, 1, 1, channels=32), hunyuan))[0] == 24
+    assert rate_and_tags(save(latent_of(2, 1, 1, channels=32), hunyuan, fps=16.0))[0] == 16
+    host_vae.first_stage_model.decoder.register_forward_hook(lambda *_: None)  # The engine no longer runs it.
+    assert rate_and_tags(save())[0] == 16
+
+
+@pytest.mark.parametrize(("seconds", "fps", "warnings"), [(9 / 16, 0, 0), (9 / 25, 0, 1), (9 / 25, 16, 0)])
+def test_sound_that_suggests_another_frame_rate_is_pointed_out(save, caplog, seconds, fps, warnings):
+    save(fps=fps, audio={"waveform": tones(8000, seconds, 440), "sample_rate": 8000})
+    assert len(tacit_warnings(caplog)) == warnings
+
+
+def test_the_output_is_a_video_that_comfyui_reads(save, host_vae):
+    with torch.inference_mode():
+        returned = TacitDecodeToVideo().save({"samples": LATENT}, host_vae, 12, "a", codec="h265", crf=4, bit_depth=10)
+    [video] = returned["result"]
+    assert (video.get_dimensions(), video.get_frame_rate(), video.get_bit_depth()) == ((48, 32), 12, 10)
+    assert len(video.get_components().images) == 9
+
+
+def test_a_codec_that_does_not_fit_is_refused_when_the_graph_is_queued():
+    assert "Write mov" in TacitDecodeToVideo.VALIDATE_INPUTS("a", "mp4", "prores", -1, 8)
+    assert TacitDecodeToVideo.VALIDATE_INPUTS("a", None, "prores", -1, 8) is True
+    assert TacitDecodeToVideo.VALIDATE_INPUTS("a") is True

@@ -21,7 +21,7 @@ from support.node_calls import outputs_of
 from support.releases import RELEASED, interface
 
 # The only defaults that may change, as (name, from, to): in the library, the command and the nodes alike.
-CHANGED_DEFAULTS = [("algorithm", "direct", "auto")]
+CHANGED_DEFAULTS = [("algorithm", "direct", "auto"), ("fps", 16.0, 0.0)]
 
 RELEASES = sorted(path.name for path in RELEASED.iterdir() if path.is_dir())
 each_release = pytest.mark.parametrize("release", RELEASES)

@@ -1,0 +1,1 @@
+"""Tacit in other hosts: diffusers and Ray."""

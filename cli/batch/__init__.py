@@ -1,0 +1,1 @@
+"""Runs `tacit decode` or `tacit encode` over many inputs: here, or on Ray."""

@@ -1,0 +1,1 @@
+"""Turns frames into PNGs and videos, beside the decode that makes them."""
