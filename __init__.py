@@ -84,3 +84,4 @@ def __dir__() -> list[str]:
 if "comfy" in sys.modules:
     importlib.import_module(".comfyui.warm_up", __name__).start_warm_up()
     importlib.import_module(".comfyui.safe_prompts", __name__).protect_if_asked()
+    importlib.import_module(".comfyui.switch.install", __name__).install_switch()

@@ -16,7 +16,7 @@ from ..log import warn, warn_once
 LOCAL = "local"
 _TRIES, _PATIENCE_SECONDS = 3, 120
 _PACKAGE, _INIT = __name__.rpartition(".adapters")[0], Path(__file__).absolute().parents[1] / "__init__.py"
-# Ray has no password, so one that we start listens only on this machine. It reports to nobody.
+# A Ray that we start listens only on this machine, and reports to nobody.
 _LOCAL_ENVIRONMENT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 
 

@@ -48,9 +48,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
     parser.add_argument(
         "--set", action="append", default=[], dest="settings", metavar="ID.INPUT=VALUE",
-        help="change one input; ID is a node's id, title or type; may be repeated",
+        help="change one input; ID is the id, title or type of a node or a subgraph; may be repeated",
     )  # fmt: skip
-    parser.add_argument("--input-dir", type=_path, metavar="DIR", help="default: the workflow's folder")
+    parser.add_argument(
+        "--input-dir",
+        type=_path,
+        metavar="DIR",
+        help="with --server, its files are uploaded; default: the workflow's folder",
+    )
     parser.add_argument(
         "--models-dir", type=_path, metavar="DIR",
         help="holds VAEs, or folders such as vae/ and checkpoints/; default: the workflow's folder",
@@ -63,14 +68,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--timeout", type=_seconds, metavar="SECONDS",
         help=f"give up on a ComfyUI that answers nothing for this long; default with --server: {SILENCE_SECONDS}",
     )  # fmt: skip
+    parser.add_argument(
+        "--accelerate", action="store_true",
+        help="run every VAE through Tacit, with no change to the graph; the built-in runner always does",
+    )  # fmt: skip
+    parser.add_argument(
+        "--disable-metadata", action="store_true", help="leave the graph out of the files that are saved"
+    )
     host = parser.add_mutually_exclusive_group()
     host.add_argument("--comfyui", type=_path, metavar="DIR", help="start the ComfyUI in DIR for this run")
     host.add_argument("--server", metavar="URL", help="use a running ComfyUI, and fetch what it saves")
 
 
 def _folders(args: argparse.Namespace) -> Folders:
-    if args.server is not None and (args.input_dir or args.models_dir or args.device):
-        raise InputError("A running server has its own folders and device. Leave those options out, or use --comfyui.")
+    if args.server is not None and (args.models_dir or args.device or args.disable_metadata):
+        raise InputError(
+            "A running server has its own folders of models, its own device and its own choice about metadata. "
+            "Leave those options out, or use --comfyui."
+        )
     for option, folder in (("--input-dir", args.input_dir), ("--models-dir", args.models_dir)):
         if folder and not folder.is_dir():
             raise InputError(f"{option} {folder} is not a folder. Give one that exists.")
@@ -85,19 +100,25 @@ def _runner(args: argparse.Namespace, folders: Folders, report: Report) -> Itera
         from ..runner.built_in import built_in_runner
 
         with built_in_runner(folders, args.device, report) as runner:
+            runner.saves_metadata = not args.disable_metadata
             yield runner
         return
 
     from ..runner.launch import launched_comfyui
     from ..runner.server import Client, ServerRunner
 
-    if args.server is not None:
-        yield ServerRunner(Client(args.server, args.timeout or SILENCE_SECONDS), folders, report)
-        return
-    with launched_comfyui(args.comfyui, folders, args.device, getattr(args, "verbose", False)) as client:
-        # Giving up would stop it, and lose what it has sampled.
-        client.timeout = args.timeout or _DAY
-        yield ServerRunner(client, folders, report, fetches=False)
+    with contextlib.ExitStack() as stack:
+        if args.server is not None:
+            client = Client(args.server, args.timeout or SILENCE_SECONDS)
+        else:
+            flags = getattr(args, "verbose", False), not args.disable_metadata
+            client = stack.enter_context(launched_comfyui(args.comfyui, folders, args.device, *flags))
+            # Giving up would stop it, and lose what it has sampled.
+            client.timeout = args.timeout or _DAY
+        on_server = ServerRunner(client, folders, report, fetches=args.server is not None)
+        if args.accelerate:
+            on_server.accelerate()
+        yield on_server
 
 
 @contextlib.contextmanager

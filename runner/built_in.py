@@ -74,6 +74,7 @@ class _Host:
 class BuiltInRunner:
     def __init__(self, folders: Folders, names: OutputNames, report: Report) -> None:
         self._folders, self._names, self._report = folders, names, report
+        self.saves_metadata = True
         self.catalog = Catalog(_CLASSES, self._describe, _ADVICE)
 
     def _describe(self, class_type: str) -> NodeSpec:
@@ -102,7 +103,7 @@ class BuiltInRunner:
         outputs: dict[str, Any] = {}
         for node in order:
             self._report.start(node.id, node.class_type)
-            shown, outputs[node.id] = self._call(node, outputs, metadata)
+            shown, outputs[node.id] = self._call(node, outputs, metadata if self.saves_metadata else {})
             self._report.finish()
             files = [self._folders.output / folder / name for folder, name in saved_names(shown)]
             self._report.results(node, shown, files)

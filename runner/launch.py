@@ -137,7 +137,9 @@ def _without_litter(input_folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def launched_comfyui(folder: Path, folders: Folders, device: str | None, shows_log: bool) -> Iterator[Client]:
+def launched_comfyui(
+    folder: Path, folders: Folders, device: str | None, shows_log: bool, saves_metadata: bool = True
+) -> Iterator[Client]:
     checkout = _checkout(folder)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -148,6 +150,7 @@ def launched_comfyui(folder: Path, folders: Folders, device: str | None, shows_l
         _without_litter(folders.input),
     ):
         command, log = _command(checkout, Path(scratch), folders, device, port), Path(scratch, "log.txt")
+        command += [] if saves_metadata else ["--disable-metadata"]
         print(f"Starting ComfyUI in {checkout}.", file=sys.stderr)
         log.touch()
         # In a group of its own, so that Ctrl-C reaches only us and the running node can clean up first.

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import sys
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterator
@@ -14,6 +15,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from ..atomic import replacing
+from ..comfyui.switch.names import PROMPT_FLAG, ROUTE
 from ..errors import InputError, TacitError
 from ..log import warn, warn_once
 from .catalog import Catalog, NodeSpec
@@ -21,6 +23,7 @@ from .folders import Folders
 from .graph import Graph, GraphError, Node, Problem, to_api
 from .limits import SILENCE_SECONDS
 from .report import Report, saved_names
+from .uploads import local_files, taking_local_files
 
 _CONNECT_SECONDS, _QUIET_SECONDS = 10, 2
 _POLL_SECONDS, _CANCEL_SECONDS, _HISTORY_SECONDS = 0.1, 30, 60
@@ -91,6 +94,32 @@ class Client:
 
         asyncio.run(request())
 
+    def answers_at(self, path: str) -> bool:
+        async def request() -> bool:
+            async with self.session() as session, session.get(path) as response:
+                return response.ok
+
+        return asyncio.run(request())
+
+    def upload(self, path: Path, subfolder: str) -> str:
+        """Returns its name in the input folder. ComfyUI picks a new one rather than replace a different file."""
+
+        async def request() -> Any:
+            with path.open("rb") as file:
+                form = aiohttp.FormData({"type": "input", "subfolder": subfolder}, quote_fields=False)
+                form.add_field("image", file, filename=path.name)
+                async with self.session() as session, session.post("upload/image", data=form) as response:
+                    if not response.ok:
+                        fix = "Start it with a larger --max-upload-size, or copy" if response.status == 413 else "Copy"
+                        raise InputError(
+                            f"The server refuses {path} ({response.status}, {response.reason}). {fix} the file to its "
+                            "input folder, and give --input-dir a folder without it."
+                        )
+                    return await response.json()
+
+        answer = asyncio.run(request())
+        return f"{answer['subfolder']}/{answer['name']}" if answer.get("subfolder") else str(answer["name"])
+
     def download(self, subfolder: str, name: str, path: Path) -> None:
         """Raises InputError if the server refuses this one file."""
 
@@ -109,16 +138,42 @@ class Client:
 
 class ServerRunner:
     def __init__(self, client: Client, folders: Folders, report: Report, fetches: bool = True) -> None:
-        """Without `fetches`, the server itself writes into the output folder."""
+        """Without `fetches`, the server itself reads the input folder and writes into the output folder."""
         self._client, self._folders, self._report, self._fetches = client, folders, report, fetches
         self._prompt_id = str(uuid.uuid4())
         self._graph: Graph = {}
         self._unfetched = 0
-        infos = client.get("object_info")
-        self.catalog = Catalog(infos, lambda name: NodeSpec.from_info(infos[name], {}), _ADVICE)
+        self._extra_data: dict[str, Any] = {}
+        self._infos = client.get("object_info")
+        self.catalog = Catalog(self._infos, self._describe, _ADVICE)
+
+    def _describe(self, class_type: str) -> NodeSpec:
+        spec = NodeSpec.from_info(self._infos[class_type], {})
+        return taking_local_files(class_type, spec, self._folders) if self._fetches else spec
+
+    def accelerate(self) -> None:
+        """Turns the switch on, for this run alone."""
+        if not self._client.answers_at(ROUTE):
+            raise InputError("--accelerate needs this pack on the server. Install or update it there, and restart.")
+        self._extra_data[PROMPT_FLAG] = True
+
+    def _upload_inputs(self) -> bool:
+        """Returns whether all kept their names."""
+        names: dict[Path, str] = {}
+        kept_names = True
+        for node, name, path in local_files(self._graph, self.catalog, self._folders):
+            relative = path.relative_to(self._folders.input)
+            if path not in names:
+                names[path] = self._client.upload(path, "/".join(relative.parts[:-1]))
+                print(f"Uploaded {path} as {names[path]}.", file=sys.stderr)
+            node.inputs[name] = names[path]
+            kept_names &= names[path] == relative.as_posix()
+        return kept_names
 
     def run(self, graph: Graph, ui_workflow: dict[str, Any] | None) -> None:
         self._graph = graph
+        if self._fetches and not self._upload_inputs():
+            ui_workflow = None  # On that server, the canvas would open other files than those that were used.
         try:
             failure = asyncio.run(self._queue_and_follow(ui_workflow))
         except (KeyboardInterrupt, GraphError):
@@ -142,8 +197,7 @@ class ServerRunner:
         """Returns why the run failed, if it did."""
         client_id = uuid.uuid4().hex
         body = {"prompt": to_api(self._graph), "client_id": client_id, "prompt_id": self._prompt_id}
-        if ui_workflow:
-            body["extra_data"] = {"extra_pnginfo": {"workflow": ui_workflow}}
+        body["extra_data"] = self._extra_data | ({"extra_pnginfo": {"workflow": ui_workflow}} if ui_workflow else {})
         async with (
             self._client.session() as session,
             session.ws_connect("ws", params={"clientId": client_id}, max_msg_size=0) as socket,

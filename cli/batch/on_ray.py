@@ -68,7 +68,8 @@ class _Server:
                 f"The Ray worker on {socket.gethostname()} does not share the folder {probe.parent}. "
                 "Write to storage that every node has at the same path."
             )
-        torch.set_num_threads(threads)
+        if threads:
+            torch.set_num_threads(threads)
         self._log = BufferingHandler(capacity=10_000)
         self._log.setLevel(logging.WARNING)
         logger.addHandler(self._log)
@@ -108,9 +109,10 @@ def _pool(ray: Any, make_worker: MakeWorker, args: argparse.Namespace, items: in
     if args.ray == LOCAL and 0 < gpus < (args.workers or 0):
         raise InputError(f"Each worker takes a GPU, and this machine has {gpus}. Ask for fewer --workers.")
     uses_gpus = bool(gpus) or args.device == "cuda"
-    size = min(items, args.workers or gpus or sum(node["Alive"] for node in ray.nodes()))
-    nodes_cores = min(int(node["Resources"].get("CPU", 0)) or 2**20 for node in ray.nodes() if node["Alive"])
-    threads = max(1, min(nodes_cores, int(resources.get("CPU", 1)) // size))
+    nodes = sum(node["Alive"] for node in ray.nodes())
+    size = min(items, args.workers or gpus or nodes)
+    # Ray would leave each worker one thread, unless the user has set a number.
+    threads = 0 if "OMP_NUM_THREADS" in os.environ else max(1, int(resources.get("CPU", 1)) // max(size, nodes))
     vae = os.path.abspath(path) if os.path.exists(path := os.path.expanduser(args.vae)) else args.vae
     own = argparse.Namespace(**vars(args) | {"vae": vae, "device": "cuda" if uses_gpus else "cpu"})
     print(f"Starting {size} Ray worker{'s' * (size > 1)} on {own.device}.", flush=True)

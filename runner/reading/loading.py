@@ -11,5 +11,5 @@ from .ui_graph import from_ui
 def load_graph(document: Document, catalog: Catalog, settings: list[str]) -> Graph:
     strict = document.is_handwritten
     graph = from_ui(document.content, catalog) if document.is_ui_format else from_api(document.content, strict)
-    apply_overrides(graph, catalog, settings)
+    apply_overrides(graph, catalog, settings, document.content if document.is_ui_format else None)
     return checked_graph(graph, catalog, strict)

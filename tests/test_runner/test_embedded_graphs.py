@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from support.workflows import EXAMPLES
+from support.workflows import EXAMPLES, decoding_graph, node
 
 TEXTS = {
     key: (EXAMPLES / name).read_text().replace("video/Tacit", f"vidéo of the {key}")
@@ -92,3 +92,15 @@ def test_the_bracket_limit_holds_inside_any_file(tacit_run, suffix, key):
 )
 def test_the_limits_hold_for_a_safetensors_header_itself(tacit_run, header, words):
     assert words in tacit_run.refusal(tacit_run.save("a.latent", len(header).to_bytes(8, "little") + header.encode()))
+
+
+@pytest.mark.parametrize("container", ["mp4", "webm", "mov"])
+def test_the_video_nodes_file_holds_its_graph_unless_metadata_is_disabled(tacit_run, container):
+    video = node("TacitDecodeToVideo", samples=["latent", 0], vae=["vae", 0], format=container, filename_prefix="=a")
+    graph = decoding_graph() | {"save": video | {"_meta": {"title": '="a"\n動画'}}}
+    folders = "--input-dir", tacit_run.folder, "--models-dir", tacit_run.folder
+    [saved] = tacit_run.files(graph, "--device", "cpu", "--accelerate")
+    assert tacit_run.converted(saved, *folders) == tacit_run.converted(graph)
+    assert tacit_run.converted(graph)["save"]["inputs"]["fps"] == 16  # As when a release left it out.
+    [bare] = tacit_run.files(graph, "--device", "cpu", "--disable-metadata")
+    assert tacit_run(bare, *folders) == 2

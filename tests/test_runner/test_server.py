@@ -352,6 +352,42 @@ def test_ctrl_c_stops_the_run_on_the_server(cpu_server, tacit_run, on_server, mo
     assert not list((cpu_server.base / "output" / "stopped").iterdir())
 
 
+def test_the_switch_moves_an_unedited_graph_to_the_engine_and_back(cpu_server, tacit_run, on_server):
+    def decodes(*options):
+        before = cpu_server.log.count("[Tacit] Decoding")
+        tacit_run.files(decoding_graph() | STOCK, *on_server, *options)
+        return cpu_server.log.count("[Tacit] Decoding") - before
+
+    assert decodes() == 0
+    cpu_server.request("/settings", {"Tacit.Accelerate": True})
+    try:
+        assert decodes() == 1
+    finally:
+        cpu_server.request("/settings", {"Tacit.Accelerate": False})
+    save_latent(latent_of(1, 2, 2), tacit_run.folder / "demo.latent")  # So that nothing comes from the cache.
+    assert (decodes(), decodes("--accelerate"), decodes()) == (0, 1, 0)
+
+
+def test_accelerate_is_refused_by_a_server_without_the_switch(tacit_run, on_server, monkeypatch):
+    monkeypatch.setattr(server_module, "ROUTE", "not/there")
+    assert "needs this pack on the server" in tacit_run.refusal(decoding_graph(), *on_server, "--accelerate")
+
+
+def test_input_files_are_uploaded_and_replace_none_of_the_servers(cpu_server, tacit_run):
+    name, there = "set 1/é 動画; a.png", cpu_server.base / "input" / "set 1"
+    graph = {"load": node("LoadImage", image=name), "save": node("SaveImage", images=["load", 0], filename_prefix="up")}
+    (tacit_run.folder / "set 1").mkdir()
+    for level in (10, 200, 200):
+        Image.new("RGB", (8, 8), (level,) * 3).save(tacit_run.folder / name)
+        tacit_run.converted(graph, "--server", cpu_server.url)
+        assert there.exists() == (level != 10)  # A dry run uploads nothing.
+        [saved] = tacit_run.files(graph, "--server", cpu_server.url)
+        assert np.array(Image.open(saved)).max() == level
+    assert sorted(path.name for path in there.iterdir()) == ["é 動画; a (1).png", "é 動画; a.png"]
+    assert tacit_run(graph, "--server", cpu_server.url, "--set", "load.image=b.png") == 2
+    assert "would be uploaded" in tacit_run.err
+
+
 def test_a_port_where_nothing_listens_is_explained(tacit_run):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

@@ -37,7 +37,7 @@ def server(comfyui_dir, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def catalog(server):
-    return ServerRunner(Client(server.url), None, None).catalog
+    return ServerRunner(Client(server.url), None, None, fetches=False).catalog
 
 
 @pytest.fixture
