@@ -16,6 +16,7 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
+    from .adapters.diffusers_vae.accelerate import accelerate
     from .kernels.conv3d.function import conv3d
     from .kernels.gemm.operations import linear, matmul
     from .kernels.safe_gemm.mode import safe_gemm
@@ -39,6 +40,7 @@ __all__ = [
     "RouteError",
     "TacitError",
     "UnknownVAEError",
+    "accelerate",
     "conv3d",
     "int_mm",
     "linear",
@@ -54,6 +56,7 @@ _MODULE_OF = {
     "NODE_DISPLAY_NAME_MAPPINGS": ".nodes",
     "Autoencoder": ".vae.autoencoder",
     "Decoder": ".vae.autoencoder",
+    "accelerate": ".adapters.diffusers_vae.accelerate",
     "conv3d": ".kernels.conv3d.function",
     "int_mm": ".kernels.safe_gemm.quantised",
     "linear": ".kernels.gemm.operations",

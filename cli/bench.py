@@ -20,8 +20,9 @@ def _clip_size(text: str) -> tuple[int, int, int]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "suite", nargs="?",
-        choices=["conv3d", "gemm", "decode", "encode", "budget", "winograd", "families", "geforce", "quick"],
-        help="default: all but quick, a short table for a bug report; encode, winograd and families need ComfyUI",
+        choices=["conv3d", "gemm", "decode", "encode", "budget", "winograd", "families", "geforce", "quick",
+                 "writing", "diffusers"],
+        help="default: all before quick, a short table for a bug report; encode, winograd and families need ComfyUI",
     )  # fmt: skip
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument(
@@ -69,4 +70,13 @@ def run(args: argparse.Namespace) -> int:
         geforce.run(report)
     if args.suite == "quick":
         quick.run(report)
+    if args.suite == "writing":
+        from ..benchmarks import writing
+        from . import main
+
+        writing.run(report, main)
+    if args.suite == "diffusers":
+        from ..benchmarks import diffusers_vae
+
+        diffusers_vae.run(report)
     return 0

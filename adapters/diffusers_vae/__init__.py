@@ -1,0 +1,1 @@
+"""`accelerate`, for diffusers' autoencoders."""

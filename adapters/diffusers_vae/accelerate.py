@@ -1,0 +1,127 @@
+"""Puts the engine behind the `decode` and `encode` of a diffusers autoencoder."""
+
+import functools
+import inspect
+import json
+from typing import Any, TypeVar
+
+import torch
+
+from ...errors import InputError, UnknownVAEError
+from ...log import warn, warn_once
+from ...vae.checkpoint import read_checkpoint
+from ...vae.devices import DTYPES, choose_device, choose_dtype
+from ...vae.network.direction import DECODE, ENCODE, Direction
+from ...vae.options import Options
+from .classes import class_of
+from .engine import Engine
+from .module_state import check_unaltered, execution_device, fingerprint, wants_gradients, weights_of
+
+VAE = TypeVar("VAE")
+
+
+class _Method:
+    """Stands in for one method of one VAE. It looks at that VAE anew in each call, since anything may have changed."""
+
+    def __init__(self, vae: Any, verb: str, options: Options, dtype: torch.dtype | None) -> None:
+        self._vae, self._verb, self._options, self._dtype = vae, verb, options, dtype
+        self._known: tuple[object, Engine] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the VAE packs its own weights."""
+        return vars(self) | {"_known": None}
+
+    @property
+    def __wrapped__(self) -> Any:
+        """diffusers' own. Pipelines read its signature."""
+        return getattr(type(self._vae), self._verb).__get__(self._vae)
+
+    def _dtype_of_results(self, device: torch.device) -> torch.dtype:
+        return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else self._vae.dtype
+
+    def _engine(self, direction: Direction, arguments: dict[str, Any], device: torch.device) -> Engine:
+        vae, kind, dtype = self._vae, class_of(self._vae), self._dtype or self._dtype_of_results(device)
+        if dtype not in DTYPES.values():
+            raise UnknownVAEError(f"it is set to compute in {dtype}")
+        own = weights_of(vae, direction)
+        weights, config = kind.translate(vae, direction, own, arguments)
+        # It only matters to a decoder that draws noise, and those are left to diffusers.
+        if unknown := [name for name, value in arguments.items() if value is not None and name != "generator"]:
+            raise UnknownVAEError(f"this call gives it {unknown[0]}")
+        check_unaltered(vae, direction, (config or {}).get("spatial_padding_mode", "zeros"))
+        version = fingerprint(own), config, device, dtype
+        if self._known is None or self._known[0] != version:
+            self._known = None
+            checkpoint = read_checkpoint(weights, {"config": json.dumps({"vae": config})}, direction)
+            self._known = version, Engine(checkpoint, kind, device, dtype)
+        if dtype == torch.float32 and device.type == "cuda" and self._dtype is None:
+            warn_once("This VAE is in fp32, which gains little. For speed: accelerate(vae, dtype=torch.bfloat16).")
+        return self._known[1]
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        from diffusers.models.autoencoders.vae import DecoderOutput
+        from diffusers.models.modeling_outputs import AutoencoderKLOutput
+
+        from .posterior import Posterior
+
+        vae, direction = self._vae, DECODE if self._verb == DECODE.verb else ENCODE
+        arguments = inspect.signature(self.__wrapped__).bind(*args, **kwargs).arguments
+        given, as_object = arguments.pop(next(iter(arguments))), arguments.pop("return_dict", True)
+        try:
+            if wants_gradients(vae, direction, [given, *arguments.values()]):
+                raise UnknownVAEError("gradients are on. If you need none, call it under torch.no_grad()")
+            if hook := getattr(vae, "_hf_hook", None):
+                hook.pre_forward(vae)  # As diffusers does. It moves the model that ran before off the GPU.
+            device = choose_device(execution_device(vae))
+            engine = self._engine(direction, arguments, device)
+            engine.check_shape(given)
+        except UnknownVAEError as reason:
+            warn_once(f"diffusers does this {self._verb} itself: {str(reason).removesuffix('.')}.")
+            engine = None
+        if engine is None:
+            return self.__wrapped__(*args, **kwargs)
+
+        dtype = self._dtype_of_results(device)
+        if direction is DECODE:
+            pixels = engine.decode(given, self._options, dtype)
+            return DecoderOutput(sample=pixels) if as_object else (pixels,)
+        mean = engine.mean(given, self._options, dtype)
+        # A copy, since the caller may reuse its tensor before it asks for the variance.
+        posterior = Posterior(
+            mean, functools.partial(engine.log_variance, given.detach().clone(), self._options, dtype)
+        )
+        return AutoencoderKLOutput(latent_dist=posterior) if as_object else (posterior,)
+
+
+def accelerate(
+    vae: VAE,
+    *,
+    dtype: torch.dtype | None = None,
+    vram_budget: int | None = None,
+    route: str = "auto",
+    algorithm: str = "auto",
+) -> VAE:
+    """Run a diffusers autoencoder's `decode` and `encode` on the engine, and return that same object.
+
+    They return what they did before. Whatever the engine would not reproduce, such as a call that needs gradients,
+    stays with diffusers, and a warning says why. `dtype` is what to compute in; the default is the VAE's own. The other
+    options are those of `Autoencoder.decode`. `del vae.decode, vae.encode` undoes it.
+    """
+    if not isinstance(vae, torch.nn.Module) or not hasattr(vae, "decode"):
+        hint = " Pass its .vae." if hasattr(vae, "vae") else ""
+        raise InputError(f"accelerate takes one of diffusers' autoencoders, not a {type(vae).__name__}.{hint}")
+    options = Options(route, vram_budget, 0, algorithm)
+    options.check()
+    choose_dtype(dtype, torch.device("cpu"))
+    try:
+        class_of(vae)
+    except UnknownVAEError as reason:
+        warn(f"This {type(vae).__name__} is left as it was, because {reason}.")
+        return vae
+    for verb in (DECODE.verb, ENCODE.verb):
+        if isinstance(vars(vae).get(verb), _Method | None):
+            setattr(vae, verb, _Method(vae, verb, options, dtype))
+        else:
+            warn(f"Other code has replaced this VAE's {verb}, which is left as it was. Call accelerate first.")
+    return vae
