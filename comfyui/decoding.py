@@ -11,15 +11,17 @@ from ..files.frame_files import Chunks
 from ..kernels.routes import check_route_name
 from ..log import warn
 from ..vae.autoencoder import Autoencoder
-from ..vae.job import Job
+from ..vae.families import seedvr2
 from ..vae.latent import check_finite, video_member
+from ..vae.network.description import Description
+from ..vae.network.direction import DECODE
 from ..vae.options import Options
 from ..vae.streaming import frames_device
 from . import host
 from .host_vae import autoencoder_of
 from .own_modules import OwnModules, own_modules
 from .rescue import keeping
-from .room import make_room, result_if_it_fits
+from .room import make_room, result_if_it_fits, unless_too_long
 from .vae_options import inheriting
 
 
@@ -38,6 +40,18 @@ def decoder_for(vae: host.VAE, route: str) -> Autoencoder | OwnModules:
         return own_modules(stock, str(reason), route)
 
 
+def as_the_host_reads(latent: Any, description: Description) -> Any:
+    """The shapes that ComfyUI takes beyond the library's."""
+    latent = video_member(latent)
+    if not isinstance(latent, torch.Tensor) or not latent.numel():
+        return latent
+    if description.images_only and latent.ndim == 5:
+        return latent[:, :, 0]
+    if description.family == seedvr2.FAMILY and latent.ndim == 4 and latent.shape[1] % description.latent_channels == 0:
+        return latent.unflatten(1, (description.latent_channels, -1))
+    return latent
+
+
 def decode(vae: host.VAE, latent: Any, options: Options) -> torch.Tensor:
     """What `vae.decode(latent)` returns, through the engine where it can."""
     decoder = decoder_for(vae, options.route)
@@ -49,9 +63,11 @@ def decode_with(
 ) -> torch.Tensor:
     if isinstance(decoder, Autoencoder):
         options = inheriting(options, vae)
-        with _rescued_job(decoder, latent, options) as job:
-            if (frames := result_if_it_fits(job, vae, options.budget is not None, job.collect)) is not None:
-                return frames
+        has_budget = options.budget is not None
+        with _rescuing(latent), unless_too_long(DECODE, has_budget):
+            job = decoder.job(as_the_host_reads(latent, decoder.description), options)
+            if (frames := result_if_it_fits(job, vae, has_budget, job.collect)) is not None:
+                return frames[:, 0] if decoder.description.images_only else frames
         decoder = own_modules(as_stock(vae), "an exact decode does not fit", options.route)
     with _without_engine(decoder, latent, options):
         return by_host()
@@ -77,14 +93,15 @@ def streamed(vae: host.VAE, latent: Any, options: Options) -> Iterator[tuple[Chu
         clips = images if images.ndim == 5 else images[None]
         yield (frame[None].float().cpu().clamp(0, 1) for clip in clips for frame in clip), tuple(clips.shape)
         return
-    with _rescued_job(decoder, latent, inheriting(options, vae)) as job:
+    with _rescuing(latent):
+        job = decoder.job(as_the_host_reads(latent, decoder.description), inheriting(options, vae))
         make_room(job)
+        # A batch of images makes one video, as it does for the host.
+        shape = (1, job.frame_count, *job.shape[2:]) if decoder.description.images_only else job.shape
         with contextlib.closing(job.stream(frames_device(job), host.progress_bar(job.frame_count))) as chunks:
-            yield chunks, job.shape
+            yield chunks, shape
 
 
-@contextlib.contextmanager
-def _rescued_job(autoencoder: Autoencoder, latent: Any, options: Options) -> Iterator[Job]:
-    """If the decode cannot finish or the budget falls short, here or in the block, the latent is saved."""
-    with keeping(video_member(latent), (DecodeError, BudgetError)):
-        yield autoencoder.job(latent, options)
+def _rescuing(latent: Any) -> contextlib.AbstractContextManager[None]:
+    """If the decode in the block cannot finish or the budget falls short, the latent is saved."""
+    return keeping(video_member(latent), (DecodeError, BudgetError))

@@ -1,12 +1,16 @@
 """The formats of latents, and the checks that one can be decoded, before any work is spent on it."""
 
+import math
 from typing import Any
 
 import torch
 
 from ..errors import InputError
+from ..kernels.conv.attention import check_key_count
 from .families.recognition import VAES_BY_LATENT_CHANNELS
-from .network.description import Description
+from .network.description import Description, Extent
+from .network.stage import WHOLE_CLIP
+from .network.steps import Statistics
 
 LATENT_FORMATS = ("comfyui", "diffusers")
 
@@ -16,11 +20,20 @@ def check_latent_format(name: str) -> None:
         raise InputError(f"There is no latent format {name!r}. Choose one of: {', '.join(LATENT_FORMATS)}.")
 
 
+def check_format_is_known(description: Description, latent_format: str) -> None:
+    if latent_format != "comfyui" and isinstance(sharers := description.statistics, str):
+        raise InputError(
+            f"The latent format {latent_format} is ambiguous for this VAE: {sharers} share its structure, but scale "
+            "their latents differently. Use the format comfyui, which is diffusers' latent divided by the VAE's "
+            "scaling_factor, plus its shift_factor."
+        )
+
+
 def statistics_of(
     description: Description, latent_format: str, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor] | None:
     """The mean and deviation that this format takes out of ComfyUI's, if any."""
-    if latent_format == "comfyui" or (statistics := description.statistics) is None:
+    if latent_format == "comfyui" or not isinstance(statistics := description.statistics, Statistics):
         return None
     mean, deviation = torch.tensor([statistics.mean, statistics.deviation], dtype=torch.float32, device=device)
     return mean, deviation
@@ -40,6 +53,14 @@ def check_finite(latent: torch.Tensor) -> None:
         )
 
 
+def check_clip_length(description: Description, input_size: Extent) -> None:
+    if description.look_ahead != WHOLE_CLIP:
+        return
+    for stage, extent in zip(description.stages, description.extents(input_size), strict=False):
+        if stage.look_ahead == WHOLE_CLIP:
+            check_key_count(math.prod(extent), stage.out_channels)
+
+
 def check_shape(shape: tuple[int, ...], description: Description) -> None:
     if len(shape) not in (4, 5):
         raise InputError(
@@ -57,6 +78,7 @@ def check_shape(shape: tuple[int, ...], description: Description) -> None:
             f"The latent has {shape[1]} channels (shape {shape}), "
             f"but this {description.family} VAE takes {description.latent_channels}. {advice}"
         )
+    check_clip_length(description, (shape[2] if len(shape) == 5 else 1, shape[-2], shape[-1]))
 
 
 def checked_latent(latent: Any, description: Description) -> torch.Tensor:
