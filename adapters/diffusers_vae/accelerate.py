@@ -76,7 +76,7 @@ class _Method:
             device = choose_device(execution_device(vae))
             engine = self._engine(direction, arguments, device)
             engine.check_shape(given)
-        except UnknownVAEError as reason:
+        except InputError as reason:
             warn_once(f"diffusers does this {self._verb} itself: {str(reason).removesuffix('.')}.")
             engine = None
         if engine is None:

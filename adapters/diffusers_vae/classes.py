@@ -7,6 +7,7 @@ import torch
 
 from ...errors import UnknownVAEError
 from ...vae.network.direction import Direction
+from ...vae.network.steps import GroupNorm
 from .ltx import translate_ltx
 
 Weights = Mapping[str, torch.Tensor]
@@ -27,9 +28,22 @@ def _wan(vae: Any, direction: Direction, weights: Weights, arguments: dict[str, 
     return weights, None
 
 
+def _qwen21(vae: Any, direction: Direction, weights: Weights, arguments: dict[str, Any]) -> tuple[Weights, None]:
+    # Its shortcuts depend on these, and no weight that runs shows them.
+    if vae.config.patch_size is not None or list(vae.config.temperal_downsample) != [False, True, True, True]:
+        raise UnknownVAEError("its configuration is not Qwen-Image 2.1's")
+    return weights, None
+
+
+def _kl(vae: Any, direction: Direction, weights: Weights, arguments: dict[str, Any]) -> tuple[Weights, None]:
+    if vae.config.act_fn not in ("silu", "swish") or vae.config.norm_num_groups != GroupNorm.groups:
+        raise UnknownVAEError("its activation or its groups are not Stable Diffusion's")
+    return weights, None
+
+
 class VAEClass(NamedTuple):
-    moments_layer: str
-    """The engine's name for the encoder's last layer, whose further filters give the variance."""
+    moments_layers: tuple[str, ...]
+    """The first that it has is the encoder's last, whose further filters give the variance. By the engine's names."""
     clamps: bool = False
     """Whether `decode` holds its pixels to -1..1."""
     translate: Translate = _as_it_is
@@ -37,11 +51,16 @@ class VAEClass(NamedTuple):
     """Of its latents and its pixels. 4 for pictures."""
 
 
+_LTX = VAEClass(("encoder.conv_out.conv",), translate=translate_ltx)
+_KL = VAEClass(("quant_conv", "encoder.conv_out"), translate=_kl, axes=4)
 CLASSES = {
-    "AutoencoderKLWan": VAEClass("conv1", clamps=True, translate=_wan),
-    "AutoencoderKLQwenImage": VAEClass("conv1", clamps=True),
-    "AutoencoderKLLTXVideo": VAEClass("encoder.conv_out.conv", translate=translate_ltx),
-    "AutoencoderKLLTX2Video": VAEClass("encoder.conv_out.conv", translate=translate_ltx),
+    "AutoencoderKLWan": VAEClass(("conv1",), clamps=True, translate=_wan),
+    "AutoencoderKLQwenImage": VAEClass(("conv1",), clamps=True),
+    "AutoencoderKLQwenImage21": VAEClass(("conv1",), clamps=True, translate=_qwen21),
+    "AutoencoderKLLTXVideo": _LTX,
+    "AutoencoderKLLTX2Video": _LTX,
+    "AutoencoderKL": _KL,
+    "AutoencoderKLFlux2": _KL,
 }
 _LEFT_OUT = {
     "AutoencoderKLHunyuanVideo15": "its attention sees only earlier frames, and the engine's, like ComfyUI's, sees all",

@@ -24,8 +24,9 @@ class Engine:
         own = self._autoencoder.description
         fits = given.ndim == self._kind.axes and given.numel() > 0 and given.is_floating_point()
         fits = fits and given.shape[1] == (own.image_channels if own.encodes else own.latent_channels)
+        frames = given.shape[2] if given.ndim == 5 else 1
+        fits = fits and (frames == 1 or not own.images_only)
         if fits and own.encodes:
-            frames = given.shape[2] if given.ndim == 5 else 1
             fits = not any([(frames - 1) % own.frame_scale, *(side % own.scale for side in given.shape[-2:])])
         if not fits:
             raise UnknownVAEError(f"this call gives it a tensor of shape {tuple(given.shape)}")
@@ -51,7 +52,7 @@ class Engine:
         clips = (pixels if pixels.ndim == 5 else pixels[:, :, None]).movedim(1, -1).unbind()
         with self._running():
             latent = encoder.encode_job(clips, options, unit_range=False).latent(encoder.device, dtype)
-        return latent[:, :, 0] if latent.ndim > pixels.ndim else latent
+        return latent[:, :, None] if latent.ndim < pixels.ndim else latent
 
     def mean(self, pixels: torch.Tensor, options: Options, dtype: torch.dtype) -> torch.Tensor:
         return self._encoded(self._autoencoder, pixels, options, dtype)
@@ -63,7 +64,8 @@ class Engine:
     def _variance_encoder(self) -> Autoencoder:
         """The same encoder, with the variance's filters in the place of the mean's. LTX has one for all channels."""
         weights, channels = dict(self._checkpoint.weights), self._checkpoint.description.latent_channels
-        for name in (f"{self._kind.moments_layer}.weight", f"{self._kind.moments_layer}.bias"):
+        layer = next(name for name in self._kind.moments_layers if f"{name}.weight" in weights)
+        for name in (f"{layer}.weight", f"{layer}.bias"):
             rest = weights[name][channels:]
             weights[name] = torch.cat([rest.expand(channels, *rest.shape[1:]), rest])
         device, dtype = self._autoencoder.device, self._autoencoder.dtype

@@ -15,7 +15,8 @@ _OWNERS = ("diffusers.", "torch.nn.modules.")
 
 def _belongs_to(direction: Direction, name: str) -> bool:
     others = ("encoder", "quant_conv") if direction is DECODE else ("decoder", "post_quant_conv")
-    return name.partition(".")[0] not in others
+    # Flux 2 holds its latent's statistics in `bn`, but it is the pipelines that apply them.
+    return name.partition(".")[0] not in (*others, "bn")
 
 
 def _hooks_of(module: torch.nn.Module) -> Mapping[str, Any]:

@@ -22,9 +22,10 @@ class Codec:
 CODECS = {
     # Twice as fast as x264's default preset, for files of the same size.
     "h264": Codec("H.264", "libx264", {"preset": "faster"}, 16, nvenc="h264_nvenc"),
+    # x265 accepts narrower frames, and then writes beyond its buffers.
     "h265": Codec(
         "H.265", "libx265", {"preset": "fast", "x265-params": "log-level=error"}, 18,
-        sides=range(16, 8193, 2), nvenc="hevc_nvenc",
+        sides=range(64, 8193, 2), nvenc="hevc_nvenc",
     ),
     "av1": Codec("AV1", "libsvtav1", {"preset": "8"}, 22, 63, range(64, 8193, 2), "av1_nvenc"),
     "vp9": Codec("VP9", "libvpx-vp9", {"b": "0", "row-mt": "1", "cpu-used": "2"}, 20, 63, range(1, 65536)),

@@ -8,7 +8,15 @@ from support.models import seeded_like
 _LTX = {"block_out_channels": (8, 16, 16, 16), "layers_per_block": (1, 1, 1, 1, 1)}
 _LTX_DECODER = {"decoder_block_out_channels": (8, 16, 32), "decoder_layers_per_block": (1, 1, 1, 2)}
 _SPLITS = ("spatial", "temporal", "spatiotemporal", "spatiotemporal")
+_KL = {
+    "block_out_channels": (32, 32, 64, 64), "layers_per_block": 2,
+    "down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4,
+}  # fmt: skip
 VAES = {
+    "SD 1.5": ("AutoencoderKL", _KL),
+    "Flux 1": ("AutoencoderKL", _KL | {"latent_channels": 16, "use_quant_conv": False, "use_post_quant_conv": False}),
+    "Flux 2": ("AutoencoderKLFlux2", _KL),
+    "Qwen-Image 2.1": ("AutoencoderKLQwenImage21", {"base_dim": 8, "decoder_base_dim": 8}),
     "Wan 2.1": ("AutoencoderKLWan", {"base_dim": 8}),
     "Wan 2.2": (
         "AutoencoderKLWan",

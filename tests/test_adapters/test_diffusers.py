@@ -43,6 +43,10 @@ def test_decode_and_encode_return_what_diffusers_returns(name, engine_calls, cap
     vae = seeded_vae(name)
     timestep = (torch.tensor([0.05, 0.05]),) if name.startswith("LTX") else ()
     pixels = pixels_of(9, 64, 2) if timestep else pixels_of(5, 16, 2)
+    if name == "Qwen-Image 2.1":
+        pixels = latent_of(1, 32, 32, 2, channels=4).tanh()
+    elif name.startswith(("SD", "Flux")):
+        pixels = pixels[:, :, 0]
     stock = vae.encode(pixels).latent_dist
     expected = vae.decode(stock.mean, *timestep)
     assert accelerate(vae) is vae
@@ -115,8 +119,9 @@ def test_a_copy_is_its_own_vae_and_deleting_the_methods_undoes_it(vae, engine_ca
     accelerate(vae).decode(LATENT)
     assert inspect.signature(vae.decode) == signature
     twin = copy.deepcopy(vae)
-    twin.decoder.conv_out.weight.zero_()
-    assert twin.decode(LATENT).sample[0, 0].std() == 0
+    for weight in twin.decoder.conv_out.parameters():
+        weight.neg_()
+    assert_same(twin.decode(LATENT).sample, -stock)
     engine_calls.clear()
     del vae.decode, vae.encode
     assert torch.equal(vae.decode(LATENT).sample, stock)
@@ -180,7 +185,8 @@ def test_so_are_other_networks_shapes_timesteps_and_noise(engine_calls, caplog):
     accelerate(
         seeded_vae("LTX 0.9.0", decoder_inject_noise=(True, *[False] * 4), decoder_block_out_channels=(8,) * 4)
     ).decode(latent)
-    reasons = ["resembles the Wan", "shape (1, 3, 1, 12, 12)", "for each clip", "draws noise"]
+    accelerate(seeded_vae("SD 1.5", norm_num_groups=8)).decode(torch.ones(1, 4, 2, 2))
+    reasons = ["resembles the Wan", "shape (1, 3, 1, 12, 12)", "for each clip", "draws noise", "its groups"]
     assert all(words in line for words, line in zip(reasons, tacit_warnings(caplog), strict=True))
     assert not engine_calls
 

@@ -172,7 +172,7 @@ def test_the_next_latent_is_read_while_one_is_written(tacit, monkeypatch):
 
 def test_the_command_sets_the_codec_and_copies_the_latents_graph(tacit):
     graph = {"prompt": json.dumps({"1": {"text": '="a"\n'}}), "workflow": "{}"}
-    latent_file.save_latent(latent_of(1, 2, 2), Path("a.latent"), graph | {"other": "private"})
+    latent_file.save_latent(latent_of(1, 8, 8), Path("a.latent"), graph | {"other": "private"})
     assert tacit("decode", "a.latent", "-o", "a.mp4", "--codec", "h265", "--bit-depth", "10", "--crf", "7")[0] == 0
     assert tacit("decode", "a.latent", "-o", "b.mp4", "--disable-metadata")[0] == 0
     with av.open("a.mp4") as tagged, av.open("b.mp4") as plain:

@@ -141,6 +141,7 @@ def test_the_same_frames_give_the_same_file(tmp_path, name):
         ("a.webp", {"bit_depth": 10}, "only 8 bits"),
         ("a.safetensors", {"crf": 20}, "for videos"),
         ("a.mp4", {"codec": "av1"}, "at least 64 pixels"),
+        ("a.mp4", {"codec": "h265"}, "at least 64 pixels"),
     ],
 )
 def test_settings_that_do_not_fit_are_refused(tmp_path, name, settings, words):

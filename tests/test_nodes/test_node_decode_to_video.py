@@ -223,7 +223,7 @@ def test_sound_that_suggests_another_frame_rate_is_pointed_out(save, caplog, sec
 
 def test_the_output_is_a_video_that_comfyui_reads(save, host_vae):
     with torch.inference_mode():
-        returned = TacitDecodeToVideo().save({"samples": LATENT}, host_vae, 12, "a", codec="h265", crf=4, bit_depth=10)
+        returned = TacitDecodeToVideo().save({"samples": LATENT}, host_vae, 12, "a", codec="h264", crf=4, bit_depth=10)
     [video] = returned["result"]
     assert (video.get_dimensions(), video.get_frame_rate(), video.get_bit_depth()) == ((48, 32), 12, 10)
     assert len(video.get_components().images) == 9
