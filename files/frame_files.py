@@ -8,6 +8,7 @@ from fractions import Fraction
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 
 from ..atomic import check_writable, replacing
 from ..errors import InputError
@@ -22,6 +23,24 @@ MIN_FPS, MAX_FPS = Fraction(1, 100), 1000
 
 _TENSOR, _PNG = "safetensors", "png"
 FILE_SUFFIXES = tuple(f".{kind}" for kind in (*CONTAINERS, _TENSOR))
+
+
+def _enlargement(channels: int) -> int:
+    """Some VAEs give 3 r^2 channels, which are the colours of r x r pixels."""
+    side = math.isqrt(channels // 3)
+    return side if channels == 3 * side**2 else 1
+
+
+def picture_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """What frames of this shape have in a picture or a video."""
+    *counts, height, width, channels = shape
+    side = _enlargement(channels)
+    return *counts, height * side, width * side, channels // side**2
+
+
+def _as_pictures(chunk: torch.Tensor) -> torch.Tensor:
+    side = _enlargement(chunk.shape[-1])
+    return chunk if side == 1 else F.pixel_shuffle(chunk.movedim(-1, 1), side).movedim(1, -1)
 
 
 @dataclass(frozen=True)
@@ -56,7 +75,7 @@ class Destination:
 
     def check(self, shape: tuple[int, ...]) -> None:
         """Refuse now what could not be written after the decode. `shape` is (B, F, H, W, C)."""
-        *_, height, width, channels = shape
+        *_, height, width, channels = picture_shape(shape)
         self.check_settings()
         if not self.holds_floats and channels not in (1, 3, 4):
             raise InputError(f"This VAE gives {channels} channels, which no picture holds. Write a .safetensors file.")
@@ -76,6 +95,8 @@ class Destination:
         tags: Mapping[str, str] | None = None,
     ) -> None:
         """Only MP4, WebM and MOV hold `sound` and `tags`."""
+        if not self.holds_floats:
+            chunks, shape = map(_as_pictures, chunks), picture_shape(shape)
         if self.png_stem is not None:
             write_pngs(self.path, self.png_stem, chunks)
             return

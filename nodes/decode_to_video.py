@@ -16,7 +16,7 @@ from ..comfyui.vae_options import DECODE_INPUTS, options_from_inputs
 from ..comfyui.video_output import frame_rate_of, graph_tags, video_from_file
 from ..errors import InputError
 from ..files.file_names import prefix_fault, with_dates
-from ..files.frame_files import MAX_FPS, MIN_FPS, Destination
+from ..files.frame_files import MAX_FPS, MIN_FPS, Destination, picture_shape
 from ..files.soundtrack import Soundtrack
 from ..files.writing.formats import CODEC_NAMES, MAX_CRF, VideoSettings
 from ..log import warn
@@ -153,7 +153,7 @@ class TacitDecodeToVideo:
             settings, tags = _video_settings(format, codec, crf, bit_depth), graph_tags(prompt, extra_pnginfo)
             options = options_from_inputs(route, vram_budget, decoder_seed, algorithm)
             with streamed(vae, latent, options) as (chunks, shape):
-                clips, frames, height, width, _ = shape
+                clips, frames, height, width, _ = picture_shape(shape)
                 sound = None if audio is None else _soundtrack(audio, clips, frames / rate)
                 if sound and fps == 0:
                     _remark_if_out_of_step(sound, clips * frames, rate)

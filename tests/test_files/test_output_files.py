@@ -72,6 +72,18 @@ def test_pngs_are_rounded_to_the_nearest_level(tmp_path, channels):
     assert_levels([np.array(Image.open(path)) for path in sorted(tmp_path.iterdir())], frames, 0.5001)
 
 
+@pytest.mark.parametrize("side", [2, 3])
+def test_channels_that_hold_a_square_of_pixels_are_spread_out(tmp_path, side):
+    large = torch.rand(2, 4 * side, 6 * side, 3)
+    frames = torch.nn.functional.pixel_unshuffle(large.movedim(-1, 1), side).movedim(1, -1)
+    for destination in (Destination(tmp_path, "a"), Destination(tmp_path / "a.mp4")):
+        destination.check((1, *frames.shape))
+        destination.write([frames], (1, *frames.shape), Fraction(16))
+    assert_levels([np.array(Image.open(path)) for path in sorted(tmp_path.glob("*.png"))], large, 0.5001)
+    with av.open(str(tmp_path / "a.mp4")) as container:
+        assert (container.streams.video[0].height, container.streams.video[0].width) == large.shape[1:3]
+
+
 def test_frames_left_from_a_longer_clip_are_pointed_out(tmp_path, caplog):
     write(Destination(tmp_path, "clip"))
     write(Destination(tmp_path, "clip"), count=2)
@@ -162,8 +174,8 @@ def test_what_cannot_be_written_is_refused_beforehand(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match="Cannot write in"):
         Destination(tmp_path / "file" / "a.mp4").check((1, 1, 8, 8, 3))
-    with pytest.raises(InputError, match="12 channels"):
-        Destination(tmp_path / "a.mp4").check((1, 1, 8, 8, 12))
+    with pytest.raises(InputError, match="13 channels"):
+        Destination(tmp_path / "a.mp4").check((1, 1, 8, 8, 13))
     with pytest.raises(InputError, match="16383"):
         Destination(tmp_path / "a.webp").check((1, 1, 8, 16384, 3))
     with pytest.raises(InputError, match="16384"):
