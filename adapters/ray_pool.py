@@ -5,16 +5,18 @@ import contextlib
 import logging
 import os
 import pickle
+import socket
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
+from urllib.parse import urlsplit
 
 from ..errors import InputError, TacitError, first_line
 from ..log import warn, warn_once
 
 LOCAL = "local"
-_TRIES, _PATIENCE_SECONDS = 3, 120
+_TRIES, _CONNECT_SECONDS, _PATIENCE_SECONDS = 3, 10, 120
 _PACKAGE, _INIT = __name__.rpartition(".adapters")[0], Path(__file__).absolute().parents[1] / "__init__.py"
 # A Ray that we start listens only on this machine, and reports to nobody.
 _LOCAL_ENVIRONMENT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -28,9 +30,20 @@ def _import_ray() -> Any:
     return ray
 
 
+def _check_listens(address: str) -> None:
+    """Ray itself would keep trying for over ten minutes."""
+    try:
+        parts = urlsplit(f"//{address}")
+        socket.create_connection((parts.hostname, parts.port or 0), _CONNECT_SECONDS).close()
+    except (OSError, ValueError) as error:
+        raise InputError(f"No Ray answers at {address} ({error}). Give the address that `ray start` prints.") from error
+
+
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[Any]:
     """Yields the `ray` module. For LOCAL it starts a Ray, and stops it afterwards."""
+    if address not in (LOCAL, "auto"):
+        _check_listens(address)
     with contextlib.ExitStack() as cleanup:
         options: dict[str, Any] = {}
         if address == LOCAL:

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -128,6 +129,15 @@ def test_a_bad_call_is_refused_as_a_whole(tacit, monkeypatch, args, words):
     status, summary, _ = tacit("decode", *args)
     assert (status, os.listdir()) == (2, ["in"])
     assert words in summary["error"]
+
+
+def test_an_address_where_no_ray_listens_is_refused(tacit):
+    write_latents(Path("in"), 1)
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        status, summary, _ = tacit("decode", "in", "-o", "out", "--ray", f"127.0.0.1:{unused.getsockname()[1]}")
+    assert (status, os.listdir()) == (2, ["in"])
+    assert "No Ray answers" in summary["error"]
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,20 @@
 """The `tacit` command."""
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from comfyui_tacit.benchmarks.harness.rivals import reference_frames
 from comfyui_tacit.cli import main
 from comfyui_tacit.files.tensor_file import TensorFile
+from comfyui_tacit.files.writing import pngs
 from comfyui_tacit.kernels.conv.torch_route import TorchMethod
 
 from support.checks import assert_same_pixels
 from support.models import latent_of, save_latent
+from support.workflows import video_frames
 
 LATENT = latent_of(2, 2, 3)
 
@@ -148,3 +152,19 @@ def test_a_latent_of_the_wrong_shape_is_refused_before_it_is_read(decode, capsys
     monkeypatch.setattr(TensorFile, "read", lambda file, keys: None if file.path.stem == "b" else read(file, keys))
     assert decode(str(save_latent(torch.ones(20, 20), "b.latent")), "-o", "out.mp4") == 2
     assert "b.latent: The latent has shape (20, 20)" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("budget", [[], ["--vram-budget", "1GiB"]], ids=["converted there", "within a budget"])
+def test_pictures_from_the_gpu_are_its_frames_rounded(decode, tmp_path, monkeypatch, budget):
+    devices, packed_bytes = set(), pngs.packed_bytes
+    monkeypatch.setattr(pngs, "packed_bytes", lambda frames: devices.add(frames.device.type) or packed_bytes(frames))
+    latent = str(save_latent(latent_of(9, 12, 20), "b.latent"))
+    for output in ("b.safetensors", "pictures", "b.mp4"):
+        assert decode(latent, "-o", output, "--device", "cuda", *budget) == 0
+    frames = load_file("b.safetensors")["frames"][0] * 255
+    pictures = np.stack([np.array(Image.open(path)) for path in sorted((tmp_path / "pictures").iterdir())])
+    assert np.array_equal(pictures, frames.round().numpy())
+    assert devices == {"cpu" if budget else "cuda"}
+    luma = (video_frames("b.mp4") - frames.numpy()) @ [0.2126, 0.7152, 0.0722]
+    assert np.abs(luma).mean() < 8

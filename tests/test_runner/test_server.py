@@ -405,7 +405,9 @@ def test_a_comfyui_that_run_starts_gives_the_same_video_and_is_stopped(comfyui_d
 
     [here] = tacit_run.files(demo, "--device", "cpu")
     before = set(tacit_run.folder.iterdir())
-    [there] = tacit_run.files(demo, "--device", "cpu", "--comfyui", comfyui_dir)
+    [there] = tacit_run.files(demo, "--device", "cpu", "--comfyui", comfyui_dir, "--accelerate", "--disable-metadata")
+    assert "Every VAE is accelerated" in tacit_run.err
+    assert (b"class_type" in here.read_bytes(), b"class_type" in there.read_bytes()) == (True, False)
     assert there.name == "Tacit_00002_.mp4"
     assert "[Tacit] Decoding" in tacit_run.err
     assert video_frames(here).std() > 10
