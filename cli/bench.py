@@ -26,9 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     parser.add_argument(
         "suite", nargs="?",
-        choices=["conv3d", "gemm", "decode", "encode", "budget", "winograd", "families", "popular", "geforce", "quick"],
-        help="default: all but quick, a short table for a bug report; encode, winograd, families and popular "
-        "need ComfyUI",
+        choices=["conv3d", "gemm", "decode", "encode", "budget", "winograd", "families", "popular", "geforce", "quick",
+                 "writing", "diffusers"],
+        help="default: all before quick, a short table for a bug report; encode, winograd, families and popular need "
+        "ComfyUI",
     )  # fmt: skip
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument(
@@ -78,4 +79,13 @@ def run(args: argparse.Namespace) -> int:
         geforce.run(report)
     if args.suite == "quick":
         quick.run(report)
+    if args.suite == "writing":
+        from ..benchmarks import writing
+        from . import main
+
+        writing.run(report, main)
+    if args.suite == "diffusers":
+        from ..benchmarks import diffusers_vae
+
+        diffusers_vae.run(report)
     return 0

@@ -18,6 +18,7 @@ from ..vae.latent import check_finite, video_member
 from ..vae.network.description import Description
 from ..vae.network.direction import DECODE
 from ..vae.options import Options
+from ..vae.streaming import frames_device
 from . import host
 from .host_vae import autoencoder_of
 from .node_text import showing
@@ -117,7 +118,7 @@ def streamed(vae: host.VAE, latent: Any, options: Options) -> Iterator[tuple[Chu
         make_room(job)
         # A batch of images makes one video, as it does for the host.
         shape = (1, job.frame_count, *job.shape[2:]) if decoder.description.images_only else job.shape
-        with contextlib.closing(job.stream(torch.device("cpu"), host.progress_bar(job.frame_count))) as chunks:
+        with contextlib.closing(job.stream(frames_device(job), host.progress_bar(job.frame_count))) as chunks:
             yield chunks, shape
 
 

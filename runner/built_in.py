@@ -58,6 +58,12 @@ class _Host:
     def output_folder(self) -> Path:
         return self._folders.output
 
+    def saves_metadata(self) -> bool:
+        return True
+
+    def video_from_file(self, path: Path) -> Path:
+        return path
+
     def compute_device(self) -> torch.device:
         return self._device
 
@@ -68,6 +74,7 @@ class _Host:
 class BuiltInRunner:
     def __init__(self, folders: Folders, names: OutputNames, report: Report) -> None:
         self._folders, self._names, self._report = folders, names, report
+        self.saves_metadata = True
         self.catalog = Catalog(_CLASSES, self._describe, _ADVICE)
 
     def _describe(self, class_type: str) -> NodeSpec:
@@ -96,7 +103,7 @@ class BuiltInRunner:
         outputs: dict[str, Any] = {}
         for node in order:
             self._report.start(node.id, node.class_type)
-            shown, outputs[node.id] = self._call(node, outputs, metadata)
+            shown, outputs[node.id] = self._call(node, outputs, metadata if self.saves_metadata else {})
             self._report.finish()
             files = [self._folders.output / folder / name for folder, name in saved_names(shown)]
             self._report.results(node, shown, files)
@@ -110,10 +117,13 @@ class BuiltInRunner:
         values = {name: unwrapped(value) for name, value in node.inputs.items()}
         values |= {name: outputs[link.node][link.output] for name, link in node.links.items()}
         instance = cls(self._folders, self._names, metadata) if issubclass(cls, StockNode) else cls()
+        extra = {name: value for name, value in metadata.items() if name != "prompt"}
+        offered = {"PROMPT": metadata.get("prompt"), "EXTRA_PNGINFO": extra}
+        hidden = {name: offered.get(kind) for name, kind in cls.INPUT_TYPES().get("hidden", {}).items()}
         try:
             with torch.inference_mode():
                 returned = getattr(instance, cls.FUNCTION)(
-                    **{name: values[name] for name in declared if name in values}
+                    **{name: values[name] for name in declared if name in values}, **hidden
                 )
         except TacitError as error:
             error.args = (f"{node}: {error}",)

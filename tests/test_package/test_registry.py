@@ -11,7 +11,7 @@ from comfyui_tacit import NODE_CLASS_MAPPINGS
 from support.sandbox import ROOT
 from support.workflows import video_frames
 
-FOLDERS = {"cli", "comfyui", "demo", "doctor", "files", "kernels", "nodes", "runner", "vae", "workflows"}
+FOLDERS = {"adapters", "cli", "comfyui", "demo", "doctor", "files", "kernels", "nodes", "runner", "vae", "workflows"}
 OTHER_THAN_CODE = {"LICENSE", "README.md", "pyproject.toml", "requirements.txt"}
 # Nothing may come from the checkout, which pip has installed under the same name.
 USE_IT = """

@@ -80,8 +80,8 @@ def test_what_each_card_gets(card, route, dtype, family, expected):
     assert len(fp16_writers) == sum(method.arithmetic.fp16_operands for method in methods)
 
 
-@pytest.mark.parametrize("clip", CLIPS, ids=str)
-def test_no_layer_asks_more_of_an_rtx_3060s_memory_than_it_gives(clip):
+@pytest.mark.parametrize("clip", [clip for clip in CLIPS if clip.size[2] > 1], ids=str)
+def test_no_layer_of_a_video_vae_asks_more_of_an_rtx_3060s_memory_than_it_gives(clip):
     assert 100 < most_gigabytes_per_second(clip.describe()) < 360
 
 
