@@ -47,10 +47,13 @@ def untouched(reason: str, route: str) -> OwnModules:
 
 def own_modules(vae: host.VAE, reason: str, route: str) -> OwnModules:
     network = getattr(vae, "first_stage_model", None)
-    named = network.named_modules() if isinstance(network, torch.nn.Module) else []
-    modules = [module for name, module in named if name.partition(".")[0] != "encoder"]
-    # Looking at every call slows a transformer down by a fifth.
+    named = dict(network.named_modules()) if isinstance(network, torch.nn.Module) else {}
+    modules = list(named.values())
     if not any(map(_convolves_in_3d, modules)):
+        return untouched(reason, route)
+    # Looking at every call would slow a transformer down by a fifth.
+    decoding = (module for name, module in named.items() if name.partition(".")[0] != "encoder")
+    if route == "auto" and not any(_convolves_in_3d(module) and not _is_pointwise(module) for module in decoding):
         return untouched(reason, route)
     # Under a mode torch would compile it all over again, and its calls would still be out of reach.
     if any(map(_is_compiled, modules)):
@@ -59,10 +62,11 @@ def own_modules(vae: host.VAE, reason: str, route: str) -> OwnModules:
 
 
 def _convolves_in_3d(module: torch.nn.Module) -> bool:
-    """A single tap is a matrix product, at which torch is as fast."""
-    if isinstance(module, torch.nn.Conv3d):
-        return max(module.kernel_size) > 1
-    return any(weight.ndim == 5 for weight in module.parameters(recurse=False))
+    return isinstance(module, torch.nn.Conv3d) or any(weight.ndim == 5 for weight in module.parameters(recurse=False))
+
+
+def _is_pointwise(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.Conv3d) and max(module.kernel_size) == 1
 
 
 def _is_compiled(module: torch.nn.Module) -> bool:

@@ -38,7 +38,12 @@ def picture_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return *counts, height * side, width * side, channels // side**2
 
 
-def _as_pictures(chunk: torch.Tensor) -> torch.Tensor:
+def check_channels(channels: int) -> None:
+    if channels not in (1, 3, 4):
+        raise InputError(f"This VAE gives {channels} channels, which no picture holds. Write a .safetensors file.")
+
+
+def as_pictures(chunk: torch.Tensor) -> torch.Tensor:
     side = _enlargement(chunk.shape[-1])
     return chunk if side == 1 else F.pixel_shuffle(chunk.movedim(-1, 1), side).movedim(1, -1)
 
@@ -77,8 +82,8 @@ class Destination:
         """Refuse now what could not be written after the decode. `shape` is (B, F, H, W, C)."""
         *_, height, width, channels = picture_shape(shape)
         self.check_settings()
-        if not self.holds_floats and channels not in (1, 3, 4):
-            raise InputError(f"This VAE gives {channels} channels, which no picture holds. Write a .safetensors file.")
+        if not self.holds_floats:
+            check_channels(channels)
         if self._kind in CONTAINERS:
             self.video.check_size(self._kind, width, height)
         if self.png_stem is None and self.path.exists() and not self.path.is_file():
@@ -96,7 +101,7 @@ class Destination:
     ) -> None:
         """Only MP4, WebM and MOV hold `sound` and `tags`."""
         if not self.holds_floats:
-            chunks, shape = map(_as_pictures, chunks), picture_shape(shape)
+            chunks, shape = map(as_pictures, chunks), picture_shape(shape)
         if self.png_stem is not None:
             write_pngs(self.path, self.png_stem, chunks)
             return

@@ -79,7 +79,7 @@ def _frame_rate(fps: float) -> Fraction:
 
 class TacitDecodeToVideo:
     DESCRIPTION = (
-        "Decodes straight into a video file. Wan 2.1, Wan 2.2, Qwen-Image, LTX and HunyuanVideo 1.5 go a few "
+        "Decodes straight into a video file. Wan, LTX, HunyuanVideo 1.5 and SeedVR2 go a few "
         "frames at a time, so a long clip never fills RAM. Any other VAE decodes all at once."
     )
     CATEGORY = CATEGORY

@@ -14,7 +14,7 @@ from ..vae.latent import video_member
 
 class TacitVAEDecode:
     DESCRIPTION = (
-        "A faster VAE Decode for Wan 2.1, Wan 2.2, Qwen-Image, LTX and HunyuanVideo 1.5 that fits small cards "
+        "A faster VAE Decode for Wan, LTX, Qwen-Image, Flux, SDXL, SeedVR2 and others that fits small cards "
         "without seams. Any other video VAE keeps its own code, and gets Tacit's conv3d where that helps. "
         "Image and audio VAEs decode the stock way."
     )

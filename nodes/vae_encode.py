@@ -12,7 +12,7 @@ from ..comfyui.vae_options import options_from_inputs
 
 class TacitVAEEncode:
     DESCRIPTION = (
-        "A faster VAE Encode for Wan 2.1, Wan 2.2, Qwen-Image, LTX and HunyuanVideo 1.5 that fits small cards "
+        "A faster VAE Encode for Wan, LTX, Qwen-Image, Flux, SDXL, SeedVR2 and others that fits small cards "
         "without seams. Any other VAE encodes the stock way."
     )
     CATEGORY = CATEGORY

@@ -16,6 +16,7 @@ from ..comfyui.decoding import decode
 from ..comfyui.encoding import encode
 from ..comfyui.reports import describe, with_report
 from ..errors import InputError
+from ..files.frame_files import as_pictures, check_channels, picture_shape
 from ..files.latent_file import load_latent, save_latent
 from ..files.tensor_file import TensorFile
 from ..vae.autoencoder import Autoencoder, load_vae
@@ -59,7 +60,9 @@ class _ImageSaver(StockNode):
     RETURN_NAMES = ("images",)
 
     def _new_paths(self, prefix: str, images: torch.Tensor, suffix: str, count: int = 1) -> list[Path]:
-        prefix = prefix.replace("%width%", str(images.shape[2])).replace("%height%", str(images.shape[1]))
+        _, height, width, channels = picture_shape(images.shape)
+        check_channels(channels)
+        prefix = prefix.replace("%width%", str(width)).replace("%height%", str(height))
         return self._names.new_paths(prefix, suffix, count)
 
 
@@ -71,7 +74,7 @@ def _pictures(images: torch.Tensor) -> Iterator[Image.Image]:
     progress = host.progress_bar(len(images))
     for index, image in enumerate(images):
         # Rounded down, as ComfyUI does, so that both give the same pixels.
-        yield Image.fromarray((image.float().cpu() * 255).clamp(0, 255).byte().squeeze(-1).numpy())
+        yield Image.fromarray((as_pictures(image).float().cpu() * 255).clamp(0, 255).byte().squeeze(-1).numpy())
         progress(index + 1, len(images))
 
 

@@ -66,7 +66,10 @@ class _Method:
         from .posterior import Posterior
 
         vae, direction = self._vae, DECODE if self._verb == DECODE.verb else ENCODE
-        arguments = inspect.signature(self.__wrapped__).bind(*args, **kwargs).arguments
+        # Before 0.42, the decorator on diffusers' methods hides their signatures.
+        decorated = getattr(type(vae), self._verb)
+        method = inspect.getclosurevars(decorated).nonlocals.get("method", decorated)
+        arguments = inspect.signature(method.__get__(vae)).bind(*args, **kwargs).arguments
         given, as_object = arguments.pop(next(iter(arguments))), arguments.pop("return_dict", True)
         try:
             if wants_gradients(vae, direction, [given, *arguments.values()]):

@@ -46,7 +46,7 @@ class FusedAttention:
     def _shared_bytes(self, depth: int, stages: int) -> int:
         """As attention.cu lays it out."""
         queries = 16 * self._row_tiles
-        stage = max(depth // RUN * (queries + _KEYS) + 8, depth // 2 * (self.channels // RUN + 1))
+        stage = depth // RUN * max(queries + _KEYS, self.channels // 2)
         return (stages * stage + _KEYS // RUN * queries) * _SLOT_BYTES + 2 * queries * _WARPS * 4
 
     @functools.cached_property

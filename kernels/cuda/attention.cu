@@ -21,13 +21,16 @@ static_assert(sizeof(Params) == PARAMS_BYTES, "the host lays out Params differen
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS, QUERIES = 16 * ROW_TILES, ROWS = 2 * ROW_TILES;
 constexpr int WARP_KEYS = 32, KEYS = WARPS * WARP_KEYS, RUNS = CHANNELS / RUN, WARP_RUNS = RUNS / WARPS;
-static_assert(RUNS % (2 * WARPS) == 0, "a warp takes its channels 16 at a time");
+static_assert(RUNS % (2 * WARPS) == 0, "the warps take the channels in turns, 16 at a time");
 
-// A step of scoring has [run][query, then key], and a step of summing [key][run]. The gaps avoid bank conflicts.
-constexpr int STEP_RUNS = DEPTH / RUN, SCORING_STEPS = CHANNELS / DEPTH, SCORING_PITCH = QUERIES + KEYS + 8 / STEP_RUNS;
-constexpr int STEP_KEYS = DEPTH / 2, SUMMING_STEPS = KEYS / STEP_KEYS, SUMMING_PITCH = RUNS + 1;
-constexpr int SCORING_SLOTS = STEP_RUNS * SCORING_PITCH, SUMMING_SLOTS = STEP_KEYS * SUMMING_PITCH;
+// A step of scoring has [query, then key][run], and a step of summing [key][run].
+constexpr int STEP_RUNS = DEPTH / RUN, SCORING_STEPS = CHANNELS / DEPTH, SCORING_SLOTS = (QUERIES + KEYS) * STEP_RUNS;
+constexpr int STEP_KEYS = DEPTH / 2, SUMMING_STEPS = KEYS / STEP_KEYS, SUMMING_SLOTS = STEP_KEYS * RUNS;
 constexpr int STAGE_SLOTS = SCORING_SLOTS > SUMMING_SLOTS ? SCORING_SLOTS : SUMMING_SLOTS;
+
+// Runs trade places within each 128 bytes, against bank conflicts. Gaps would do that too, but halve the copies' speed.
+DEVICE int scoring_slot(int line, int run) { return line * STEP_RUNS + (run ^ line * STEP_RUNS / 8 % STEP_RUNS); }
+DEVICE int summing_slot(int key, int run) { return key * RUNS + (run ^ key % 8); }
 
 struct Memory {
   uint4 ring[STAGES][STAGE_SLOTS];
@@ -73,26 +76,24 @@ struct Ring {
 
   template <int LINES>
   DEVICE void copy_lines(uint4* buffer, const StoredRun* lines, int first, int count) const {
-    const int run = threadIdx.x % STEP_RUNS;
+    const int own = threadIdx.x / STEP_RUNS, run = threadIdx.x % STEP_RUNS;
 #pragma unroll
     for (int start = 0; start < LINES; start += THREADS / STEP_RUNS) {
-      const int line = start + threadIdx.x / STEP_RUNS;
-      const u32 offset = min(first + line, count - 1) * p.stride + step * STEP_RUNS + run;
-      copy_async_if(LINES % (THREADS / STEP_RUNS) == 0 || line < LINES, buffer + run * SCORING_PITCH + line,
-                    lines + offset, false);
+      const u32 offset = min(first + start + own, count - 1) * p.stride + step * STEP_RUNS + run;
+      const bool exists = LINES % (THREADS / STEP_RUNS) == 0 || start + own < LINES;
+      copy_async_if(exists, buffer + start * STEP_RUNS + scoring_slot(own, run), lines + offset, false);
     }
   }
 
   DEVICE void copy_values(uint4* buffer) const {
-    const int first = first_key + (step - SCORING_STEPS) * STEP_KEYS;
+    const int own = threadIdx.x / 16, first = first_key + (step - SCORING_STEPS) * STEP_KEYS + own;
 #pragma unroll
     for (int start = 0; start < STEP_KEYS; start += THREADS / 16) {
-      const int key = start + threadIdx.x / 16;
-      const u32 offset = min(first + key, p.key_count - 1) * p.stride + threadIdx.x % 16;
+      const u32 offset = min(first + start, p.key_count - 1) * p.stride + threadIdx.x % 16;
       const StoredRun* source = p.values[blockIdx.y] + offset;
 #pragma unroll
       for (int run = 0; run < RUNS; run += 16)
-        copy_async(buffer + key * SUMMING_PITCH + threadIdx.x % 16 + run, source + run, false);
+        copy_async(buffer + start * RUNS + run + summing_slot(own, threadIdx.x % 16), source + run, false);
     }
   }
 
@@ -102,7 +103,7 @@ struct Ring {
       copy_values(buffer);
     } else if (first_key < p.key_count) {
       copy_lines<QUERIES>(buffer, p.queries[blockIdx.y], blockIdx.x * QUERIES, p.query_count);
-      copy_lines<KEYS>(buffer + QUERIES, p.keys[blockIdx.y], first_key, p.key_count);
+      copy_lines<KEYS>(buffer + QUERIES * STEP_RUNS, p.keys[blockIdx.y], first_key, p.key_count);
     }
     if (++filling == STAGES) filling = 0;
     if (++step == SCORING_STEPS + SUMMING_STEPS) step = 0, first_key += KEYS;
@@ -121,15 +122,15 @@ using Scores = float[ROW_TILES][WARP_KEYS / 8][4];
 using Sums = float[ROW_TILES][WARP_RUNS][4];
 
 DEVICE void score(const uint4* buffer, Scores& scores) {
-  const uint4* queries = buffer + lane() / 16 * SCORING_PITCH + lane() % 16;
-  const int key = warp() * WARP_KEYS + lane() / 16 * 8 + lane() % 8;
-  const uint4* keys = buffer + lane() / 8 % 2 * SCORING_PITCH + QUERIES + key;
+  const int key = QUERIES + warp() * WARP_KEYS + lane() / 16 * 8 + lane() % 8;
 #pragma unroll
-  for (int slot = 0; slot < SCORING_SLOTS; slot += 2 * SCORING_PITCH) {
-    const uint4 first = load_matrices(keys + slot), second = load_matrices(keys + slot + 16);
+  for (int run = 0; run < STEP_RUNS; run += 2) {
+    const uint4* queries = buffer + (scoring_slot(lane() % 16, lane() / 16) ^ run);
+    const uint4* keys = buffer + (scoring_slot(key, lane() / 8 % 2) ^ run);
+    const uint4 first = load_matrices(keys), second = load_matrices(keys + 16 * STEP_RUNS);
 #pragma unroll
     for (int tile = 0; tile < ROW_TILES; tile++) {
-      const uint4 a = load_matrices(queries + slot + tile * 16);
+      const uint4 a = load_matrices(queries + tile * 16 * STEP_RUNS);
       mma_16x8x16(scores[tile][0], a, first.x, first.y), mma_16x8x16(scores[tile][1], a, first.z, first.w);
       mma_16x8x16(scores[tile][2], a, second.x, second.y), mma_16x8x16(scores[tile][3], a, second.z, second.w);
     }
@@ -178,7 +179,7 @@ DEVICE void weigh(const Params& p, int first_key, Scores& scores, float (&peaks)
 
 DEVICE void sum_values(const uint4* buffer, int step, Sums& sums) {
   const uint4* weights = &memory().weights[step * (STEP_KEYS / RUN) + lane() / 16][lane() % 16];
-  const uint4* values = buffer + lane() % 16 * SUMMING_PITCH + warp() * WARP_RUNS + lane() / 16;
+  const uint4* values = buffer + summing_slot(lane() % 16, 2 * warp() + lane() / 16);
 #pragma unroll
   for (int key = 0; key < STEP_KEYS; key += 16) {
     uint4 a[ROW_TILES];
@@ -186,7 +187,7 @@ DEVICE void sum_values(const uint4* buffer, int step, Sums& sums) {
     for (int tile = 0; tile < ROW_TILES; tile++) a[tile] = load_matrices(weights + key / RUN * QUERIES + tile * 16);
 #pragma unroll
     for (int run = 0; run < WARP_RUNS; run += 2) {
-      const uint4 b = load_transposed_matrices(values + key * SUMMING_PITCH + run);
+      const uint4 b = load_transposed_matrices(values + key * RUNS + run * WARPS);
 #pragma unroll
       for (int tile = 0; tile < ROW_TILES; tile++)
         mma_16x8x16(sums[tile][run], a[tile], b.x, b.y), mma_16x8x16(sums[tile][run + 1], a[tile], b.z, b.w);
@@ -199,11 +200,12 @@ DEVICE void store(const Params& p, const Sums& sums) {
   for (int row = 0; row < ROWS; row++) {
     const float inverse = __fdividef(1, over_warps<added>(memory().totals[query_of(row)]));
     const int query = blockIdx.x * QUERIES + query_of(row), half = row % 2 * 2;
-    u32* pairs = p.output[blockIdx.y] + (i64(query) * RUNS + warp() * WARP_RUNS) * 4 + lane() % 4;
+    u32* pairs = p.output[blockIdx.y] + (i64(query) * RUNS + 2 * warp()) * 4 + lane() % 4;
 #pragma unroll
     for (int run = 0; run < WARP_RUNS; run++)
       if (query < p.query_count)
-        pairs[run * 4] = pack_pair(sums[row / 2][run][half] * inverse, sums[row / 2][run][half + 1] * inverse);
+        pairs[(run / 2 * 2 * WARPS + run % 2) * 4] =
+            pack_pair(sums[row / 2][run][half] * inverse, sums[row / 2][run][half + 1] * inverse);
   }
 }
 

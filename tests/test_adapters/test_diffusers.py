@@ -58,6 +58,13 @@ def test_decode_and_encode_return_what_diffusers_returns(name, engine_calls, cap
     assert not tacit_warnings(caplog)
 
 
+def test_older_releases_whose_methods_hide_their_signatures(vae, engine_calls, monkeypatch):
+    expected = vae.decode(LATENT).sample
+    monkeypatch.delattr(type(vae).decode, "__wrapped__", raising=False)
+    assert_same(accelerate(vae).decode(LATENT, False)[0], expected)
+    assert engine_calls
+
+
 def test_a_wan_pipeline_gives_the_same_video(vae, engine_calls):
     pipeline = wan_pipeline(vae)
     stock = video_from(pipeline)

@@ -63,6 +63,7 @@ def every_tile(route):
         axis = Axis(64, 64, taps)
         problem = Problem(axis, axis, axis, 32, channels, storage=storage, upsample=upsample, shifts=shifts)
         arithmetics = {DIRECT, *(own.fastest_arithmetic(problem, fits) for own in twins for fits in (False, True))}
+        arithmetics |= {own._replace(half_sums=False) for own in arithmetics if storage == Storage.RUNS}
         # Only a bf16 network has row pairs on operands that are not known to fit fp16, and only in its stream.
         unused = route.dtype == torch.float16 or storage == Storage.ELEMENTS
         arithmetics -= {Arithmetic(row_pairs=True)} if unused else set()

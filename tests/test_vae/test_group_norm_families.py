@@ -143,6 +143,7 @@ def test_h3s_tiles_lie_where_the_hosts_do(monkeypatch):
 def test_h3s_decoder_is_left_untouched(caplog):
     vae = shared_vae("MiniMax H3")
     assert decoder_for(vae, "auto").is_stock
+    assert not decoder_for(vae, "sm80").is_stock, "a forced route still takes what it can"
     assert accelerated(vae, Options()) is not vae, "its encoder still gains"
     assert "MiniMax H3's decoder is a transformer" in tacit_warnings(caplog)[0]
     ours = load_vae(vae.get_sd(), "cpu")

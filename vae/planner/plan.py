@@ -113,8 +113,9 @@ class Planner:
     def unlimited(self) -> Plan:
         """One section, unless two take clearly less memory with all the frames between them on the device."""
         whole, description = self.plan_of([self._largest(range(len(self._stages)))]), self._program.description
-        # Only a still's slots stand idle for long, and only a GroupNorm makes tiles costly.
-        if self._program.allows_winograd or not (description.frames_are_independent or description.has_group_norms):
+        # Only a still's slots stand idle for long, and only a GroupNorm makes tiles costly. A mosaic's are small.
+        pays = (description.frames_are_independent or description.has_group_norms) and not description.mosaic
+        if self._program.allows_winograd or not pays:
             return whole
         leanest = min(
             map(self._cut_on_the_device, _cuts(self._stages)), key=lambda plan: plan.peak_bytes, default=whole

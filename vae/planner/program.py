@@ -96,6 +96,9 @@ def fastest_program(description: Description, route: KernelRoute, is_bounded: Ca
         if index == max(norm_readers, default=None):
             # The head's error goes straight into the result, and with so few filters memory bounds it anyway.
             fastest = fastest._replace(half_sums=False)
+        if description.has_group_norms and route.before_ampere:
+            # Turing's chains round twice as often, which is more than such a network's own error leaves room for.
+            fastest = fastest._replace(half_sums=False)
         if index in norm_readers:
             return fastest if fastest != DIRECT and is_bounded(index) else DIRECT
         # Row pairs on the residual stream add an error for which only a bf16 network has room.
