@@ -45,7 +45,7 @@ def check_channels(channels: int) -> None:
 
 def as_pictures(chunk: torch.Tensor) -> torch.Tensor:
     side = _enlargement(chunk.shape[-1])
-    return chunk if side == 1 else F.pixel_shuffle(chunk.movedim(-1, 1), side).movedim(1, -1)
+    return chunk if side == 1 else F.pixel_shuffle(chunk.movedim(-1, -3), side).movedim(-3, -1)
 
 
 @dataclass(frozen=True)

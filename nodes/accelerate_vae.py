@@ -12,9 +12,9 @@ from ..log import collected_warnings
 
 class TacitAccelerateVAE:
     DESCRIPTION = (
-        "A copy of a VAE that decodes and encodes through Tacit in any node: faster and without seams for Wan 2.1, "
-        "Wan 2.2, Qwen-Image, LTX and HunyuanVideo 1.5. Any other video VAE keeps its own code, and decodes with "
-        "Tacit's conv3d where that helps. Image and audio VAEs pass through unchanged."
+        "A copy of a VAE that decodes and encodes through Tacit in any node: faster and without seams for Wan, LTX, "
+        "Qwen-Image, Flux, SDXL, SeedVR2 and others. Any other video VAE keeps its own code, and decodes with "
+        "Tacit's conv3d where that helps. Audio VAEs pass through unchanged."
     )
     CATEGORY = CATEGORY
     FUNCTION = "accelerate"

@@ -29,5 +29,5 @@ def test_save_image_writes_them_at_twice_the_size(tacit_run):
 
 
 def test_other_counts_are_refused(tacit_run):
-    assert tacit_run(_graph_with(tacit_run, seeded_wan21(8, image_channels=5))) == 1
+    assert tacit_run(_graph_with(tacit_run, seeded_wan21(8, image_channels=5))) == 2
     assert "5 channels, which no picture holds" in tacit_run.err
