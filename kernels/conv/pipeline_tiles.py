@@ -45,9 +45,12 @@ class Pipeline:
     def _channel_choices(self, problem: Problem, card: Card) -> tuple[int, ...]:
         if problem.storage == Storage.FLOATS:
             return _TILE_CHANNELS[:1]  # Only a network's last layer, which has few channels, stores floats.
-        # The widest tile's fp16 chains leave no register for scattered stores, or for Turing's loop on a later card.
-        is_forced_turing = self.row_pair_buffers == 1 and card.capability >= (8, 0)
-        would_spill = problem.arithmetic.half_sums and (problem.storage == Storage.ELEMENTS or is_forced_turing)
+        is_turing_loop = problem.arithmetic.row_pairs and self.row_pair_buffers == 1
+        if problem.arithmetic.half_sums:
+            # The widest tile's chains leave no register for scattered stores, or for Turing's loop on a later card.
+            would_spill = problem.storage == Storage.ELEMENTS or (is_turing_loop and card.capability >= (8, 0))
+        else:
+            would_spill = is_turing_loop
         return _TILE_CHANNELS[:-1] if would_spill else _TILE_CHANNELS
 
     def choose_tile(self, problem: Problem, card: Card) -> Tile:
