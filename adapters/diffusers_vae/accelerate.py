@@ -52,7 +52,10 @@ class _Method:
         version = fingerprint(own), config, device, dtype
         if self._known is None or self._known[0] != version:
             self._known = None
-            checkpoint = read_checkpoint(weights, {"config": json.dumps({"vae": config})}, direction)
+            try:
+                checkpoint = read_checkpoint(weights, {"config": json.dumps({"vae": config})}, direction)
+            except InputError as error:  # The advice that follows is for those who load a file.
+                raise UnknownVAEError(str(error).partition(". ")[0]) from error
             self._known = version, Engine(checkpoint, kind, device, dtype)
         if dtype == torch.float32 and device.type == "cuda" and self._dtype is None:
             warn_once("This VAE is in fp32, which gains little. For speed: accelerate(vae, dtype=torch.bfloat16).")

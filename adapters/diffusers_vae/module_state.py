@@ -79,9 +79,11 @@ def weights_of(vae: torch.nn.Module, direction: Direction) -> dict[str, torch.Te
 
 
 def _checksum(weight: torch.Tensor) -> torch.Tensor:
-    flat = weight.flatten()
-    has_whole_words = flat.element_size() > 2 or not (len(flat) % 2 or flat.storage_offset() % 2)
-    return flat.view(torch.int32 if has_whole_words else torch.int16).sum(dtype=torch.int32)
+    """A sum for each half, so that a new order shows. In 32 bits, doubling or negating every value would cancel out."""
+    raw = weight.flatten().view(torch.uint8)
+    if len(raw) % 16 or raw.storage_offset() % 8:
+        raw = torch.cat([raw, raw.new_zeros(-len(raw) % 16)])
+    return raw.view(torch.int64).view(2, -1).sum(dim=1)
 
 
 def fingerprint(weights: Mapping[str, torch.Tensor]) -> list[object]:

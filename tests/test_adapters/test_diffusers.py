@@ -111,6 +111,13 @@ def test_weights_are_read_again_only_after_they_change(vae, monkeypatch):
     assert (after - before).abs().max() > 0.1
 
 
+@pytest.mark.parametrize("change", [lambda weight: weight * 2, torch.neg, lambda weight: weight.flip(0)])
+def test_a_change_that_cancels_out_in_a_plain_sum_is_noticed(vae, change):
+    accelerate(vae).decode(LATENT)
+    vae.decoder.conv_in.weight.data = change(vae.decoder.conv_in.weight.data)
+    assert_same(vae.decode(LATENT).sample, type(vae).decode(vae, LATENT).sample)
+
+
 def test_dtypes_follow_the_vae_the_option_and_autocast(vae):
     exact = accelerate(vae).decode(LATENT).sample
     with torch.autocast("cpu", torch.bfloat16):
@@ -195,6 +202,7 @@ def test_so_are_other_networks_shapes_timesteps_and_noise(engine_calls, caplog):
     accelerate(seeded_vae("SD 1.5", norm_num_groups=8)).decode(torch.ones(1, 4, 2, 2))
     reasons = ["resembles the Wan", "shape (1, 3, 1, 12, 12)", "for each clip", "draws noise", "its groups"]
     assert all(words in line for words, line in zip(reasons, tacit_warnings(caplog), strict=True))
+    assert "Check that" not in caplog.text  # That advice is for those who load a file.
     assert not engine_calls
 
 
