@@ -17,7 +17,7 @@ from ..vae.latent import check_shape
 from ..vae.network.direction import DECODE
 from ..vae.streaming import frames_device
 from .batch.command import add_batch_arguments, run_batch
-from .batch.items import Item, Worker, Written
+from .batch.items import Item, Worker, Written, is_finished
 from .vae_commands import (
     Output,
     add_vae_arguments,
@@ -108,7 +108,7 @@ def _items(args: argparse.Namespace) -> list[Item]:
         raise InputError(f"In {folder}, a later run would take these outputs for latents. Choose another folder.")
     check_inputs_survive([destination.path for destination in destinations], [vae, *latents])
     return [
-        Item(latent, destination, folder, str(destination) if destination.last_file.is_file() else None)
+        Item(latent, destination, folder, str(destination) if is_finished(destination.last_file) else None)
         for latent, destination in zip(latents, destinations, strict=True)
     ]
 

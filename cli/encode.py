@@ -20,7 +20,7 @@ from ..vae.engine.memory import CPU
 from ..vae.families import wan21
 from ..vae.network.direction import ENCODE
 from .batch.command import add_batch_arguments, run_batch
-from .batch.items import Item, Worker, Written
+from .batch.items import Item, Worker, Written, is_finished
 from .vae_commands import (
     MUSUBI,
     Output,
@@ -57,7 +57,7 @@ def _cache_items(output: Output, clips: list[ClipFiles]) -> list[Item]:
     """Their names hold their sizes, which only opening a clip shows."""
     if not output.is_folder:
         raise InputError("musubi-tuner finds its cache by the files' names. Give its cache_directory as the output.")
-    cached = {name: str(path) for name, path in musubi_cache.cached_clips(output.path).items()}
+    cached = {name: str(path) for name, path in musubi_cache.cached_clips(output.path).items() if is_finished(path)}
     return [Item(clip, None, output.path, cached.get(clip.name)) for clip in clips]
 
 
@@ -82,7 +82,7 @@ def _items(args: argparse.Namespace) -> list[Item]:
     )
     check_inputs_survive(paths, [Path(args.vae).expanduser(), *inputs])
     return [
-        Item(clip, path, path.parent, str(path) if path.is_file() else None)
+        Item(clip, path, path.parent, str(path) if is_finished(path) else None)
         for clip, path in zip(clips, paths, strict=True)
     ]
 
@@ -148,6 +148,8 @@ class _Encoding(Worker):
         frames = job.frame_count if clip.shape[0] > 1 or files.paths[0].suffix.lower() in VIDEO_SUFFIXES else None
         cached = latent[0].to(self._autoencoder.dtype)
         path = musubi_cache.save_cache(cached, item.folder, files.name, *self._picture_size(job), frames)
+        if item.existing not in (None, str(path)):
+            warn(f"{item.existing} is an earlier cache of {files}. Delete it, or musubi-tuner trains on both.")
         return Written(str(path), str(job))
 
 

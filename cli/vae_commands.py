@@ -111,7 +111,7 @@ def _identity(path: Path) -> tuple[int, int]:
 
 def check_inputs_survive(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
     taken = set(map(_identity, filter(os.path.exists, inputs)))
-    for output in filter(Path.is_file, outputs):
+    for output in filter(os.path.isfile, outputs):
         if _identity(output) in taken:
             raise InputError(f"The output {output} is one of the inputs. Choose another name.")
 

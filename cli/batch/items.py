@@ -2,6 +2,7 @@
 
 import abc
 import errno
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +22,11 @@ class Item:
     """Where it is written."""
     existing: str | None
     """The whole output that an earlier run left."""
+
+
+def is_finished(output: Path) -> bool:
+    """A power cut can leave a file with its name and no contents. A name that cannot be is its own item's failure."""
+    return os.path.isfile(output) and os.path.getsize(output) > 0
 
 
 class Written(NamedTuple):
@@ -64,7 +70,7 @@ def attempt(work: Callable[..., Written | None], *args: Any) -> Outcome:
         return Outcome(work(*args), time.perf_counter() - started)
     except Exception as error:
         is_dead = isinstance(error, RuntimeError) and killed_the_context(error)
-        is_full = isinstance(error, OSError) and error.errno == errno.ENOSPC
+        is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
         return Outcome(None, time.perf_counter() - started, error, is_dead or is_full)
 
 

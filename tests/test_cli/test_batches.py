@@ -26,6 +26,7 @@ from comfyui_tacit.files.latent_file import load_latent
 from comfyui_tacit.vae.families.wan21 import STATISTICS
 
 from support.batches import contents, spoil, write_latents
+from support.checks import tacit_warnings
 from support.media import moving_colours, write_pictures, write_video
 from support.models import latent_of, save_latent
 
@@ -100,6 +101,30 @@ def test_resuming_gives_the_batchs_names_and_leaves_what_is_there(tacit):
     assert tacit("decode", "in", "-o", "clip.mp4", "--skip-existing", "--vae", "not needed")[1]["skipped"] == 2
 
 
+def test_an_empty_output_is_not_taken_for_a_finished_one(tacit):
+    write_latents(Path("in"), 1)
+    write_pictures(Path("in"), ["a.png"], moving_colours(1, 16, 16))
+    Path("out").mkdir()
+    for name, command, *options in [
+        ("0_00000.png", "decode"),
+        ("0.mp4", "decode", "--format", "mp4"),
+        ("a.latent", "encode"),
+        ("a_0016x0016_wan.safetensors", "encode", "--latent-format", "musubi"),
+    ]:
+        Path("out", name).touch()
+        assert statuses(tacit(command, "in", "-o", "out", "--skip-existing", *options)[1]) == ["written"]
+        assert Path("out", name).stat().st_size
+
+
+@pytest.mark.skipif(os.name == "nt", reason="the input's path would be too long already")
+def test_a_name_that_is_too_long_for_its_output_fails_alone(tacit):
+    write_latents(Path("in"), 2)[1].rename(f"in/{'x' * 248}.latent")
+    write_pictures(Path("in"), ["a.png", f"{'x' * 251}.png"], moving_colours(2, 16, 16))
+    Path("out").mkdir()
+    for command, *options in (["decode"], ["decode", "--format", "safetensors"], ["encode"]):
+        assert statuses(tacit(command, "in", "-o", "out", "--keep-going", *options)[1]) == ["written", "failed"]
+
+
 def test_a_folder_gives_its_latents_and_nothing_else(tacit, vae_file):
     write_latents(Path("in"), 1)
     for name in ("notes.txt", "._0.latent", "0_wan_te.safetensors"):
@@ -145,6 +170,7 @@ def test_an_address_where_no_ray_listens_is_refused(tacit):
     [
         (RuntimeError("boom"), 1, ["failed", "written"]),
         (OSError(errno.ENOSPC, "No space left"), 1, ["failed", "pending"]),
+        (OSError(errno.EDQUOT, "Disk quota exceeded"), 1, ["failed", "pending"]),
         (RuntimeError("CUDA error: an illegal memory access was encountered"), 1, ["failed", "pending"]),
         (KeyboardInterrupt(), 130, ["pending", "pending"]),
     ],
@@ -252,3 +278,11 @@ def test_musubis_cache_is_written_under_its_names_and_resumed(tacit):
     torch.testing.assert_close(cached, normalised(expected[0]), atol=1e-4, rtol=0)
     assert statuses(tacit(*words)[1]) == ["skipped", "skipped", "failed"]
     assert "cache_directory" in tacit(*words, "-o", "a.latent")[1]["error"]
+
+
+def test_a_clips_earlier_cache_of_another_size_is_pointed_out(tacit, caplog):
+    for width in (16, 16, 32):
+        write_pictures(Path("in"), ["a.png"], moving_colours(1, 16, width))
+        assert tacit("encode", "in", "-o", "cache", "--latent-format", "musubi")[0] == 0
+    [warning] = tacit_warnings(caplog)
+    assert "a_0016x0016_wan.safetensors" in warning
