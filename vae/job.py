@@ -118,6 +118,10 @@ class Job(abc.ABC):
         self._use(self._model.programs.ready(self._options.route, dtype, "direct"))
 
     @property
+    def has_budget(self) -> bool:
+        return self._options.budget is not None
+
+    @property
     def wanted_bytes(self) -> int:
         """The device memory to have free for the fastest plan within the budget, without a result collected there."""
         return self._planner.plan(self._budget).peak_bytes
