@@ -3,13 +3,12 @@
 Nothing here is a product or a convolution, so neither cuBLAS nor TF32 can get in.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
-
-from ...kernels.runtime.out_of_memory import is_out_of_memory
 
 Conversion = Callable[[torch.Tensor], list[torch.Tensor]]
 """From (f, H, W, 1, 3 or 4) in 0..1 to planes, each with the frames first."""
@@ -76,12 +75,9 @@ class Picture(NamedTuple):
 
 def _on_host(frames: torch.Tensor, convert: Conversion) -> tuple[list[torch.Tensor], torch.cuda.Event | None]:
     if frames.is_cuda:
-        try:
+        # The card may be full, or no more RAM can be pinned. Any other fault comes again in the plain copy below.
+        with contextlib.suppress(RuntimeError):
             planes = [plane.to("cpu", non_blocking=True) for plane in convert(frames)]
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-        else:
             # Blocking, so that the threads that wait leave their cores to those that compress.
             copied = torch.cuda.Event(blocking=True)
             copied.record(torch.cuda.current_stream(frames.device))

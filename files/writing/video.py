@@ -11,6 +11,7 @@ import av
 import numpy as np
 import torch
 
+from ...errors import InputError
 from ...log import warn, warn_once
 from ..soundtrack import SoundEncoder, Soundtrack
 from .background import write_in_background
@@ -19,6 +20,7 @@ from .planes import converted, packed_bytes, yuv_planes
 
 # Untagged video makes each player guess the matrix from the resolution. These are FFmpeg's numbers.
 _BT709_LIMITED = {"colorspace": 1, "color_primaries": 1, "color_trc": 1, "color_range": 1}
+_MAX_AV1_FPS = 240  # SVT-AV1's limit.
 
 
 class _Encoder(NamedTuple):
@@ -66,6 +68,8 @@ def _encoder(settings: VideoSettings, name: str, pixel_format: str, shape: tuple
         if (reason := _why_it_fails(nvenc, width, height, fps)) is None:
             return nvenc
         warn_once(f"{nvenc.name} does not work here at {width}x{height} ({reason}), so the CPU writes {codec.title}.")
+    if name == "av1" and fps > _MAX_AV1_FPS:
+        raise InputError(f"AV1 is written at no more than {_MAX_AV1_FPS} fps. Lower the rate, or choose another codec.")
     options = {**codec.options, "crf": str(max(1, crf) if name == "av1" else crf)}  # SVT-AV1 reads 0 as NVENC does.
     if name == "h265" and clips * frames <= 2:
         options["x265-params"] += ":bframes=0"  # It would give so few frames random time stamps.

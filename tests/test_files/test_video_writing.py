@@ -3,6 +3,7 @@
 import math
 import threading
 from fractions import Fraction
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
+from comfyui_tacit import load_vae
 from comfyui_tacit.errors import InputError
 from comfyui_tacit.files.frame_files import Destination
 from comfyui_tacit.files.soundtrack import Soundtrack
@@ -17,8 +19,11 @@ from comfyui_tacit.files.video_file import open_video
 from comfyui_tacit.files.writing import background, planes, video
 from comfyui_tacit.files.writing.formats import VideoSettings
 from comfyui_tacit.files.writing.planes import converted, packed_bytes, yuv_planes
+from comfyui_tacit.vae import streaming
+from comfyui_tacit.vae.options import Options
 
 from support.checks import tacit_warnings
+from support.models import latent_of
 
 FPS = Fraction(24000, 1001)
 COLOURS = torch.tensor([[1, 0, 0], [0, 1, 0], [0, 0, 1], [0, 0, 0], [1, 1, 1], [0.9, 0.9, 0.2], [0.3, 0.5, 0.7]])
@@ -149,6 +154,13 @@ def test_settings_that_do_not_fit_are_refused(tmp_path, name, settings, words):
         Destination(tmp_path / name, video=VideoSettings(**settings)).check((1, 1, 32, 32, 3))
 
 
+def test_a_rate_that_av1_does_not_take_is_refused(tmp_path):
+    destination, shape = Destination(tmp_path / "a.mp4", video=VideoSettings("av1")), (1, *FRAMES.shape)
+    with pytest.raises(InputError, match="no more than 240"):
+        destination.write([FRAMES], shape, Fraction(241))
+    assert not list(tmp_path.iterdir())
+
+
 def test_an_encoder_that_is_not_installed_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(av, "codecs_available", av.codecs_available - {"libx265"})
     with pytest.raises(InputError, match="no libx265"):
@@ -204,6 +216,27 @@ def test_pngs_are_compressed_at_the_same_time_and_keep_their_order(tmp_path, mon
     Destination(tmp_path, "a").write([FRAMES], (1, *FRAMES.shape), FPS)
     read = np.stack([np.array(Image.open(path)) for path in sorted(tmp_path.iterdir())])
     assert np.array_equal(read, (FRAMES * 255).round().numpy())
+
+
+@pytest.mark.parametrize(
+    ("budget", "spare", "kind"), [(None, 2**30, "cuda"), (None, 2**10, "cpu"), (2**40, 2**30, "cpu")]
+)
+def test_the_gpu_converts_only_with_room_and_no_budget(weights, monkeypatch, budget, spare, kind):
+    job = load_vae(weights, "cpu").job(latent_of(1, 2, 2), Options(budget=budget))
+    job.route = SimpleNamespace(device=torch.device("cuda"))
+    monkeypatch.setattr(streaming, "free_bytes", lambda _: job.wanted_bytes - job.resident_bytes + spare)
+    assert streaming.frames_device(job).type == kind
+
+
+def test_frames_are_not_lost_where_no_memory_can_be_pinned():
+    class OnACard(torch.Tensor):
+        is_cuda = True
+
+        def to(self, *_, **__):
+            raise RuntimeError("CUDA error: invalid argument")
+
+    pictures = converted([FRAMES.as_subclass(OnACard)], packed_bytes)
+    assert np.array_equal([picture.arrays()[0] for picture in pictures], (FRAMES * 255).round().numpy())
 
 
 @pytest.mark.gpu
