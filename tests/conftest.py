@@ -9,8 +9,11 @@ from pathlib import Path
 import hypothesis
 import pytest
 import torch
+from hypothesis.internal.conjecture import providers
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
+# `python -m pytest` puts it on sys.path, where `kernels` would hide the package that diffusers imports.
+sys.path[:] = [folder for folder in sys.path if Path(folder).resolve() != ROOT]
 
 # The checkout's folder may have any name, so the pack is loaded under the name that pip gives it.
 _spec = importlib.util.spec_from_file_location("comfyui_tacit", ROOT / "__init__.py")
@@ -21,6 +24,8 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+# Hypothesis also draws the literals of whatever modules are loaded, so examples would depend on the tests run before.
+providers.is_local_module_file = lambda _: False
 
 
 CAPABILITIES = {"sm90": ((9, 0), (9, 0)), "sm80": ((8, 0), (99, 0)), "sm75": ((7, 5), (99, 0))}
