@@ -185,6 +185,16 @@ def test_weights_that_do_not_fit_together_take_turns_and_change_no_bit(way, shor
         vae.decode(latent, route=way.name, vram_budget=least - 1)
 
 
+def test_parked_weights_stay_a_streams_own_while_another_job_packs_the_same_vae():
+    vae = Autoencoder(Checkpoint(family := wan21.describe(4), seeded_weights(family.weight_shapes)), CPU)
+    model = job_of(vae, latent_for(vae, 2, 1, 1))._model
+    own, other = (model.programs.ready("torch", dtype, "direct") for dtype in (torch.float32, BF16))
+    model.park(own)
+    model.packed_for(other)
+    [layer] = model.fetched(own, range(1))[0]
+    assert layer.weights.weight.dtype == torch.float32
+
+
 @EMULATED_IN_BF16
 def test_weights_that_are_on_the_card_already_need_no_free_memory(way, monkeypatch, caplog):
     vae = small_vae(way)

@@ -105,6 +105,7 @@ class Model:
 
     def fetched(self, program: Program, stages: range) -> Layers:
         """Parked stages, on the device for as long as the caller keeps them."""
+        self.park(program)  # Between two chunks of a stream, another job may have packed them its own way.
         return _layers(
             program,
             stages,
