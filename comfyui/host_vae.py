@@ -19,6 +19,8 @@ from . import host
 
 _LTX_SETTINGS = ("decode_timestep", "decode_noise_scale")
 _H3_SETTINGS = ("tiling", "tile_size", "tile_overlap_min", "clip_length", "token_drop")
+# With these an AutoencoderKL ends in tanh, or draws its latent at random.
+_KL_SETTINGS = ("tanh_out", "sample")
 
 
 @dataclass
@@ -63,6 +65,7 @@ def _is_altered(module: torch.nn.Module, direction: Direction, padding_mode: str
         not type(module).__module__.startswith(("comfy.", "torch.nn."))
         or not {"forward", direction.verb, "_conv_forward"}.isdisjoint(vars(module))
         or bool(module._forward_hooks or module._forward_pre_hooks)
+        or any(getattr(module, setting, None) is True for setting in _KL_SETTINGS)
         or (pads and module.padding_mode != padding_mode)
     )
 
@@ -84,6 +87,7 @@ def _check_unaltered(vae: host.VAE, direction: Direction, stored_keys: dict[str,
     """The weights do not show what other packs have done to a VAE, such as circular padding or a hook."""
     network, patcher = vae.first_stage_model, vae.patcher
     owners = {key.partition(".")[0] for key in stored_keys.values()}
+    owners |= {"regularization"} if direction is ENCODE else set()
     for name, module in network.named_modules():
         if (not name or name.partition(".")[0] in owners) and _is_altered(module, direction, padding_mode):
             raise UnknownVAEError(f"another node has changed its {name or 'network'}")
