@@ -17,7 +17,7 @@ from support.models import CPU, latent_of, seeded_like
 from support.routes import FP32, GPU
 
 LATENT = latent_of(2, 3, 4, channels=4)
-FAMILIES_OFF_THE_ENGINE = ["HunyuanVideo", "CogVideoX", "Mochi", "Cosmos", "SeedVR2"]
+FAMILIES_OFF_THE_ENGINE = ["HunyuanVideo", "CogVideoX", "Mochi", "Cosmos"]
 pytestmark = pytest.mark.usefixtures("comfyui")
 
 

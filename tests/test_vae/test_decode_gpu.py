@@ -73,7 +73,8 @@ def test_auto_takes_the_kernel_and_calls_no_torch_convolution(decoder):
     with on_route(BEST), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         decoder.decode(latent_of(2, 5, 7))
     operations = {event.key for event in profile.key_averages()}
-    assert "aten::scaled_dot_product_attention" in operations
+    assert "aten::copy_" in operations, "an empty profile would pass"
+    assert "aten::scaled_dot_product_attention" not in operations
     assert not [name for name in operations if "convolution" in name or "cudnn" in name]
 
 
