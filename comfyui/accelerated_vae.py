@@ -22,11 +22,11 @@ from ..vae.network.direction import DECODE, ENCODE, Direction
 from ..vae.options import Options
 from ..vae.pixels import clips_in
 from . import host
-from .decoding import as_stock, as_the_host_reads, decode_with, decoder_for
+from .decoding import as_stock, as_the_host_reads, decode_with, decoder_for, too_large
 from .encoding import encode_for_another_node, encoder_for, lenient_job, stock_notice
 from .host_vae import autoencoder_of
 from .own_modules import OwnModules, own_modules, untouched
-from .room import keep_to_spare_memory
+from .room import host_stands_by, keep_to_spare_memory, unless_too_large
 from .safe_clones import class_keeping_guard
 
 
@@ -50,19 +50,20 @@ def _decode_as_network(
 ) -> torch.Tensor:
     """Stands in for `first_stage_model.decode`, which other packs' nodes call: (B, C, F, H, W) in about -1..1."""
     decoder = _decoder_for_call(vae, options.route, latent, bool(args or kwargs.keys() - {"output_buffer"}))
-    if isinstance(decoder, OwnModules):
-        with decoder.decoding(warn_once):  # Such nodes call it for each tile.
-            return vae.first_stage_model.decode(latent, *args, **kwargs)
-    with _torchs_own_error():
-        job = decoder.job(as_the_host_reads(latent, decoder.description), options, unit_range=False)
-        keep_to_spare_memory(job)
-        if (buffer := kwargs.get("output_buffer")) is None:
-            # A network that writes its frames as it goes, as LTX's does, keeps them off the card.
-            is_chunked = getattr(vae.first_stage_model, "comfy_has_chunked_io", False)
-            device = host.intermediate_device() if is_chunked else latent.device
-            buffer = new_result(job.shape, latent.dtype, device, job.pinned_bytes).movedim(-1, 1)
-        job.fill(buffer.movedim(1, -1), lambda *_: host.raise_if_cancelled())
-        return buffer[:, :, 0] if decoder.description.images_only else buffer
+    if isinstance(decoder, Autoencoder):
+        with _torchs_own_error(), unless_too_large(DECODE, host_stands_by(vae, decoder.description)):
+            job = decoder.job(as_the_host_reads(latent, decoder.description), options, unit_range=False)
+            keep_to_spare_memory(job)
+            if (buffer := kwargs.get("output_buffer")) is None:
+                # A network that writes its frames as it goes, as LTX's does, keeps them off the card.
+                is_chunked = getattr(vae.first_stage_model, "comfy_has_chunked_io", False)
+                device = host.intermediate_device() if is_chunked else latent.device
+                buffer = new_result(job.shape, latent.dtype, device, job.pinned_bytes).movedim(-1, 1)
+            job.fill(buffer.movedim(1, -1), lambda *_: host.raise_if_cancelled())
+            return buffer[:, :, 0] if decoder.description.images_only else buffer
+        decoder = too_large(vae, decoder.description, options.route)
+    with decoder.decoding(warn_once):  # Such nodes call it for each tile.
+        return vae.first_stage_model.decode(latent, *args, **kwargs)
 
 
 def _fits_as_it_is(pixels: Any, encoder: Description) -> bool:
@@ -242,7 +243,7 @@ def _with_options(stock: host.VAE, options: Options) -> host.VAE:
 def _check_options(vae: host.VAE, decoder: Autoencoder | OwnModules, options: Options) -> None:
     """A forced route that cannot serve should fail now, not after minutes of sampling. So should a hopeless budget."""
     if isinstance(decoder, Autoencoder):
-        decoder.check_options(options)
+        decoder.check_options(options._replace(budget=None) if host_stands_by(vae, decoder.description) else options)
     elif options.route != "auto" and hasattr(vae, "vae_dtype"):
         first_ready(options.route, torch.device(vae.device), vae.vae_dtype, lambda _: None)
 

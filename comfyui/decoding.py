@@ -24,7 +24,7 @@ from .host_vae import autoencoder_of
 from .node_text import showing
 from .own_modules import OwnModules, own_modules
 from .rescue import keeping
-from .room import make_room, result_if_it_fits, unless_too_long
+from .room import host_stands_by, make_room, result_of, unless_too_large
 from .vae_options import inheriting
 
 
@@ -66,16 +66,20 @@ def decode_with(
 ) -> torch.Tensor:
     with showing() as outcome:
         if isinstance(decoder, Autoencoder):
-            options = inheriting(options, vae)
-            has_budget = options.budget is not None
-            with _rescuing(latent), unless_too_long(DECODE, has_budget):
-                job = decoder.job(as_the_host_reads(latent, decoder.description), options)
-                if (frames := result_if_it_fits(job, vae, has_budget, job.collect)) is not None:
-                    outcome.job = job
-                    return frames[:, 0] if decoder.description.images_only else frames
-            decoder = own_modules(as_stock(vae), "an exact decode does not fit", options.route)
+            options, description = inheriting(options, vae), decoder.description
+            stands_by = host_stands_by(vae, description, description.grows_with_the_clip and options.budget is None)
+            with _rescuing(latent), unless_too_large(DECODE, stands_by):
+                job = decoder.job(as_the_host_reads(latent, description), options)
+                frames, outcome.job = result_of(job, vae, stands_by, job.collect), job
+                return frames[:, 0] if description.images_only else frames
+            decoder = too_large(vae, description, options.route)
         with _without_engine(decoder, vae, latent, options):
             return by_host()
+
+
+def too_large(vae: host.VAE, description: Description, route: str) -> OwnModules:
+    """An image VAE has no conv3d calls for a forced route to take."""
+    return own_modules(as_stock(vae), "an exact decode does not fit", "torch" if description.images_only else route)
 
 
 @contextlib.contextmanager
@@ -108,18 +112,27 @@ def _check_channels(vae: host.VAE, shape: tuple[int, ...]) -> None:
 def streamed(vae: host.VAE, latent: Any, options: Options) -> Iterator[tuple[Chunks, tuple[int, ...]]]:
     """The frames of `decode` a few at a time, and the (B, F, H, W, C) shape of them all."""
     decoder = decoder_for(vae, options.route)
-    if isinstance(decoder, OwnModules):
-        images = decode_with(decoder, vae, latent, options, lambda: as_stock(vae).decode(latent))
+    with showing() as outcome:
+        if isinstance(decoder, Autoencoder):
+            options, description = inheriting(options, vae), decoder.description
+            stands_by = host_stands_by(vae, description)
+            with _rescuing(latent):
+                with unless_too_large(DECODE, stands_by):
+                    job = decoder.job(as_the_host_reads(latent, description), options)
+                    make_room(job, must_fit=stands_by)
+                    outcome.job = job
+                if outcome.job:
+                    # A batch of images makes one video, as it does for the host.
+                    shape = (1, job.frame_count, *job.shape[2:]) if description.images_only else job.shape
+                    chunks = job.stream(frames_device(job), host.progress_bar(job.frame_count))
+                    with contextlib.closing(chunks):
+                        yield chunks, shape
+                    return
+            decoder = too_large(vae, description, options.route)
+        with _without_engine(decoder, vae, latent, options):
+            images = as_stock(vae).decode(latent)
         clips = images if images.ndim == 5 else images[None]
         yield (frame[None].float().cpu().clamp(0, 1) for clip in clips for frame in clip), tuple(clips.shape)
-        return
-    with showing() as outcome, _rescuing(latent):
-        job = outcome.job = decoder.job(as_the_host_reads(latent, decoder.description), inheriting(options, vae))
-        make_room(job)
-        # A batch of images makes one video, as it does for the host.
-        shape = (1, job.frame_count, *job.shape[2:]) if decoder.description.images_only else job.shape
-        with contextlib.closing(job.stream(frames_device(job), host.progress_bar(job.frame_count))) as chunks:
-            yield chunks, shape
 
 
 def _rescuing(latent: Any) -> contextlib.AbstractContextManager[None]:

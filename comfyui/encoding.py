@@ -16,7 +16,7 @@ from . import host
 from .decoding import as_stock
 from .host_vae import autoencoder_of
 from .node_text import showing
-from .room import result_if_it_fits, unless_too_long
+from .room import host_stands_by, result_of, unless_too_large
 from .vae_options import inheriting
 
 
@@ -84,18 +84,15 @@ def lenient_job(
 
 
 def _encoded(
-    new_job: Callable[[], EncodeJob], vae: host.VAE, options: Options, by_host: Callable[[], torch.Tensor]
+    new_job: Callable[[], EncodeJob], vae: host.VAE, stands_by: bool, by_host: Callable[[], torch.Tensor]
 ) -> torch.Tensor:
-    latent, has_budget = None, options.budget is not None
     with showing() as outcome:
-        with unless_too_long(ENCODE, has_budget):
+        with unless_too_large(ENCODE, stands_by):
             job = new_job()
             job.tell_losses(warn)
-            latent = result_if_it_fits(job, vae, has_budget, job.latent)
-        if latent is None:
-            return by_host()
-        outcome.job = job
-    return latent
+            latent, outcome.job = result_of(job, vae, stands_by, job.latent), job
+            return latent
+        return by_host()
 
 
 def encode(vae: host.VAE, pixels: Any, options: Options) -> torch.Tensor:
@@ -108,9 +105,10 @@ def encode(vae: host.VAE, pixels: Any, options: Options) -> torch.Tensor:
         with showing():
             warn(stock_notice(encoder) + " vram_budget has no effect on it." * (options.budget is not None))
             return stock.encode(pixels)
-    options = inheriting(options, vae)
-    clips = _clips_as_the_host_reads(stock, pixels, encoder.description.scale)
-    return _encoded(lambda: encoder.encode_job(clips, options), stock, options, lambda: stock.encode(pixels))
+    options, description = inheriting(options, vae), encoder.description
+    clips = _clips_as_the_host_reads(stock, pixels, description.scale)
+    stands_by = host_stands_by(stock, description, description.grows_with_the_clip and options.budget is None)
+    return _encoded(lambda: encoder.encode_job(clips, options), stock, stands_by, lambda: stock.encode(pixels))
 
 
 def encode_for_another_node(
@@ -122,4 +120,5 @@ def encode_for_another_node(
             warn_once(stock_notice(encoder))
             return by_host()
     clips = _clips_as_the_host_reads(stock, pixels, encoder.description.scale)
-    return _encoded(lambda: lenient_job(encoder, clips, options), stock, options, by_host)
+    stands_by = host_stands_by(stock, encoder.description, is_also_wanted=True)
+    return _encoded(lambda: lenient_job(encoder, clips, options), stock, stands_by, by_host)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from ..errors import OutOfMemoryError
-from ..kernels.conv.attention import ClipTooLongError
+from ..errors import BudgetError, OutOfMemoryError
 from ..kernels.layout.frames import bytes_of
 from ..log import warn
 from ..vae.budget import size_text
 from ..vae.engine.memory import ResultTooLargeError
 from ..vae.job import Job, Progress
+from ..vae.network.description import Description
 from ..vae.network.direction import Direction
 from . import host
 
@@ -38,33 +38,30 @@ def keep_to_spare_memory(job: Job) -> None:
         job.granted_bytes = host.spare_memory(job.route.device) + job.resident_bytes
 
 
-def _leave_to_host(error: Exception, direction: Direction) -> None:
-    warn(f"{error} ComfyUI {direction.verb}s it instead, in blended tiles if it has to.")
+def host_stands_by(vae: host.VAE, description: Description, is_also_wanted: bool = False) -> bool:
+    """Whether the host does a job that the engine cannot fit, in blended tiles if it has to.
+
+    Those take far less memory than a GroupNorm's exact ones. Saved graphs rely on that, and may have any budget, since
+    none used to apply to those families. The headless runner has no host.
+    """
+    return (description.has_group_norms or is_also_wanted) and not hasattr(vae, "tacit_autoencoder")
 
 
 @contextlib.contextmanager
-def unless_too_long(direction: Direction, has_budget: bool) -> Iterator[None]:
-    """Leaves the block if the engine refuses the clip's length, and the host may do the work instead."""
+def unless_too_large(direction: Direction, stands_by: bool) -> Iterator[None]:
+    """Leaves the block if its job does not fit, and the host `stands_by` to do the work instead."""
     try:
         yield
-    except ClipTooLongError as error:
-        if has_budget:
+    except (OutOfMemoryError, BudgetError) as error:
+        if isinstance(error, ResultTooLargeError) or not stands_by:
             raise
-        _leave_to_host(error, direction)
+        warn(f"{error} ComfyUI {direction.verb}s it instead, in blended tiles if it has to.")
 
 
-def result_if_it_fits(
-    job: Job, vae: host.VAE, has_budget: bool, collect: Callable[[torch.device, torch.dtype, Progress], torch.Tensor]
-) -> torch.Tensor | None:
-    """Where and how the host keeps results. None means that the host has to do the work itself."""
-    # Only the host's blended tiles can make a long clip's attention smaller.
-    host_may_fit = job.grows_with_the_clip and not has_budget
+def result_of(
+    job: Job, vae: host.VAE, must_fit: bool, collect: Callable[[torch.device, torch.dtype, Progress], torch.Tensor]
+) -> torch.Tensor:
+    """Where and how the host keeps results."""
     device, dtype = torch.device(vae.output_device), host.output_dtype(vae)
-    try:
-        make_room(job, math.prod(job.shape) * bytes_of(dtype) if device.type != "cpu" else 0, must_fit=host_may_fit)
-        return collect(device, dtype, host.progress_bar(job.frame_count))
-    except OutOfMemoryError as error:
-        if isinstance(error, ResultTooLargeError) or not host_may_fit:
-            raise
-        _leave_to_host(error, job.direction)
-    return None
+    make_room(job, math.prod(job.shape) * bytes_of(dtype) if device.type != "cpu" else 0, must_fit)
+    return collect(device, dtype, host.progress_bar(job.frame_count))

@@ -12,7 +12,7 @@ from .engine.memory import plain_empty
 from .engine.model import Model
 from .engine.pixel_frames import Clip, PixelFrames, Scaling
 from .job import Job, Progress
-from .latent import check_clip_length, check_format_is_known, statistics_of
+from .latent import check_attention_size, check_format_is_known, statistics_of
 from .network.description import Description
 from .options import Options
 from .pixels import FittedClip, JoinedStills, check_finite_pixels
@@ -27,7 +27,7 @@ class EncodeJob(Job):
         own = self._engine_clips(model.description)
         (frames, height, width, _), patch = own[0].shape, model.description.pixel_patch
         size = frames, height // patch, width // patch
-        check_clip_length(model.description, size)
+        check_attention_size(model.description, size)
         super().__init__(model, (len(own), *size), options)
         self._clips: Sequence[Clip] = [JoinedStills(own)] if self._joins_stills else own
 

@@ -21,7 +21,6 @@ from .engine.model import Model
 from .engine.pinned import pinned_bytes
 from .network.description import Extent
 from .network.reach import within
-from .network.stage import WHOLE_CLIP
 from .options import Options
 from .planner.plan import HOST_BYTES, planner_for
 from .planner.program import Program
@@ -138,10 +137,6 @@ class Job(abc.ABC):
     @property
     def least_bytes(self) -> int:
         return self._planner.least_budget
-
-    @property
-    def grows_with_the_clip(self) -> bool:
-        return self._model.description.look_ahead == WHOLE_CLIP
 
     def __str__(self) -> str:
         frames = f"{self.frame_count} frames" if self.frame_count > 1 else "1 frame"
@@ -276,10 +271,11 @@ class Job(abc.ABC):
     def _shrink(self) -> None:
         verb, made = self.direction.verb, self.direction.made.capitalize()
         if self.plan.peak_bytes <= self.least_bytes:
+            grows = self._model.description.grows_with_the_clip
             raise OutOfMemoryError(
                 f"Out of memory on {self.route.device}: this {verb} needs {size_text(self.least_bytes)} there. "
                 f"Close other programs that use that memory, or {verb} "
-                + ("a smaller or shorter clip." if self.grows_with_the_clip else "at a lower resolution.")
+                + ("a smaller or shorter clip." if grows else "at a lower resolution.")
             )
         self._budget = max(self.least_bytes, _SHRINKING * self.plan.peak_bytes)
         warn(

@@ -9,8 +9,7 @@ from ..errors import InputError
 from ..kernels.conv.attention import check_key_count
 from .families.recognition import VAES_BY_LATENT_CHANNELS
 from .network.description import Description, Extent
-from .network.stage import WHOLE_CLIP
-from .network.steps import Statistics
+from .network.steps import Attention, Statistics
 
 LATENT_FORMATS = ("comfyui", "diffusers")
 
@@ -53,12 +52,10 @@ def check_finite(latent: torch.Tensor) -> None:
         )
 
 
-def check_clip_length(description: Description, input_size: Extent) -> None:
-    if description.look_ahead != WHOLE_CLIP:
-        return
+def check_attention_size(description: Description, input_size: Extent) -> None:
     for stage, extent in zip(description.stages, description.extents(input_size), strict=False):
-        if stage.look_ahead == WHOLE_CLIP:
-            check_key_count(math.prod(extent), stage.out_channels)
+        if isinstance(step := stage.step, Attention):
+            check_key_count(math.prod(extent if step.whole_clip else extent[1:]), stage.out_channels, step.whole_clip)
 
 
 def check_shape(shape: tuple[int, ...], description: Description) -> None:
@@ -78,7 +75,7 @@ def check_shape(shape: tuple[int, ...], description: Description) -> None:
             f"The latent has {shape[1]} channels (shape {shape}), "
             f"but this {description.family} VAE takes {description.latent_channels}. {advice}"
         )
-    check_clip_length(description, (shape[2] if len(shape) == 5 else 1, shape[-2], shape[-1]))
+    check_attention_size(description, (shape[2] if len(shape) == 5 else 1, shape[-2], shape[-1]))
 
 
 def checked_latent(latent: Any, description: Description) -> torch.Tensor:

@@ -18,8 +18,8 @@ _FUSED_QUERIES, _UNFUSED_QUERIES = 32768, 512
 _flags_lock = threading.Lock()
 
 
-class ClipTooLongError(InputError, OutOfMemoryError):
-    """A clip that attention cannot take as a whole, in any amount of memory."""
+class TooManyKeysError(InputError, OutOfMemoryError):
+    """A clip or a picture that attention cannot take as a whole, in any amount of memory."""
 
 
 def _without_cudnn() -> AbstractContextManager[object]:
@@ -45,12 +45,14 @@ def attention_scratch_bytes(pixels: int, channels: int, device: torch.device, dt
     return 3 * (pixels * channels + min(pixels, _UNFUSED_QUERIES) * (pixels + channels)) * wide
 
 
-def check_key_count(pixels: int, channels: int) -> None:
-    # torch's fused kernel works out a key's address in 32 bits.
-    if pixels * channels >= 2**31:
-        raise ClipTooLongError(
-            f"The clip is too long for attention over all of it, which takes {(2**31 - 1) // channels:,} latent pixels "
-            f"and not {pixels:,}. Split it into shorter parts."
+def check_key_count(pixels: int, channels: int, whole_clip: bool) -> None:
+    # torch's fused kernel works out a key's address in 32 bits. A frame's keys lie among its queries and values.
+    most = (2**31 - 1) // (channels if whole_clip else 3 * channels)
+    if pixels > most:
+        subject, parts = ("clip is too long", "shorter") if whole_clip else ("picture is too large", "smaller")
+        raise TooManyKeysError(
+            f"The {subject} for attention over all of it, which takes {most:,} latent pixels and not {pixels:,}. "
+            f"Split it into {parts} parts."
         )
 
 

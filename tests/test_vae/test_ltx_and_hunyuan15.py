@@ -155,7 +155,7 @@ def test_the_accelerated_network_fills_the_hosts_buffer_from_the_engine(engine_c
 def test_a_clip_too_long_for_exact_attention_goes_to_the_host_unless_there_is_a_budget(monkeypatch, caplog, tmp_path):
     vae, latent = quiet_vae("HunyuanVideo 1.5"), latent_in("HunyuanVideo 1.5", 2, 2, 2)
     monkeypatch.setattr(
-        "comfyui_tacit.vae.latent.check_key_count", lambda pixels, width: check_key_count(pixels << 22, width)
+        "comfyui_tacit.vae.latent.check_key_count", lambda pixels, *rest: check_key_count(pixels << 22, *rest)
     )
     monkeypatch.setattr(host, "new_output_path", lambda *_: tmp_path / "saved.latent")
     assert_same_pixels(TacitVAEDecode().decode({"samples": latent}, vae)[0], vae.decode(latent)[0])

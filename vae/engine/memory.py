@@ -64,7 +64,7 @@ def new_result(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device,
 def new_buffer(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """Host memory in which tiles wait."""
     if (buffer := _fillable(shape, dtype, CPU)) is None:
-        raise ResultTooLargeError(
+        raise OutOfMemoryError(
             f"Working in tiles needs another {math.prod(shape) * bytes_of(dtype) / 2**30:.1f} GiB of RAM, and that "
             "much is not free. Close other programs, or raise the VRAM budget."
         )

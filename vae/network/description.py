@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ...kernels.conv.layer import ConvLayer
 from .direction import DECODE, ENCODE, Direction
 from .recipes import Shape
-from .stage import Stage, stages_of
+from .stage import WHOLE_CLIP, Stage, stages_of
 from .steps import PIXELS, Conv, LatentScaling, Mosaic, Statistics, Step
 
 Extent = tuple[int, int, int]
@@ -120,6 +120,11 @@ class Description:
     def look_ahead(self) -> int:
         """The most of any stage."""
         return max(stage.look_ahead for stage in self.stages)
+
+    @property
+    def grows_with_the_clip(self) -> bool:
+        """Whether the least memory that it takes does."""
+        return self.look_ahead == WHOLE_CLIP
 
     @functools.cached_property
     def frames_are_independent(self) -> bool:
