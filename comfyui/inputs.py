@@ -29,7 +29,7 @@ BUDGET_INPUT = (
         "max": 1024.0,
         "step": 0.01,  # The browser keeps as many decimals as the step has, whatever `round` says.
         "tooltip": "The most VRAM to work in, in GiB. Leave at 0 to go as fast as the card allows. A small budget is "
-        "a little slower and lets the diffusion model stay loaded. The picture is the same at any budget.",
+        "slower, and lets the diffusion model stay loaded. The picture is the same at any budget.",
     },
 )
 

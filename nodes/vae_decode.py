@@ -16,7 +16,7 @@ class TacitVAEDecode:
     DESCRIPTION = (
         "A faster VAE Decode for Wan, LTX, Qwen-Image, Flux, SDXL, SeedVR2 and others that fits small cards "
         "without seams. Any other video VAE keeps its own code, and gets Tacit's conv3d where that helps. "
-        "Image and audio VAEs decode the stock way."
+        "Other image VAEs, and audio VAEs, decode the stock way."
     )
     CATEGORY = CATEGORY
     FUNCTION = "decode"
