@@ -289,7 +289,12 @@ class Job(abc.ABC):
 
     def _outgrow_overflow(self) -> None:
         self._check_input()
-        if not (self.plan.winograd_layers or self._program.risks_fp16):
+        model = self._model
+        # SDXL's weights overflow fp16 for many pictures. Where fp16 was our own choice, it is not tried again.
+        gives_up_fp16 = model.description.has_group_norms and self.route.dtype == model.auto_dtype != model.dtype
+        if gives_up_fp16:
+            model.auto_dtype = model.dtype
+        if gives_up_fp16 or not (self.plan.winograd_layers or self._program.risks_fp16):
             self._widen()
             return
         network, cause = self.direction.network, "Winograd" if self.plan.winograd_layers else "algorithm auto"

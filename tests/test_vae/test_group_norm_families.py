@@ -10,16 +10,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from comfyui_tacit import NODE_CLASS_MAPPINGS, InputError, UnknownVAEError, load_vae
+from comfyui_tacit.comfyui import host_vae
 from comfyui_tacit.comfyui.accelerated_vae import accelerated
 from comfyui_tacit.comfyui.decoding import decoder_for
+from comfyui_tacit.kernels.runtime.card import standing_in_for
 from comfyui_tacit.vae.families.minimax_h3 import MOSAIC
 from comfyui_tacit.vae.mosaic_job import tile_spans
 from comfyui_tacit.vae.options import Options
 
 from support.checks import assert_same_pixels, poisoned_allocations, tacit_warnings
+from support.emulator import RTX_4090
 from support.encoders import GROUP_NORM_ENCODERS, encoded, library_twin, pixels_for, pixels_of, shared_vae
 from support.host_families import narrow_vae
-from support.models import NARROW_DECODERS, latent_for, latent_of, seeded_like, seeded_model
+from support.models import NARROW_DECODERS, job_of, latent_for, latent_of, seeded_like, seeded_model
 from support.plans import layouts, planned_as, working_memory
 
 IMAGE_VAES = ["SDXL", "Flux 1", "Flux 2"]
@@ -59,6 +62,16 @@ def test_an_accelerated_image_vae_keeps_the_hosts_shapes(engine_calls):
         engine_calls.clear()
         assert_same_pixels(call(ours), call(vae))
         assert engine_calls
+
+
+def test_on_rtx_20_an_image_vae_that_has_overflowed_fp16_stays_in_fp32(monkeypatch, caplog):
+    monkeypatch.setattr(host_vae, "card_of", lambda _: standing_in_for("RTX 2060", RTX_4090))
+    vae, latent = narrow_vae("SDXL"), latent_of(1, 2, 2, channels=4)[:, :, 0]
+    vae.first_stage_model.decoder.up[1].upsample.conv.weight *= 2**16
+    assert job_of(host_vae.autoencoder_of(vae), latent).route.dtype == torch.float16
+    assert_same_pixels(accelerated(vae, Options()).decode(latent), vae.decode(latent))
+    assert tacit_warnings(caplog) == ["[Tacit] The decoder overflowed fp16, so the decode is redone in fp32."]
+    assert job_of(host_vae.autoencoder_of(vae), latent).route.dtype == torch.float32
 
 
 def test_the_library_takes_stills_as_clips_of_one_frame():
