@@ -56,15 +56,16 @@ test-windows: .venv/windows/installed
 	$(WINE) "$(WINDOWS)/python/python.exe" -m pytest -rsfE $(WINDOWS_TESTS) $(ARGS) < /dev/null 2>&1 | cat
 
 # uv, unlike pip, reads a package's conditions as the other platform would. Wine 8 has no WMI for Python to
-# ask, and lacks a system library that newer releases of safetensors load.
+# ask, and lacks a system library that newer releases of safetensors load, though diffusers asks for one of those.
 .venv/windows/installed: pyproject.toml
 	rm -rf $(@D)
 	micromamba create --yes --quiet --prefix "$(WINDOWS)/python" --platform win-64 --channel conda-forge python=3.12
 	$(PYTHON) -m venv $(@D)/uv
 	$(@D)/uv/bin/pip install uv
+	echo safetensors==0.4.2 > $(@D)/overrides.txt
 	$(@D)/uv/bin/uv pip install --python $(@D)/uv --target $(@D)/python/Lib/site-packages --only-binary :all: \
 		--python-platform windows --python-version 3.12 --constraint .ci/constraints.txt \
-		-r pyproject.toml --extra cuda13 --extra dev nvidia-cuda-nvrtc pip safetensors==0.4.2
+		--overrides $(@D)/overrides.txt -r pyproject.toml --extra cuda13 --extra dev nvidia-cuda-nvrtc pip
 	echo 'import sys; sys.modules["_wmi"] = None' > $(@D)/python/Lib/site-packages/sitecustomize.py
 	$(WINE) winecfg -v win10 < /dev/null
 	touch $@
