@@ -33,7 +33,7 @@ class SoundEncoder:
         self._sound, self._layout, self._done = sound, _LAYOUTS[len(sound.samples)], 0
         rate = sound.rate if sound.rate in (av.Codec(codec, "w").audio_rates or ()) else _FALLBACK_RATE
         self._stream = container.add_stream(codec, rate=rate, layout=self._layout)
-        self._stream.bit_rate = _BITS_PER_CHANNEL_SECOND * len(sound.samples)
+        self._stream.codec_context.bit_rate = _BITS_PER_CHANNEL_SECOND * len(sound.samples)
 
     def packets_until(self, seconds: Fraction) -> list[Any]:
         import av

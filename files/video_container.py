@@ -3,10 +3,12 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import av
 from av.container import InputContainer
 
+from ..environment import major
 from ..errors import InputError
 
 VIDEO_SUFFIXES = {
@@ -20,6 +22,14 @@ _PICTURE_BRANDS = ("heic", "heix", "mif1", "avif")
 _AVI_INDEX_ENTRY_BYTES = 8
 
 
+def open_container(path: Path, **keywords: Any) -> InputContainer:
+    # Old programs wrote tags in their code page. PyAV 19 passes over such bytes by itself, and has lost the option.
+    if major(av.__version__) < 19:
+        keywords["metadata_errors"] = "replace"
+    # Only a relative name can pass for a protocol.
+    return av.open(str(path.absolute()), "r", **keywords)
+
+
 def damaged(path: Path, sign: str) -> InputError:
     return InputError(f"{path} is a cut-off or damaged video ({sign}). Copy or export it again.")
 
@@ -29,8 +39,7 @@ def opened_video(path: Path, **options: str) -> Iterator[tuple[InputContainer, a
     """FFmpeg's errors inside the block count as damage."""
     options["format_whitelist"] = _DEMUXERS
     try:
-        # Only a relative name can pass for a protocol.
-        container = av.open(str(path.absolute()), container_options=options, metadata_errors="replace")
+        container = open_container(path, container_options=options)
     except av.FFmpegError as error:
         raise InputError(
             f"{path} is cut off or damaged, or is no video or picture of a known kind. "

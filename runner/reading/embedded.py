@@ -46,11 +46,13 @@ def _picture_texts(path: Path, kind: str) -> Mapping[Any, Any]:
 def _container_texts(path: Path, kind: str) -> Mapping[str, str]:
     import av
 
+    from ...files.video_container import open_container
+
     try:
-        with av.open(str(path.absolute()), format=kind) as container:
+        with open_container(path, format=kind) as container:
             # Ogg has its tags in the stream.
             return {key: text for owner in (*container.streams, container) for key, text in owner.metadata.items()}
-    except (av.FFmpegError, UnicodeDecodeError) as error:
+    except av.FFmpegError as error:
         raise InputError(f"it is a cut-off or damaged {kind} file ({error}). Copy it again.") from error
 
 

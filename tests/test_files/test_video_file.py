@@ -232,3 +232,16 @@ def test_a_video_that_is_replaced_after_its_check_is_refused(tmp_path):
     write_video(tmp_path / "a.mp4", FRAMES[:2])
     with pytest.raises(InputError, match="changed while"):
         clip.whole()
+
+
+def test_a_tag_in_an_old_code_page_is_no_damage(tmp_path):
+    path = write_video(tmp_path / "a.mp4", FRAMES)
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"L\xe4vf"))
+    assert open_video(path).shape == FRAMES.shape
+
+
+def test_pyav_19_is_not_given_the_option_that_it_lost(tmp_path, monkeypatch):
+    path, real = write_video(tmp_path / "a.mp4", FRAMES), av.open
+    monkeypatch.setattr(av, "__version__", "19.1.0")
+    monkeypatch.setattr(av, "open", lambda file, mode="r", container_options=None: real(file, mode))
+    assert open_video(path).shape == FRAMES.shape

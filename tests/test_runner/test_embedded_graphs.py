@@ -76,6 +76,12 @@ def test_a_file_without_a_graph_or_cut_off_says_so(tacit_run, suffix):
     assert "damaged" in tacit_run.refusal(path)
 
 
+def test_another_tag_in_an_old_code_page_does_not_hide_the_graph(tacit_run):
+    path = saved_in(tacit_run.folder, ".mp4", {"prompt": PROMPT, "title": "Ferien"})
+    path.write_bytes(path.read_bytes().replace(b"Ferien", b"F\xe9rien"))
+    assert tacit_run.converted(path) == tacit_run.converted(json.loads(PROMPT))
+
+
 BRACKETS = "[" + "[]," * 1_000_000 + "[]]"
 
 
