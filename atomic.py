@@ -14,6 +14,8 @@ from pathlib import Path
 from .errors import InputError, TacitError
 
 _SCRATCH = re.compile(r"\.(?P<machine>[0-9a-f]{8})-(?P<process>\d{1,9})-[0-9a-f]{12}\.partial")
+_NAMES_LISTED_PER_WRITE = 500
+_writes_until_listing: dict[Path, int] = {}
 
 
 def _machine() -> str:
@@ -43,11 +45,22 @@ def remove_abandoned(folder: Path) -> bool:
     """Remove what killed runs were writing in `folder`. Of two callers at once, only one is told of each file."""
     removed = False
     with contextlib.suppress(OSError):
-        for name in filter(_is_abandoned, os.listdir(folder)):
+        names = os.listdir(folder)
+        if pause := len(names) // _NAMES_LISTED_PER_WRITE:
+            _writes_until_listing[folder] = pause
+        for name in filter(_is_abandoned, names):
             with contextlib.suppress(OSError):
                 (shutil.rmtree if (folder / name).is_dir() else os.unlink)(folder / name)
                 removed = True
     return removed
+
+
+def _remove_abandoned_at_times(folder: Path) -> None:
+    """Listing a data set's folder for each of its files would take the square of their number."""
+    if pause := _writes_until_listing.pop(folder, 0):
+        _writes_until_listing[folder] = pause - 1
+    else:
+        remove_abandoned(folder)
 
 
 def probe_for_writing(folder: Path) -> None:
@@ -93,8 +106,8 @@ def replacing(path: Path, expendable: bool = False) -> Iterator[Path]:
     """
     # A link stays a link, and FFmpeg cannot take a folder such as "take:1" for a protocol.
     path = path.resolve()
-    if not expendable:  # Those come by the thousand, and this lists the folder.
-        remove_abandoned(path.parent)
+    if not expendable:
+        _remove_abandoned_at_times(path.parent)
     scratch = scratch_in(path.parent)
     try:
         yield scratch

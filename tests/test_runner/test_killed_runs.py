@@ -123,3 +123,12 @@ def test_a_comfyui_that_is_stuck_ends_with_the_run_that_started_it(tacit_run, tm
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
             comfyui.kill()
+
+
+def test_a_full_folder_is_not_listed_for_every_file_that_is_written(tmp_path, monkeypatch):
+    listings = []
+    monkeypatch.setattr(os, "listdir", lambda folder: listings.append(folder) or ["a.latent"] * 5000)
+    for _ in range(22):
+        with atomic.replacing(tmp_path / "a.latent") as scratch:
+            scratch.touch()
+    assert len(listings) == 2
