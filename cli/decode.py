@@ -24,6 +24,7 @@ from .vae_commands import (
     check_inputs_survive,
     check_names_differ,
     checked_options,
+    input_paths,
     naming,
     open_vae,
     progress_bar,
@@ -95,7 +96,7 @@ def _destinations(args: argparse.Namespace, names: list[str], is_batch: bool) ->
 
 def _items(args: argparse.Namespace) -> list[Item]:
     checked_options(args, args.seed)
-    vae, given = Path(args.vae).expanduser(), [seen_by_workers(path.expanduser(), args) for path in args.latents]
+    vae, given = Path(args.vae).expanduser(), input_paths(args.latents, args)
     folders = [path.resolve() for path in given if path.is_dir()]
     latents = [latent for path in given for latent in (_latents_in(path, vae) if path.is_dir() else [path])]
     names = [latent.stem for latent in latents]

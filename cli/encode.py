@@ -28,6 +28,7 @@ from .vae_commands import (
     check_inputs_survive,
     check_names_differ,
     checked_options,
+    input_paths,
     naming,
     open_vae,
     progress_bar,
@@ -65,7 +66,7 @@ def _items(args: argparse.Namespace) -> list[Item]:
     checked_options(args)
     output = Output(args.output, [_SUFFIX], "latents")
     output.path = seen_by_workers(output.path, args)
-    inputs = [seen_by_workers(path.expanduser(), args) for path in args.inputs]
+    inputs = input_paths(args.inputs, args)
     found = [find_clips(path, args.pictures) for path in inputs]
     clips = [clip for each in found for clip in each.clips]
     names = [clip.name for clip in clips]

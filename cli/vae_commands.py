@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import glob
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from ..errors import InputError
+from ..files.clips import natural_order
 from ..files.hub import local_path
 from ..kernels.algorithms import ALGORITHMS
 from ..kernels.routes import ROUTE_NAMES
@@ -23,6 +25,7 @@ from ..vae.network.direction import Direction
 from ..vae.options import Options
 
 MUSUBI = "musubi"
+_IS_WINDOWS = os.name == "nt"
 
 
 def _budget(text: str) -> int:
@@ -65,6 +68,19 @@ def checked_options(args: argparse.Namespace, seed: int = 0) -> Options:
 
 def open_vae(direction: Direction, args: argparse.Namespace) -> Autoencoder:
     return load_one_direction(direction, local_path(args.vae), args.device, DTYPES.get(args.dtype))
+
+
+def _matches(path: Path) -> list[Path]:
+    """Windows' shells leave wildcards to the program. No file there has one in its name."""
+    if not _IS_WINDOWS or not {"*", "?"} & set(str(path).removeprefix(path.anchor)):
+        return [path]
+    if matches := sorted(map(Path, glob.glob(str(path).replace("[", "[[]"))), key=natural_order):
+        return matches
+    raise InputError(f"No file fits {path}. Check the name.")
+
+
+def input_paths(typed: Sequence[Path], args: argparse.Namespace) -> list[Path]:
+    return [seen_by_workers(match, args) for path in typed for match in _matches(path.expanduser())]
 
 
 def seen_by_workers(path: Path, args: argparse.Namespace) -> Path:
