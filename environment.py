@@ -1,4 +1,4 @@
-"""What this Python has installed, and the commands that change it.
+"""What this Python has installed and has been set to, and the commands that change its packages.
 
 install.py loads this file by itself, so it imports only the standard library.
 """
@@ -26,6 +26,11 @@ _NUMPY_BEYOND_CUPY = (2, 6)
 _SHARED_WITH_CUPY = ("numpy", "cuda-bindings")
 # pip refuses a whole list for one version that is not in the standard form.
 _VERSION = re.compile(r"\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+\w+(\.\w+)*)?")
+
+
+def setting(variable: str) -> str:
+    """In a Windows batch file, `set X="1" && ...` keeps the quotes and the space."""
+    return os.environ.get(variable, "").strip().strip('"').strip()
 
 
 def version_of(package: str) -> str | None:

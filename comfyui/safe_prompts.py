@@ -1,9 +1,9 @@
 """TACIT_SAFE_GEMM=1: every prompt runs inside `safe_gemm()`, whatever its nodes."""
 
 import functools
-import os
 from typing import Any
 
+from ..environment import setting
 from ..kernels.safe_gemm.mode import safe_gemm
 from ..log import logger, warn
 from . import host
@@ -13,8 +13,7 @@ _ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
 def protect_if_asked() -> None:
-    # `set X=1 && ...` in a Windows batch file keeps the space.
-    value = os.environ.get(VARIABLE, "").strip().lower()
+    value = setting(VARIABLE).lower()
     if value in _OFF:
         return
     if value not in _ON:

@@ -3,12 +3,12 @@
 import functools
 import inspect
 import json
-import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ...environment import setting
 from ...log import logger, warn, warn_once
 from .. import host
 from .names import PROMPT_FLAG, ROUTE, SETTING, VARIABLE
@@ -18,8 +18,7 @@ _ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
 def _is_on_by_environment() -> bool:
-    # `set X=1 && ...` in a Windows batch file keeps the space.
-    value = os.environ.get(VARIABLE, "").strip().lower()
+    value = setting(VARIABLE).lower()
     if value not in _ON + _OFF:
         warn_once(f"{VARIABLE}={value} is ignored. Set it to 1 or 0.")
     return value in _ON

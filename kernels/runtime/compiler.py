@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...atomic import replacing
+from ...environment import setting
 from ...errors import RouteError
 from ...log import warn_once
 from .card import Card
@@ -89,8 +90,8 @@ def run_nvrtc(variant: Variant) -> tuple[bytes, str]:
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("TACIT_CACHE_DIR"):
-        return Path(chosen)
+    if chosen := setting("TACIT_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
     system_cache = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
     return Path(system_cache or os.path.expanduser("~/.cache")) / "comfyui-tacit" / "kernels"
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import zlib
 from collections.abc import Callable
 from typing import TypeVar, cast
@@ -30,7 +31,7 @@ def trusted(
 
     If the test is still to run, `ahead` may first compile what the caller will need.
     """
-    if kind.name in os.environ.get(SKIP_VARIABLE, "").lower().replace(",", " ").split():
+    if kind.name in re.findall(r"\w+", os.environ.get(SKIP_VARIABLE, "").lower()):
         raise UnsuitedRouteError(f"{SKIP_VARIABLE} lists it")
     return cast(Kernels, _tested(kind, device, dtype, self_test=self_test, ahead=ahead))
 
