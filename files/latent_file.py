@@ -58,7 +58,7 @@ def _floats(file: TensorFile, key: str) -> torch.Tensor:
 def _plain_latent(file: TensorFile, check_shape: Callable[[Shape], None] | None) -> torch.Tensor:
     keys = [_LATENT_KEY] if _LATENT_KEY in file.shapes else [key for key in file.shapes if key != _VERSION_MARKER]
     if len(keys) != 1:
-        listed = f" ({', '.join(keys[:3])}{', ...' * (len(keys) > 3)})" if keys else ""
+        listed = f" ({', '.join(key[:100] for key in keys[:3])}{', ...' * (len(keys) > 3)})" if keys else ""
         raise InputError(
             f"{file.path} is not a latent: it holds {len(keys)} tensors{listed}. "
             f"Use a file from ComfyUI's SaveLatent, or one with a single tensor."

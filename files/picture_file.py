@@ -36,7 +36,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     except UnidentifiedImageError as error:
         raise NoPictureError(f"{path} is no picture, or a damaged one. Save it again as PNG or JPEG.") from error
     except Image.DecompressionBombError as error:
-        raise InputError(f"{path} has too many pixels to open safely. Scale it down.") from error
+        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
+        raise InputError(f"{path} has more than Pillow's limit of {limit:,} pixels. Scale it down.") from error
     except (InputError, MemoryError):
         raise
     except Exception as error:  # Pillow reports damage with whatever its reader happened to hit.

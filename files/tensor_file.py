@@ -12,15 +12,14 @@ import safetensors
 import torch
 
 from ..errors import InputError
+from .tensor_header import MAX_HEADER_BYTES, limit_passed_by
 
 Shape = tuple[int, ...]
 
 _DOWNLOAD_AGAIN = "Download or copy it again."
 _ZIP_MAGIC, _PICKLE_MAGIC = b"PK\x03\x04", b"\x80"
 _HEADER_LENGTH_BYTES, _FORMATS_MAX_HEADER_BYTES = 8, 100_000_000
-_MAX_HEADER_BYTES, _MAX_HEADER_MARKS, _MAX_AXES = 32 * 2**20, 1_000_000, 64
-# Each can start a value, in the header or in the JSON that its metadata holds as text. The last may spell the others.
-_MARKS = (b"[", b"{", b",", b"\\u00")
+_MAX_AXES = 64
 _TORCH_CAN_MAP = torch.__version__ >= "2.1"
 _OTHER_FORMATS = {b"GGUF": "a GGUF file", b"\x89PNG": "a PNG image", b"\x93NUMPY": "a NumPy array"}
 
@@ -68,17 +67,11 @@ class TensorFile:
             return file.read(header_bytes)
 
     def _check_header_size(self, header_bytes: int) -> None:
-        """Parsed, a value takes far more memory than its text."""
-        if header_bytes > _MAX_HEADER_BYTES:
-            limit = f"{_MAX_HEADER_BYTES // 2**20} MiB"
-        elif sum(map(self._header(header_bytes).count, _MARKS)) > _MAX_HEADER_MARKS:
-            limit = f"{_MAX_HEADER_MARKS:,} opening brackets and commas"
-        else:
-            return
-        raise InputError(
-            f"{self.path} has a header of more than the limit of {limit}. "
-            "Check the file, or save it again without its metadata."
-        )
+        if limit := limit_passed_by(self._header(min(header_bytes, MAX_HEADER_BYTES + 1))):
+            raise InputError(
+                f"{self.path} has a header of more than the limit of {limit}. "
+                "Check the file, or save it again without its metadata."
+            )
 
     def _read_header(self, header_bytes: int) -> dict[str, Shape]:
         self._check_header_size(header_bytes)

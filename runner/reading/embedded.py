@@ -10,8 +10,8 @@ import safetensors
 from PIL import Image
 
 from ...errors import InputError
+from ...files.tensor_header import limit_passed_by
 from ..limits import MAX_BYTES, too_large
-from .json_text import check_brackets
 
 # By their first bytes. Left to guess, FFmpeg would also open a playlist, and fetch what that lists.
 _CONTAINERS = {
@@ -61,7 +61,8 @@ def _safetensors_texts(path: Path, content: bytes) -> Mapping[str, str]:
     end = _HEADER_START + int.from_bytes(content[:_HEADER_START], "little")
     if MAX_BYTES < end <= path.stat().st_size:
         raise InputError(too_large(MAX_BYTES))
-    check_brackets(content[_HEADER_START:end].decode("latin-1"))
+    if limit := limit_passed_by(content[_HEADER_START:end]):
+        raise InputError(f"its header has more than the limit of {limit}. Check that it is a workflow.")
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             return file.metadata() or {}

@@ -170,3 +170,18 @@ def test_an_ltx_configuration_of_more_layers_than_weights_is_refused_before_it_i
 def test_a_header_past_a_limit_is_refused_before_it_is_parsed(load, part, count, limit, tmp_path):
     content = save({"latent_tensor": LATENT}, {"config": f'{{"vae": [{part * count}0]}}'})
     assert f"more than the limit of {limit}" in error_from(load, tmp_path / "file.safetensors", content)
+
+
+@pytest.mark.parametrize("load", [load_vae, load_latent])
+def test_a_header_of_too_many_tensors_is_refused_before_it_is_parsed(load, tmp_path):
+    header = json.dumps(dict.fromkeys(range(20_001), {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]})).encode()
+    assert "limit of 20,000 tensors" in error_from(load, tmp_path / "a", len(header).to_bytes(8, "little") + header)
+
+
+def test_the_graph_in_a_latent_does_not_count_as_tensors(tmp_path):
+    save_file({"z": LATENT}, tmp_path / "a.latent", {"workflow": json.dumps(["name"] * 200_000)})
+    assert torch.equal(load_latent(tmp_path / "a.latent"), LATENT)
+
+
+def test_a_long_key_makes_no_long_message(tmp_path):
+    assert len(error_from(load_latent, tmp_path / "a", save({"a" * 9999: LATENT, "b": torch.ones(1)}))) < 300

@@ -126,3 +126,10 @@ def test_a_doubtful_series_is_refused(tmp_path, last, pixels, words):
     write_pictures(tmp_path, ["a0.png", "a1.png", last], [RGB, RGB, pixels])
     with pytest.raises(InputError, match=f"{words}.*--pictures stills"):
         find_clips(tmp_path).clips[0].open()
+
+
+def test_a_picture_past_pillows_limit_is_refused_with_that_limit(tmp_path, monkeypatch):
+    Image.new("RGB", (50, 50)).save(tmp_path / "a.png")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    with pytest.raises(InputError, match="limit of 2,000 pixels"):
+        open_clip(tmp_path / "a.png")

@@ -110,3 +110,9 @@ def test_the_video_nodes_file_holds_its_graph_unless_metadata_is_disabled(tacit_
     assert tacit_run.converted(graph)["save"]["inputs"]["fps"] == 16  # As when a release left it out.
     [bare] = tacit_run.files(graph, "--device", "cpu", "--disable-metadata")
     assert tacit_run(bare, *folders) == 2
+
+
+def test_so_does_the_limit_of_a_headers_entries(tacit_run):
+    header = json.dumps({"__metadata__": dict.fromkeys(range(50_001), "")}).encode()
+    path = tacit_run.save("a.latent", len(header).to_bytes(8, "little") + header)
+    assert "limit of 20,000 tensors" in tacit_run.refusal(path)
