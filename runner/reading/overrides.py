@@ -43,6 +43,8 @@ def _target(graph: Graph, subgraphs: list[SavedNode], path: str) -> tuple[Node |
 
 
 def _value(graph: Graph, text: str, spec: InputSpec | None) -> Any:
+    if spec and spec.type != "STRING":  # A script with Windows' line ends leaves one after the value.
+        text = text.strip()
     match = _LINK.fullmatch(text)
     # Text may look like a link, but not where only a link will do.
     is_link = match and (match[1] in graph or (spec and not spec.widget_type and spec.type != "*"))
@@ -72,7 +74,7 @@ def _apply(graph: Graph, subgraphs: list[SavedNode], catalog: Catalog, setting: 
     path, equals, text = setting.partition("=")
     if not equals or "." not in path:
         raise InputError("write it as ID.INPUT=VALUE, such as video.fps=24.")
-    target, shown = _target(graph, subgraphs, path)
+    target, shown = _target(graph, subgraphs, path.rstrip())
     for node, name in [(target, shown)] if isinstance(target, Node) else _inputs_behind(graph, target, shown):
         _set(graph, catalog, node, name, text)
 

@@ -206,3 +206,15 @@ def test_a_tensor_of_many_short_axes_is_previewed_in_a_line(tacit_run):
     assert tacit_run(tacit_run.save("a.yaml", json.dumps({"tacit_workflow": 1, "nodes": graph}))) == 0
     assert "A tensor of 6x6x6x6x6x6x6x6" in tacit_run.out
     assert len(tacit_run.out) < 200
+
+
+def test_of_several_merges_in_yaml_the_first_wins(tacit_run):
+    text = YAML.replace("fps: 16", "<<: [{fps: 8}, {fps: 4, format: webm}]")
+    inputs = tacit_run.converted(tacit_run.save("a.yaml", text))["video"]["inputs"]
+    assert (inputs["fps"], inputs["format"]) == (8, "webm")
+
+
+def test_spaces_and_line_ends_around_a_setting_count_only_in_text(tacit_run):
+    settings = "video.format = webm\r", "video.vae=[vae, 0] ", "latent.latent=demo.latent\r", "video.filename_prefix= a"
+    graph = tacit_run.converted(tacit_run.save("a.yaml", YAML), *(f"--set={setting}" for setting in settings))
+    assert (graph["video"]["inputs"]["format"], graph["video"]["inputs"]["filename_prefix"]) == ("webm", " a")
