@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..errors import InputError
-from .limits import MAX_NODES, TOO_MANY_NODES
+from .limits import MAX_NODES, TOO_MANY_NODES, abridged
 
 _NODE_KEYS = ("class_type", "inputs", "_meta")
 _PROBLEMS_TO_SHOW = 20
@@ -49,7 +49,7 @@ class Problem:
 
     def __str__(self) -> str:
         kind = f" ({self.class_type})" if self.class_type else ""
-        return f"node {self.node}{kind}{f', input {self.input}' if self.input else ''}: {self.message}"
+        return abridged(f"node {self.node}{kind}{f', input {self.input}' if self.input else ''}: {self.message}")
 
 
 class GraphError(InputError):

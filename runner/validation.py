@@ -1,6 +1,7 @@
 """Checks a whole graph before any of it runs."""
 
 import graphlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,8 @@ from .values import as_text, checked_value, typed_by_looks
 
 # A new node starts with another value, but a file that leaves the input out keeps its result.
 _RELEASED_DEFAULTS = {("TacitDecodeToVideo", "fps"): 16.0}
+# Looking for a misspelling compares two names at a time, so a huge graph gets it only within these.
+_MOST_NAMES_TO_COMPARE, _MOST_UNDECLARED_TO_COMPARE = 200, 1000
 
 
 def _sources(graph: Graph, node: Node) -> list[str]:
@@ -63,6 +66,7 @@ class _Checker:
         # A copy, in which values get their declared types.
         self.graph = {node.id: replace(node, inputs=dict(node.inputs)) for node in graph.values()}
         self._catalog, self._strict = catalog, strict
+        self._undeclared = 0
 
     def problems(self) -> Iterator[Problem]:
         yield from self._cycle()
@@ -92,7 +96,8 @@ class _Checker:
         for spec in specs.values():
             if not spec.required or spec.name in node.inputs or spec.type == GROWING:
                 continue
-            is_misspelt = nearest(spec.name, node.inputs.keys() - specs)
+            undeclared = (name for name in node.inputs if name not in specs)
+            is_misspelt = nearest(spec.name, itertools.islice(undeclared, _MOST_NAMES_TO_COMPARE))
             # The node may have gained it since the graph was saved.
             if "default" in spec.options and spec.widget_type and (self._strict or not is_misspelt):
                 default = _RELEASED_DEFAULTS.get((node.class_type, spec.name), spec.default)
@@ -130,14 +135,18 @@ class _Checker:
             return
         if self._strict:
             raise InputError(f"there is no such input. {suggestion(name, specs)}")
+        self._undeclared += 1
+        if self._undeclared > _MOST_UNDECLARED_TO_COMPARE:
+            return
         # The browser exports its own widgets too, such as previews, so only a near miss is worth a word.
-        if match := nearest(name, specs.keys() - node.inputs.keys()):
+        if match := nearest(name, (declared for declared in specs if declared not in node.inputs)):
             warn(f"{node} has no input {name}, so it is ignored. Did you mean {match}?")
 
     def _checked_link(self, link: Link, spec: InputSpec | None) -> Link:
         source = self.graph.get(link.node)
         if source is None:
-            raise InputError(f"it links to node {link.node}, which does not exist. {suggestion(link.node, self.graph)}")
+            fix = suggestion(link.node, self.graph) if len(self.graph) <= _MOST_NAMES_TO_COMPARE else "Link another."
+            raise InputError(f"it links to node {link.node}, which does not exist. {fix}")
         if source.class_type not in self._catalog:
             return link
         outputs = self._catalog[source.class_type]

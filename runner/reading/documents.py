@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import InputError
-from ..limits import MAX_BYTES, too_large
+from ..limits import MAX_BYTES, abridged, too_large
 from .embedded import embedded_texts, is_safetensors
 from .json_text import parse_json
 from .yaml_text import parse_yaml
@@ -108,4 +108,4 @@ def read_document(path: Path) -> Document:
         cause = "it is a folder; name the workflow in it" if path.is_dir() else error.strerror
         raise InputError(f"Cannot read {path}: {cause}.") from error
     except InputError as error:
-        raise InputError(f"Cannot read {path}: {error}") from error
+        raise InputError(f"Cannot read {path}: {abridged(str(error))}") from error

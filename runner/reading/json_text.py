@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from ...errors import InputError
-from ..limits import MAX_BRACKETS, MAX_BYTES, MAX_NESTING, TOO_DEEP, too_large
+from ..limits import MAX_BYTES, MAX_MARKS, MAX_NESTING, TOO_DEEP, too_large
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -31,17 +31,13 @@ def _check_nesting(data: Any) -> None:
         raise InputError(TOO_DEEP)
 
 
-def check_brackets(text: str) -> None:
-    if text.count("[") + text.count("{") > MAX_BRACKETS:
-        raise InputError(
-            f"it has more than the limit of {MAX_BRACKETS:,} opening brackets. Check that it is a workflow."
-        )
-
-
 def parse_json(text: str) -> Any:
     if len(text) > MAX_BYTES:
         raise InputError(too_large(MAX_BYTES))
-    check_brackets(text)
+    if sum(map(text.count, "[{,")) > MAX_MARKS:
+        raise InputError(
+            f"it has more than the limit of {MAX_MARKS:,} opening brackets and commas. Check that it is a workflow."
+        )
     try:
         data = json.loads(text, object_pairs_hook=_without_duplicates, parse_float=_number, strict=False)
     except RecursionError:

@@ -10,6 +10,7 @@ from ..limits import MAX_NODES, MAX_SUBGRAPH_NESTING, TOO_MANY_NODES
 from .ui_broadcasts import with_broadcast_links
 
 SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS = "-10", "-20"
+SET_NODE = "SetNode"
 _MUTED, _BYPASSED = 2, 4
 
 
@@ -68,6 +69,11 @@ class SavedNode:
     def properties(self) -> dict[str, Any]:
         return self.saved.get("properties") or {}
 
+    @property
+    def set_name(self) -> str:
+        """What a Set node and its Get nodes share."""
+        return repr(self.values[:1])
+
     def wire_into(self, name: str) -> Wire | None:
         return next((self.canvas.wire_of(slot) for slot in self.inputs if slot["name"] == name), None)
 
@@ -83,6 +89,11 @@ class Canvas:
 
     def wire_of(self, slot: dict[str, Any]) -> Wire | None:
         return self.wires.get(str(slot.get("link")))
+
+    @functools.cached_property
+    def setters(self) -> dict[str, SavedNode]:
+        """The first Set node of each name."""
+        return {node.set_name: node for node in reversed(self.nodes.values()) if node.type == SET_NODE}
 
     def all_nodes(self) -> Iterator[SavedNode]:
         for node in self.nodes.values():

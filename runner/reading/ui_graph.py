@@ -1,5 +1,6 @@
 """Converts the UI format, which Save writes, to the graph that the browser would export."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +11,14 @@ from ..graph import Graph, GraphError, Link, Node, Problem
 from ..limits import MAX_HOPS, MAX_PROBLEMS
 from ..values import wrapped
 from .ui_broadcasts import BROADCAST_NODES
-from .ui_canvas import SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS, Canvas, SavedNode, Wire, unfold
+from .ui_canvas import SET_NODE, SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS, Canvas, SavedNode, Wire, unfold
 from .ui_migrations import custom_combo_index, custom_combo_values, video_helper_values
 from .ui_named_values import reconciled
 from .ui_text import expand_file_name, expand_prompt
 from .ui_widgets import default_values, positional_values
 
-_PRIMITIVE, _SET, _GET = "PrimitiveNode", "SetNode", "GetNode"
-_PASSING_ON = ("Reroute", "Reroute (rgthree)", _SET, _GET)
+_PRIMITIVE, _GET = "PrimitiveNode", "GetNode"
+_PASSING_ON = ("Reroute", "Reroute (rgthree)", SET_NODE, _GET)
 # These only set other nodes' modes, which the file holds already, or decorate the canvas.
 _RGTHREE_CONTROLS = (
     *("Fast Muter", "Fast Bypasser", "Fast Groups Muter", "Fast Groups Bypasser", "Fast Actions Button"),
@@ -51,9 +52,8 @@ def _bypass_input(node: SavedNode, slot: int, wanted: Any) -> dict[str, Any] | N
 def _setter_for(getter: SavedNode) -> SavedNode:
     canvas: Canvas | None = getter.canvas
     while canvas:
-        for node in canvas.nodes.values():
-            if node.type == _SET and node.values[:1] == getter.values[:1]:
-                return node
+        if setter := canvas.setters.get(getter.set_name):
+            return setter
         canvas = canvas.owner.canvas if canvas.owner else None
     raise InputError(f"it comes from GetNode {getter.id}, which has no SetNode of that name. Add one.")
 
@@ -110,7 +110,7 @@ class _Converter:
         inputs = {name: self._exported(node, specs.get(name), value) for name, value in values.items()} | final
         if node.type == "CustomCombo":
             inputs["index"] = custom_combo_index(values if isinstance(inputs["choice"], Link) else inputs)
-        return Node(node.id, node.type, inputs, node.saved.get("title") or spec.display_name or node.type)
+        return Node(node.id, node.type, inputs, self._title(node))
 
     def _exported(self, node: SavedNode, spec: InputSpec | None, value: Any) -> Any:
         if spec and isinstance(value, str):
@@ -122,14 +122,20 @@ class _Converter:
                 return expand_file_name(value, self._value_by_names)
         return wrapped(value)
 
+    def _title(self, node: SavedNode) -> Any:
+        display_name = self._catalog[node.type].display_name if node.type in self._catalog else None
+        return node.saved.get("title") or display_name or node.type
+
+    @functools.cached_property
+    def _nodes_by_name(self) -> dict[str, SavedNode]:
+        """The first of each name. A name for search and replace comes before a title."""
+        nodes = list(self._top.all_nodes())[::-1]
+        named = {name: node for node in nodes if isinstance(name := node.properties.get("Node name for S&R"), str)}
+        return {str(self._title(node)): node for node in nodes} | named
+
     def _value_by_names(self, node_name: str, widget: str) -> Any:
-        nodes = list(self._top.all_nodes())
-        named = [node for node in nodes if node.properties.get("Node name for S&R") == node_name]
-        for node in named or nodes:
-            default_title = self._catalog[node.type].display_name if node.type in self._catalog else None
-            if named or (node.saved.get("title") or default_title or node.type) == node_name:
-                return self._widget_values(node).get(widget)
-        return None
+        node = self._nodes_by_name.get(node_name)
+        return self._widget_values(node).get(widget) if node else None
 
     def _widget_values(self, node: SavedNode) -> dict[str, Any]:
         if node not in self._values:

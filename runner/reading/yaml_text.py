@@ -90,7 +90,7 @@ def _mapping(items: list[tuple[Any, Any]]) -> dict[str, Any]:
         for source in value if isinstance(value, list) else [value]:
             if not isinstance(source, dict):
                 raise _error_at(event, "<< takes the alias of a mapping, such as *defaults.")
-            merged = source | merged
+            merged |= {name: item for name, item in source.items() if name not in merged}
     return merged | own
 
 
