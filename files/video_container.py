@@ -76,8 +76,11 @@ def _logged_errors() -> Iterator[list[tuple[int, str, str]]]:
 
 def check_whole(path: Path) -> None:
     """FFmpeg ends a cut-off file as it ends a whole one, and each kind of file shows it in another way."""
+    with opened_video(path) as (container, _):
+        kind = container.format.name
     # A trimmed MP4 counts the frames that its edit list hides, so they are counted here too.
-    with _logged_errors() as errors, opened_video(path, ignore_editlist="1") as (container, video):
+    options = {"ignore_editlist": "1"} if kind.startswith("mov") else {}
+    with _logged_errors() as errors, opened_video(path, **options) as (container, video):
         packets = end = ticks = 0
         for packet in container.demux():
             if packet.is_corrupt:
@@ -85,7 +88,7 @@ def check_whole(path: Path) -> None:
             packets += packet.stream.index == video.index and (packet.size > 0 or packet.dts is not None)
             if packet.stream.index == video.index and packet.size:
                 end, ticks = (packet.pos or 0) + packet.size, (packet.dts or 0) + 1
-        kind, rest = container.format.name, path.stat().st_size - end
+        rest = path.stat().st_size - end
         if kind.startswith("mov") and packets < video.frames:
             raise damaged(path, f"it holds {packets} of its {video.frames} frames")
         # An AVI's frames may be empty, to repeat the one before. A whole file has an index after them.

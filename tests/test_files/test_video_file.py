@@ -245,3 +245,11 @@ def test_pyav_19_is_not_given_the_option_that_it_lost(tmp_path, monkeypatch):
     monkeypatch.setattr(av, "__version__", "19.1.0")
     monkeypatch.setattr(av, "open", lambda file, mode="r", container_options=None: real(file, mode))
     assert open_video(path).shape == FRAMES.shape
+
+
+def test_only_an_mp4_is_given_mp4s_option(tmp_path, monkeypatch):
+    """PyAV 19 warns of one that goes unused."""
+    path, real, given = write_video(tmp_path / "a.mkv", FRAMES), av.open, []
+    monkeypatch.setattr(av, "open", lambda *args, **keywords: given.append(str(keywords)) or real(*args, **keywords))
+    open_video(path)
+    assert "ignore_editlist" not in "".join(given)
