@@ -32,6 +32,8 @@ class TensorFile:
         self._unpickled: dict[str, torch.Tensor] | None = None
         self.metadata: dict[str, str] = {}
         try:
+            if self.path.is_fifo():  # Opening one would wait for a writer.
+                raise InputError(f"{self.path} is a pipe, which cannot be read twice. Save it to a file first.")
             with self.path.open("rb") as file:
                 start = file.read(1024)
         except OSError as error:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 
 import pytest
 import torch
@@ -174,7 +175,7 @@ def test_a_header_past_a_limit_is_refused_before_it_is_parsed(load, part, count,
 
 @pytest.mark.parametrize("load", [load_vae, load_latent])
 def test_a_header_of_too_many_tensors_is_refused_before_it_is_parsed(load, tmp_path):
-    header = json.dumps(dict.fromkeys(range(20_001), {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]})).encode()
+    header = json.dumps({n: {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]} for n in range(20_001)}).encode()
     assert "limit of 20,000 tensors" in error_from(load, tmp_path / "a", len(header).to_bytes(8, "little") + header)
 
 
@@ -185,3 +186,12 @@ def test_the_graph_in_a_latent_does_not_count_as_tensors(tmp_path):
 
 def test_a_long_key_makes_no_long_message(tmp_path):
     assert len(error_from(load_latent, tmp_path / "a", save({"a" * 9999: LATENT, "b": torch.ones(1)}))) < 300
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no named pipes in folders")
+def test_a_pipe_is_not_waited_for(tmp_path):
+    os.mkfifo(path := tmp_path / "a.latent")
+    with path.open("r+b", buffering=0) as writer:  # So that a failure is no hang.
+        writer.write(bytes(2048))
+        with pytest.raises(InputError, match="is a pipe"):
+            load_latent(path)
