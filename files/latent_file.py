@@ -40,9 +40,9 @@ def read_latent(path: str | os.PathLike[str], check_shape: Callable[[Shape], Non
     return SavedLatent(_plain_latent(file, check_shape), False, tags)
 
 
-def load_latent(path: str | os.PathLike[str]) -> torch.Tensor:
+def load_latent(path: str | os.PathLike[str], check_shape: Callable[[Shape], None] | None = None) -> torch.Tensor:
     """As ComfyUI's nodes hold it."""
-    saved = read_latent(path)
+    saved = read_latent(path, check_shape)
     if saved.is_normalised:
         raise InputError(f"{path} is musubi-tuner's cache, whose values are normalised. Open it with `tacit decode`.")
     return saved.values

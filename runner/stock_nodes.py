@@ -18,7 +18,7 @@ from ..comfyui.reports import describe, with_report
 from ..errors import InputError
 from ..files.frame_files import as_pictures, check_channels, picture_shape
 from ..files.latent_file import load_latent, save_latent
-from ..files.tensor_file import TensorFile
+from ..files.tensor_file import Shape, TensorFile
 from ..vae.autoencoder import Autoencoder, load_vae
 from ..vae.latent import video_member
 from ..vae.options import Options
@@ -78,6 +78,12 @@ def _pictures(images: torch.Tensor) -> Iterator[Image.Image]:
         progress(index + 1, len(images))
 
 
+def _check_axes(shape: Shape) -> None:
+    """The VAE is not known yet, but every model's latent has a batch, channels and at least one more axis."""
+    if len(shape) < 3:
+        raise InputError(f"The file's tensor has shape {shape}, so it is no latent. Use a file from SaveLatent.")
+
+
 class LoadLatent(StockNode):
     RETURN_TYPES = ("LATENT",)
     FILE_INPUT = "latent"
@@ -90,7 +96,7 @@ class LoadLatent(StockNode):
         return _UntrustedFile(self._folders.input_file(name)).path
 
     def run(self, latent: str) -> tuple[dict[str, torch.Tensor]]:
-        return ({"samples": load_latent(self.find(latent))},)
+        return ({"samples": load_latent(self.find(latent), _check_axes)},)
 
 
 class VAELoader(StockNode):

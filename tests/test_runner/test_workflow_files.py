@@ -208,6 +208,12 @@ def test_a_tensor_of_many_short_axes_is_previewed_in_a_line(tacit_run):
     assert len(tacit_run.out) < 200
 
 
+def test_a_tensor_that_is_no_latent_is_refused_from_its_header(tacit_run, monkeypatch):
+    save_file({"latent_tensor": torch.ones(9, 9)}, tacit_run.folder / "demo.latent")
+    monkeypatch.delattr("comfyui_tacit.files.latent_file._floats")
+    assert "shape (9, 9), so it is no latent" in tacit_run.refusal(decoding_graph())
+
+
 def test_of_several_merges_in_yaml_the_first_wins(tacit_run):
     text = YAML.replace("fps: 16", "<<: [{fps: 8}, {fps: 4, format: webm}]")
     inputs = tacit_run.converted(tacit_run.save("a.yaml", text))["video"]["inputs"]
