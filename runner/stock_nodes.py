@@ -26,6 +26,7 @@ from .stock_media_nodes import GetVideoComponents, LoadImage, LoadVideo
 from .stock_node import StockNode
 
 _WEBP_METHODS = {"default": 4, "fastest": 0, "slowest": 6}
+_EXIF_FIELDS = (0x0110, 0x010F)  # Where ComfyUI keeps the prompt and the workflow.
 _IMAGES_AND_PREFIX = {"images": ("IMAGE",), "filename_prefix": ("STRING", {"default": "ComfyUI"})}
 _UNPICKLING_IS_SAFE = torch.__version__ >= "2.6"
 
@@ -203,7 +204,10 @@ class SaveAnimatedWEBP(_ImageSaver):
     ) -> dict[str, Any]:
         [path] = self._new_paths(filename_prefix, images, ".webp")
         first, *rest = _pictures(images)
-        encoding = {"duration": int(1000 / fps), "lossless": lossless, "quality": quality}
+        encoding: dict[str, Any] = {"duration": int(1000 / fps), "lossless": lossless, "quality": quality}
+        encoding["exif"] = exif = Image.Exif()
+        for field, (key, value) in zip(_EXIF_FIELDS, self._metadata.items(), strict=False):
+            exif[field] = f"{key}:{json.dumps(value)}"
         with replacing(path) as scratch:
             first.save(scratch, "WEBP", save_all=True, append_images=rest, method=_WEBP_METHODS[method], **encoding)
         return _saved([path], images)

@@ -112,7 +112,17 @@ def test_the_video_nodes_file_holds_its_graph_unless_metadata_is_disabled(tacit_
     assert tacit_run(bare, *folders) == 2
 
 
-def test_so_does_the_limit_of_a_headers_entries(tacit_run):
+def test_a_header_of_too_many_entries_is_refused(tacit_run):
     header = json.dumps({"__metadata__": dict.fromkeys(range(50_001), "")}).encode()
     path = tacit_run.save("a.latent", len(header).to_bytes(8, "little") + header)
     assert "limit of 20,000 tensors" in tacit_run.refusal(path)
+
+
+def test_an_animation_holds_its_graph_unless_metadata_is_disabled(tacit_run):
+    encoding = {"fps": 8, "lossless": True, "quality": 80, "method": "fastest"}
+    graph = decoding_graph() | {"save": node("SaveAnimatedWEBP", images=["decode", 0], filename_prefix="é", **encoding)}
+    folders = "--input-dir", tacit_run.folder, "--models-dir", tacit_run.folder
+    [saved] = tacit_run.files(graph, "--device", "cpu")
+    assert tacit_run.converted(saved, *folders) == tacit_run.converted(graph)
+    [bare] = tacit_run.files(graph, "--device", "cpu", "--disable-metadata")
+    assert tacit_run(bare, *folders) == 2
