@@ -63,6 +63,11 @@ def _untaken(path: Path) -> Path:
     return next(name for name in names if not os.path.lexists(name))
 
 
+async def _ask_for_a_sign_of_life(session: aiohttp.ClientSession) -> None:
+    async with session.get("prompt") as response:
+        await response.read()
+
+
 class Client:
     def __init__(self, url: str, timeout: float = SILENCE_SECONDS) -> None:
         self._url, self.timeout = _base_url(url), timeout
@@ -79,6 +84,21 @@ class Client:
     def lost(self, cause: str) -> ConnectionLostError:
         address = urlsplit(self._url).netloc.rpartition("@")[2]  # Without a password.
         return ConnectionLostError(f"No ComfyUI answers at {address} ({cause}). Check that it is running there.")
+
+    @property
+    def quiet_seconds(self) -> float:
+        """After these, the server is asked whether it is still there."""
+        return min(_QUIET_SECONDS, self.timeout / 4)
+
+    async def sent(self, session: aiohttp.ClientSession, path: str, **body: Any) -> aiohttp.ClientResponse:
+        """Posts a large body. Its timeout starts only once all is sent, which a server that has hung never allows."""
+        sending = asyncio.ensure_future(session.post(path, **body))
+        try:
+            while not (await asyncio.wait([sending], timeout=self.quiet_seconds))[0]:
+                await _ask_for_a_sign_of_life(session)
+            return sending.result()
+        finally:
+            sending.cancel()
 
     def get(self, path: str) -> Any:
         async def request() -> Any:
@@ -108,7 +128,7 @@ class Client:
             with path.open("rb") as file:
                 form = aiohttp.FormData({"type": "input", "subfolder": subfolder}, quote_fields=False)
                 form.add_field("image", file, filename=path.name)
-                async with self.session() as session, session.post("upload/image", data=form) as response:
+                async with self.session() as session, await self.sent(session, "upload/image", data=form) as response:
                     if not response.ok:
                         fix = "Start it with a larger --max-upload-size, or copy" if response.status == 413 else "Copy"
                         raise InputError(
@@ -202,7 +222,7 @@ class ServerRunner:
             self._client.session() as session,
             session.ws_connect("ws", params={"clientId": client_id}, max_msg_size=0) as socket,
         ):
-            async with session.post("prompt", json=body) as response:
+            async with await self._client.sent(session, "prompt", json=body) as response:
                 if response.status != 400:
                     response.raise_for_status()
                 answer = await response.json()
@@ -229,10 +249,9 @@ class ServerRunner:
         """A slow node sends nothing, so a quiet server is asked a question. That times out if it has hung."""
         while not socket.closed:
             try:
-                yield await socket.receive(min(_QUIET_SECONDS, self._client.timeout / 4))
+                yield await socket.receive(self._client.quiet_seconds)
             except asyncio.TimeoutError:
-                async with session.get("prompt") as response:
-                    await response.read()
+                await _ask_for_a_sign_of_life(session)
 
     async def _check_place_in_queue(self, session: aiohttp.ClientSession) -> None:
         """The server sends no word to a run that someone clears from its queue."""

@@ -8,6 +8,8 @@ import threading
 import pytest
 from aiohttp import web
 
+from comfyui_tacit.runner.server import Client, ConnectionLostError
+
 from support.workflows import node
 
 GRAPH = {"1": node("Slow")}
@@ -67,6 +69,15 @@ def test_so_is_one_that_falls_silent_during_the_run(tacit_run):
         assert tacit_run(GRAPH, "--server", address, "--timeout", 1) == 1
     assert "No ComfyUI answers" in tacit_run.err
     assert "closed the connection" not in tacit_run.err
+
+
+def test_and_one_that_stops_taking_an_upload(tmp_path):
+    (tmp_path / "a.mp4").write_bytes(bytes(2**25))  # More than the sockets' buffers hold.
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        (rescue := threading.Timer(10, silent.close)).start()
+        with pytest.raises(ConnectionLostError, match="Timeout"):
+            Client(f"127.0.0.1:{silent.getsockname()[1]}", 0.2).upload(tmp_path / "a.mp4", "")
+        rescue.cancel()
 
 
 def test_a_quiet_node_that_outlasts_the_timeout_is_no_fault(tacit_run):
