@@ -43,8 +43,8 @@ def _target(graph: Graph, subgraphs: list[SavedNode], path: str) -> tuple[Node |
 
 
 def _value(graph: Graph, text: str, spec: InputSpec | None) -> Any:
-    if spec and spec.type != "STRING":  # A script with Windows' line ends leaves one after the value.
-        text = text.strip()
+    # A script with Windows' line ends leaves one after the value.
+    text = text.strip() if spec and spec.type != "STRING" else text.removesuffix("\r")
     match = _LINK.fullmatch(text)
     # Text may look like a link, but not where only a link will do.
     is_link = match and (match[1] in graph or (spec and not spec.widget_type and spec.type != "*"))

@@ -220,7 +220,12 @@ def test_of_several_merges_in_yaml_the_first_wins(tacit_run):
     assert (inputs["fps"], inputs["format"]) == (8, "webm")
 
 
-def test_spaces_and_line_ends_around_a_setting_count_only_in_text(tacit_run):
-    settings = "video.format = webm\r", "video.vae=[vae, 0] ", "latent.latent=demo.latent\r", "video.filename_prefix= a"
+def test_a_settings_line_end_is_dropped_and_its_spaces_count_only_in_text(tacit_run):
+    settings = (
+        "video.format = webm\r",
+        "video.vae=[vae, 0] ",
+        "latent.latent=demo.latent\r",
+        "video.filename_prefix= a\r",
+    )
     graph = tacit_run.converted(tacit_run.save("a.yaml", YAML), *(f"--set={setting}" for setting in settings))
     assert (graph["video"]["inputs"]["format"], graph["video"]["inputs"]["filename_prefix"]) == ("webm", " a")
