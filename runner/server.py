@@ -99,6 +99,7 @@ class Client:
             return sending.result()
         finally:
             sending.cancel()
+            await asyncio.wait([sending])  # Or else closing the session would wait for the rest to be sent.
 
     def get(self, path: str) -> Any:
         async def request() -> Any:

@@ -77,6 +77,7 @@ def test_and_one_that_stops_taking_an_upload(tmp_path):
         (rescue := threading.Timer(10, silent.close)).start()
         with pytest.raises(ConnectionLostError, match="Timeout"):
             Client(f"127.0.0.1:{silent.getsockname()[1]}", 0.2).upload(tmp_path / "a.mp4", "")
+        assert silent.fileno() >= 0, "It waited until the server was closed."
         rescue.cancel()
 
 
