@@ -3,10 +3,12 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import av
 from av.container import InputContainer
 
+from ..environment import major
 from ..errors import InputError
 
 VIDEO_SUFFIXES = {
@@ -20,6 +22,14 @@ _PICTURE_BRANDS = ("heic", "heix", "mif1", "avif")
 _AVI_INDEX_ENTRY_BYTES = 8
 
 
+def open_container(path: Path, **keywords: Any) -> InputContainer:
+    # Old programs wrote tags in their code page. PyAV 19 passes over such bytes by itself, and has lost the option.
+    if major(av.__version__) < 19:
+        keywords["metadata_errors"] = "replace"
+    # Only a relative name can pass for a protocol.
+    return av.open(str(path.absolute()), "r", **keywords)
+
+
 def damaged(path: Path, sign: str) -> InputError:
     return InputError(f"{path} is a cut-off or damaged video ({sign}). Copy or export it again.")
 
@@ -29,8 +39,7 @@ def opened_video(path: Path, **options: str) -> Iterator[tuple[InputContainer, a
     """FFmpeg's errors inside the block count as damage."""
     options["format_whitelist"] = _DEMUXERS
     try:
-        # Only a relative name can pass for a protocol.
-        container = av.open(str(path.absolute()), container_options=options, metadata_errors="replace")
+        container = open_container(path, container_options=options)
     except av.FFmpegError as error:
         raise InputError(
             f"{path} is cut off or damaged, or is no video or picture of a known kind. "
@@ -67,8 +76,11 @@ def _logged_errors() -> Iterator[list[tuple[int, str, str]]]:
 
 def check_whole(path: Path) -> None:
     """FFmpeg ends a cut-off file as it ends a whole one, and each kind of file shows it in another way."""
+    with opened_video(path) as (container, _):
+        kind = container.format.name
     # A trimmed MP4 counts the frames that its edit list hides, so they are counted here too.
-    with _logged_errors() as errors, opened_video(path, ignore_editlist="1") as (container, video):
+    options = {"ignore_editlist": "1"} if kind.startswith("mov") else {}
+    with _logged_errors() as errors, opened_video(path, **options) as (container, video):
         packets = end = ticks = 0
         for packet in container.demux():
             if packet.is_corrupt:
@@ -76,7 +88,7 @@ def check_whole(path: Path) -> None:
             packets += packet.stream.index == video.index and (packet.size > 0 or packet.dts is not None)
             if packet.stream.index == video.index and packet.size:
                 end, ticks = (packet.pos or 0) + packet.size, (packet.dts or 0) + 1
-        kind, rest = container.format.name, path.stat().st_size - end
+        rest = path.stat().st_size - end
         if kind.startswith("mov") and packets < video.frames:
             raise damaged(path, f"it holds {packets} of its {video.frames} frames")
         # An AVI's frames may be empty, to repeat the one before. A whole file has an index after them.

@@ -18,7 +18,7 @@ from ..comfyui.reports import describe, with_report
 from ..errors import InputError
 from ..files.frame_files import as_pictures, check_channels, picture_shape
 from ..files.latent_file import load_latent, save_latent
-from ..files.tensor_file import TensorFile
+from ..files.tensor_file import Shape, TensorFile
 from ..vae.autoencoder import Autoencoder, load_vae
 from ..vae.latent import video_member
 from ..vae.options import Options
@@ -26,6 +26,7 @@ from .stock_media_nodes import GetVideoComponents, LoadImage, LoadVideo
 from .stock_node import StockNode
 
 _WEBP_METHODS = {"default": 4, "fastest": 0, "slowest": 6}
+_EXIF_FIELDS = (0x0110, 0x010F)  # Where ComfyUI keeps the prompt and the workflow.
 _IMAGES_AND_PREFIX = {"images": ("IMAGE",), "filename_prefix": ("STRING", {"default": "ComfyUI"})}
 _UNPICKLING_IS_SAFE = torch.__version__ >= "2.6"
 
@@ -78,6 +79,12 @@ def _pictures(images: torch.Tensor) -> Iterator[Image.Image]:
         progress(index + 1, len(images))
 
 
+def _check_axes(shape: Shape) -> None:
+    """The VAE is not known yet, but every model's latent has a batch, channels and at least one more axis."""
+    if len(shape) < 3:
+        raise InputError(f"The file's tensor has shape {shape}, so it is no latent. Use a file from SaveLatent.")
+
+
 class LoadLatent(StockNode):
     RETURN_TYPES = ("LATENT",)
     FILE_INPUT = "latent"
@@ -90,7 +97,7 @@ class LoadLatent(StockNode):
         return _UntrustedFile(self._folders.input_file(name)).path
 
     def run(self, latent: str) -> tuple[dict[str, torch.Tensor]]:
-        return ({"samples": load_latent(self.find(latent))},)
+        return ({"samples": load_latent(self.find(latent), _check_axes)},)
 
 
 class VAELoader(StockNode):
@@ -197,7 +204,10 @@ class SaveAnimatedWEBP(_ImageSaver):
     ) -> dict[str, Any]:
         [path] = self._new_paths(filename_prefix, images, ".webp")
         first, *rest = _pictures(images)
-        encoding = {"duration": int(1000 / fps), "lossless": lossless, "quality": quality}
+        encoding: dict[str, Any] = {"duration": int(1000 / fps), "lossless": lossless, "quality": quality}
+        encoding["exif"] = exif = Image.Exif()
+        for field, (key, value) in zip(_EXIF_FIELDS, self._metadata.items(), strict=False):
+            exif[field] = f"{key}:{json.dumps(value)}"
         with replacing(path) as scratch:
             first.save(scratch, "WEBP", save_all=True, append_images=rest, method=_WEBP_METHODS[method], **encoding)
         return _saved([path], images)

@@ -10,8 +10,8 @@ import safetensors
 from PIL import Image
 
 from ...errors import InputError
+from ...files.tensor_header import limit_passed_by
 from ..limits import MAX_BYTES, too_large
-from .json_text import check_brackets
 
 # By their first bytes. Left to guess, FFmpeg would also open a playlist, and fetch what that lists.
 _CONTAINERS = {
@@ -46,11 +46,13 @@ def _picture_texts(path: Path, kind: str) -> Mapping[Any, Any]:
 def _container_texts(path: Path, kind: str) -> Mapping[str, str]:
     import av
 
+    from ...files.video_container import open_container
+
     try:
-        with av.open(str(path.absolute()), format=kind) as container:
+        with open_container(path, format=kind) as container:
             # Ogg has its tags in the stream.
             return {key: text for owner in (*container.streams, container) for key, text in owner.metadata.items()}
-    except (av.FFmpegError, UnicodeDecodeError) as error:
+    except av.FFmpegError as error:
         raise InputError(f"it is a cut-off or damaged {kind} file ({error}). Copy it again.") from error
 
 
@@ -59,7 +61,8 @@ def _safetensors_texts(path: Path, content: bytes) -> Mapping[str, str]:
     end = _HEADER_START + int.from_bytes(content[:_HEADER_START], "little")
     if MAX_BYTES < end <= path.stat().st_size:
         raise InputError(too_large(MAX_BYTES))
-    check_brackets(content[_HEADER_START:end].decode("latin-1"))
+    if limit := limit_passed_by(content[_HEADER_START:end]):
+        raise InputError(f"its header has more than the limit of {limit}. Check that it is a workflow.")
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             return file.metadata() or {}

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 
 import pytest
 import torch
@@ -170,3 +171,27 @@ def test_an_ltx_configuration_of_more_layers_than_weights_is_refused_before_it_i
 def test_a_header_past_a_limit_is_refused_before_it_is_parsed(load, part, count, limit, tmp_path):
     content = save({"latent_tensor": LATENT}, {"config": f'{{"vae": [{part * count}0]}}'})
     assert f"more than the limit of {limit}" in error_from(load, tmp_path / "file.safetensors", content)
+
+
+@pytest.mark.parametrize("load", [load_vae, load_latent])
+def test_a_header_of_too_many_tensors_is_refused_before_it_is_parsed(load, tmp_path):
+    header = json.dumps({n: {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]} for n in range(20_001)}).encode()
+    assert "limit of 20,000 tensors" in error_from(load, tmp_path / "a", len(header).to_bytes(8, "little") + header)
+
+
+def test_the_graph_in_a_latent_does_not_count_as_tensors(tmp_path):
+    save_file({"z": LATENT}, tmp_path / "a.latent", {"workflow": json.dumps(["name"] * 200_000)})
+    assert torch.equal(load_latent(tmp_path / "a.latent"), LATENT)
+
+
+def test_a_long_key_makes_no_long_message(tmp_path):
+    assert len(error_from(load_latent, tmp_path / "a", save({"a" * 9999: LATENT, "b": torch.ones(1)}))) < 300
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no named pipes in folders")
+def test_a_pipe_is_not_waited_for(tmp_path):
+    os.mkfifo(path := tmp_path / "a.latent")
+    with path.open("r+b", buffering=0) as writer:  # So that a failure is no hang.
+        writer.write(bytes(2048))
+        with pytest.raises(InputError, match="is a pipe"):
+            load_latent(path)

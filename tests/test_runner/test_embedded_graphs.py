@@ -76,6 +76,12 @@ def test_a_file_without_a_graph_or_cut_off_says_so(tacit_run, suffix):
     assert "damaged" in tacit_run.refusal(path)
 
 
+def test_another_tag_in_an_old_code_page_does_not_hide_the_graph(tacit_run):
+    path = saved_in(tacit_run.folder, ".mp4", {"prompt": PROMPT, "title": "Ferien"})
+    path.write_bytes(path.read_bytes().replace(b"Ferien", b"F\xe9rien"))
+    assert tacit_run.converted(path) == tacit_run.converted(json.loads(PROMPT))
+
+
 BRACKETS = "[" + "[]," * 1_000_000 + "[]]"
 
 
@@ -102,5 +108,21 @@ def test_the_video_nodes_file_holds_its_graph_unless_metadata_is_disabled(tacit_
     [saved] = tacit_run.files(graph, "--device", "cpu", "--accelerate")
     assert tacit_run.converted(saved, *folders) == tacit_run.converted(graph)
     assert tacit_run.converted(graph)["save"]["inputs"]["fps"] == 16  # As when a release left it out.
+    [bare] = tacit_run.files(graph, "--device", "cpu", "--disable-metadata")
+    assert tacit_run(bare, *folders) == 2
+
+
+def test_a_header_of_too_many_entries_is_refused(tacit_run):
+    header = json.dumps({"__metadata__": dict.fromkeys(range(50_001), "")}).encode()
+    path = tacit_run.save("a.latent", len(header).to_bytes(8, "little") + header)
+    assert "limit of 20,000 tensors" in tacit_run.refusal(path)
+
+
+def test_an_animation_holds_its_graph_unless_metadata_is_disabled(tacit_run):
+    encoding = {"fps": 8, "lossless": True, "quality": 80, "method": "fastest"}
+    graph = decoding_graph() | {"save": node("SaveAnimatedWEBP", images=["decode", 0], filename_prefix="é", **encoding)}
+    folders = "--input-dir", tacit_run.folder, "--models-dir", tacit_run.folder
+    [saved] = tacit_run.files(graph, "--device", "cpu")
+    assert tacit_run.converted(saved, *folders) == tacit_run.converted(graph)
     [bare] = tacit_run.files(graph, "--device", "cpu", "--disable-metadata")
     assert tacit_run(bare, *folders) == 2

@@ -206,3 +206,26 @@ def test_a_tensor_of_many_short_axes_is_previewed_in_a_line(tacit_run):
     assert tacit_run(tacit_run.save("a.yaml", json.dumps({"tacit_workflow": 1, "nodes": graph}))) == 0
     assert "A tensor of 6x6x6x6x6x6x6x6" in tacit_run.out
     assert len(tacit_run.out) < 200
+
+
+def test_a_tensor_that_is_no_latent_is_refused_from_its_header(tacit_run, monkeypatch):
+    save_file({"latent_tensor": torch.ones(9, 9)}, tacit_run.folder / "demo.latent")
+    monkeypatch.delattr("comfyui_tacit.files.latent_file._floats")
+    assert "shape (9, 9), so it is no latent" in tacit_run.refusal(decoding_graph())
+
+
+def test_of_several_merges_in_yaml_the_first_wins(tacit_run):
+    text = YAML.replace("fps: 16", "<<: [{fps: 8}, {fps: 4, format: webm}]")
+    inputs = tacit_run.converted(tacit_run.save("a.yaml", text))["video"]["inputs"]
+    assert (inputs["fps"], inputs["format"]) == (8, "webm")
+
+
+def test_a_settings_line_end_is_dropped_and_its_spaces_count_only_in_text(tacit_run):
+    settings = (
+        "video.format = webm\r",
+        "video.vae=[vae, 0] ",
+        "latent.latent=demo.latent\r",
+        "video.filename_prefix= a\r",
+    )
+    graph = tacit_run.converted(tacit_run.save("a.yaml", YAML), *(f"--set={setting}" for setting in settings))
+    assert (graph["video"]["inputs"]["format"], graph["video"]["inputs"]["filename_prefix"]) == ("webm", " a")
