@@ -55,7 +55,7 @@ def remove_abandoned(folder: Path) -> bool:
     return removed
 
 
-def _remove_abandoned_at_times(folder: Path) -> None:
+def remove_abandoned_at_times(folder: Path) -> None:
     """Listing a data set's folder for each of its files would take the square of their number."""
     if pause := _writes_until_listing.pop(folder, 0):
         _writes_until_listing[folder] = pause - 1
@@ -107,7 +107,7 @@ def replacing(path: Path, expendable: bool = False) -> Iterator[Path]:
     # A link stays a link, and FFmpeg cannot take a folder such as "take:1" for a protocol.
     path = path.resolve()
     if not expendable:
-        _remove_abandoned_at_times(path.parent)
+        remove_abandoned_at_times(path.parent)
     scratch = scratch_in(path.parent)
     try:
         yield scratch

@@ -20,7 +20,7 @@ from .gemm.routes import trusted_gemm
 from .runtime.card import Card, card_of
 from .runtime.fallback import Outcome, first_working, forced_route_error
 from .runtime.once import Once
-from .runtime.trust import trusted
+from .runtime.trust import SKIP_VARIABLE, skipped_routes, trusted
 
 KERNEL_ROUTES: dict[str, type[KernelRoute]] = {
     route.name: route for route in (Sm90Route, Sm80Route, Sm75Route, SimtRoute)
@@ -68,6 +68,8 @@ def cudnn_serves(card: Card, dtype: torch.dtype) -> bool:
 
 
 def _auto_candidates(device: torch.device, dtype: torch.dtype) -> list[str]:
+    for name in sorted(skipped_routes() - KERNEL_ROUTES.keys()):
+        warn_once(f"{SKIP_VARIABLE} cannot skip {name!r}. It takes {', '.join(KERNEL_ROUTES)}.")
     card = card_of(device)
     cudnn_outruns_simt = card and card.has_tensor_cores and dtype != torch.float32 and cudnn_serves(card, dtype)
     return [name for name in KERNEL_ROUTES if name != "simt" or not cudnn_outruns_simt]

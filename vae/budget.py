@@ -16,14 +16,15 @@ _UNITS = {"k": 2**10, "m": MIB, "g": GIB, "t": 2**40}
 def parse_size(text: str) -> int:
     """Bytes, from text such as 2GiB, 1.5 GB or 750M."""
     match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt])(?:i?b)?\s*", text, re.IGNORECASE | re.ASCII)
-    if not match or not 0 < float(match[1]) < math.inf:
+    size = float(match[1]) * _UNITS[match[2].lower()] if match else 0
+    if not 0 < size < math.inf:
         raise InputError(f"{text!r} is no size. Give a number above 0 and a unit, such as 2GiB, 1.5GiB or 750MiB.")
-    return math.ceil(float(match[1]) * _UNITS[match[2].lower()])
+    return math.ceil(size)
 
 
 def from_gibibytes(budget: float) -> int | None:
     """A node's input, in which 0 means no budget. A linked input is not held to the widget's range."""
-    if not 0 <= budget < math.inf:
+    if not 0 <= budget * GIB < math.inf:
         raise InputError(f"{budget} is no vram_budget. Give a size in GiB, or 0 to use what is free.")
     return math.ceil(budget * GIB) or None
 

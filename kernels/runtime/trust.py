@@ -20,6 +20,10 @@ SKIP_VARIABLE = "TACIT_SKIP_ROUTES"
 Kernels = TypeVar("Kernels", bound=Hardware)
 
 
+def skipped_routes() -> set[str]:
+    return set(re.findall(r"\w+", os.environ.get(SKIP_VARIABLE, "").lower()))
+
+
 def trusted(
     kind: type[Kernels],
     device: torch.device,
@@ -31,7 +35,7 @@ def trusted(
 
     If the test is still to run, `ahead` may first compile what the caller will need.
     """
-    if kind.name in re.findall(r"\w+", os.environ.get(SKIP_VARIABLE, "").lower()):
+    if kind.name in skipped_routes():
         raise UnsuitedRouteError(f"{SKIP_VARIABLE} lists it")
     return cast(Kernels, _tested(kind, device, dtype, self_test=self_test, ahead=ahead))
 

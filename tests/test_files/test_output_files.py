@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 from fractions import Fraction
 from pathlib import Path
 
@@ -122,15 +123,20 @@ def fail_moves(monkeypatch, error, numbers):
     monkeypatch.setattr(Path, "replace", move)
 
 
-@pytest.mark.parametrize("error", [PermissionError, KeyboardInterrupt])
+@pytest.mark.parametrize(("error", "raised"), [(PermissionError, TacitError), (KeyboardInterrupt, KeyboardInterrupt)])
 @pytest.mark.parametrize("move", range(5))
-def test_a_failure_while_moving_pngs_into_place_restores_the_earlier_clip(tmp_path, monkeypatch, error, move):
+def test_a_failure_while_moving_pngs_into_place_restores_the_earlier_clip(tmp_path, monkeypatch, error, raised, move):
     write(Destination(tmp_path, "a"), channels=4, count=2)
     (tmp_path / "a_00000.png").unlink()
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     fail_moves(monkeypatch, error, [move])
-    with pytest.raises(error):
+    with pytest.raises(raised) as caught:
         write(Destination(tmp_path, "a"))
+    if error is PermissionError:
+        [kept] = tmp_path.glob("a-*")
+        assert f"so they are in {kept}." in str(caught.value)
+        assert sorted(os.listdir(kept)) == [f"a_0000{index}.png" for index in range(5)]
+        shutil.rmtree(kept)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
@@ -145,8 +151,11 @@ def test_earlier_pngs_that_cannot_be_restored_are_kept(tmp_path, monkeypatch):
 
 def test_a_folder_with_a_frames_name_is_kept(tmp_path):
     (tmp_path / "a_00002.png" / "inside").mkdir(parents=True)
-    with pytest.raises(OSError, match=r"a_00002\.png"):
+    with pytest.raises(TacitError, match=r"a_00002\.png"):
         write(Destination(tmp_path, "a"))
+    [kept] = tmp_path.glob("a-*")
+    assert len(os.listdir(kept)) == 5
+    shutil.rmtree(kept)
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["a_00002.png", "inside"]
 
 

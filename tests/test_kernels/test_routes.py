@@ -155,6 +155,12 @@ def test_a_skipped_route_is_never_touched(machine, monkeypatch):
     assert machine.tested == [("sm75", GPU)]
 
 
+def test_a_misspelt_route_to_skip_is_pointed_out(machine, monkeypatch, caplog):
+    monkeypatch.setenv("TACIT_SKIP_ROUTES", "sm90,sm_80")
+    assert open_route("auto", GPU, FP16, LAYERS).name == "sm80"
+    assert tacit_warnings(caplog) == ["[Tacit] TACIT_SKIP_ROUTES cannot skip 'sm_80'. It takes sm90, sm80, sm75, simt."]
+
+
 @pytest.mark.parametrize(
     ("name", "dtype", "layer", "reason"),
     [

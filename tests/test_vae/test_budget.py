@@ -258,7 +258,9 @@ def test_sizes_as_people_type_them(text, size):
     assert parse_size(text) == size
 
 
-@pytest.mark.parametrize("text", ["2", "GiB", "-1GiB", "0MiB", "1,5GiB", "2 gigs", "infGiB", ""])
+@pytest.mark.parametrize(
+    "text", ["2", "GiB", "-1GiB", "0MiB", "1,5GiB", "2 gigs", "infGiB", "", pytest.param("9" * 305 + "G", id="huge")]
+)
 def test_sizes_that_would_be_a_guess(text):
     with pytest.raises(InputError, match="such as 2GiB"):
         parse_size(text)
@@ -266,7 +268,7 @@ def test_sizes_that_would_be_a_guess(text):
 
 def test_a_nodes_budget():
     assert [from_gibibytes(0), from_gibibytes(0.75)] == [None, 768 * MIB]
-    for budget in (-1, math.nan, math.inf):
+    for budget in (-1, math.nan, math.inf, 1e305):
         with pytest.raises(InputError, match="no vram_budget"):
             from_gibibytes(budget)
 
