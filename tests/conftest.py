@@ -31,10 +31,10 @@ providers.is_local_module_file = lambda _: False
 CAPABILITIES = {"sm90": ((9, 0), (9, 0)), "sm80": ((8, 0), (99, 0)), "sm75": ((7, 5), (99, 0))}
 # xdist hands these out first, so that its workers end together on short files.
 LONGEST_FILES = [
-    "test_tiling", "test_kernels_compile", "test_budget", "test_server", "test_decode", "test_conv",
-    "test_ltx_and_hunyuan15", "test_auto", "test_row_pairs",
-    "test_winograd", "test_conv3d", "test_safe_gemm_operations", "test_safe_gemm_server",
-    "test_cupy_import", "test_install", "test_node_accelerate_vae",
+    "test_tiling", "test_kernels_compile", "test_budget", "test_server", "test_decode", "test_encode_plans",
+    "test_winograd", "test_group_norm_families", "test_ltx_and_hunyuan15", "test_conv", "test_node_accelerate_vae",
+    "test_node_vae_encode", "test_cupy_import", "test_row_pairs", "test_safe_gemm_server", "test_install",
+    "test_encode", "test_diffusers", "test_batches", "test_node_decode_to_video", "test_registry",
 ]  # fmt: skip
 
 

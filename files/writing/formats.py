@@ -21,7 +21,8 @@ class Codec:
 
 CODECS = {
     # Twice as fast as x264's default preset, for files of the same size.
-    "h264": Codec("H.264", "libx264", {"preset": "faster"}, 16, nvenc="h264_nvenc"),
+    # Its fastest rate control, for AVX-512, reads unset memory, so the same frames would give different files.
+    "h264": Codec("H.264", "libx264", {"preset": "faster", "x264-params": "cpu-independent=1"}, 16, nvenc="h264_nvenc"),
     # x265 accepts narrower frames, and then writes beyond its buffers.
     "h265": Codec(
         "H.265", "libx265", {"preset": "fast", "x265-params": "log-level=error"}, 18,

@@ -1,6 +1,8 @@
 """Each codec's file, the conversion of colours, and the threads that compress."""
 
+import ctypes
 import math
+import platform
 import threading
 from fractions import Fraction
 from types import SimpleNamespace
@@ -42,6 +44,22 @@ def write(path, frames=FRAMES, sound=None, tags=None, **settings):
     destination.check((1, *frames.shape))
     destination.write(frames.split(5), (1, *frames.shape), FPS, sound, tags)
     return path
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc, to fill new memory")
+@pytest.mark.parametrize(("container", "codec", "bits"), [kind[:3] for kind in KINDS])
+def test_a_file_does_not_depend_on_what_memory_held_before(tmp_path, container, codec, bits):
+    blots = torch.rand(2, 3, 12, 52, generator=torch.Generator().manual_seed(0))
+    moving, rising = torch.nn.functional.interpolate(blots, (96, 416), mode="bilinear").movedim(1, -1)
+    frames = torch.stack([moving.roll((-time, -3 * time), (0, 1)).lerp(rising, time / 30) for time in range(9)])
+    set_filling, files = lambda byte: ctypes.CDLL(None).mallopt(-6, byte), set()  # M_PERTURB
+    try:
+        for byte in (0x01, 0xC0, 0xFF):
+            set_filling(byte)
+            files.add(write(tmp_path / f"a.{container}", frames, codec=codec, bit_depth=bits).read_bytes())
+    finally:
+        set_filling(0)
+    assert len(files) == 1
 
 
 def beep_at(seconds, rate=44100):
