@@ -19,6 +19,9 @@ from .module_state import check_unaltered, execution_device, fingerprint, wants_
 
 VAE = TypeVar("VAE")
 
+# torch 2.0 has no `compiler`, and the package must still load there.
+_never_compiled = torch.compiler.disable if hasattr(torch, "compiler") else lambda method: method
+
 
 class _Method:
     """Stands in for one method of one VAE. It looks at that VAE anew in each call, since anything may have changed."""
@@ -61,7 +64,7 @@ class _Method:
             warn_once("This VAE is in fp32, which gains little. For speed: accelerate(vae, dtype=torch.bfloat16).")
         return self._known[1]
 
-    @torch.compiler.disable
+    @_never_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         from diffusers.models.autoencoders.vae import DecoderOutput
         from diffusers.models.modeling_outputs import AutoencoderKLOutput
@@ -121,6 +124,8 @@ def accelerate(
     options.check()
     choose_dtype(dtype, torch.device("cpu"))
     try:
+        if torch.__version__ < "2.5":
+            raise UnknownVAEError(f"accelerate needs torch 2.5 or newer, and this is {torch.__version__}")
         class_of(vae)
     except UnknownVAEError as reason:
         warn(f"This {type(vae).__name__} is left as it was, because {reason}.")

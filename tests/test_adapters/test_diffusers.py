@@ -206,6 +206,12 @@ def test_so_are_other_networks_shapes_timesteps_and_noise(engine_calls, caplog):
     assert not engine_calls
 
 
+def test_an_old_torch_leaves_the_vae_as_it_was(vae, caplog, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.3.1"))
+    assert not {"decode", "encode"} & set(vars(accelerate(vae)))
+    assert "needs torch 2.5 or newer, and this is 2.3.1" in tacit_warnings(caplog)[0]
+
+
 def test_hunyuan_15_is_left_as_it_was_and_a_pipeline_is_refused(vae, caplog):
     with torch.device("meta"):
         hunyuan = diffusers.AutoencoderKLHunyuanVideo15()
