@@ -16,6 +16,8 @@ from pathlib import Path
 
 Command = list[str]
 
+# The pack loads on an older one, but not all of it works.
+OLDEST_TORCH = "2.5"
 # All of these unpack into the same `cupy` folder. cupy-wheel does not: it only depends on one of them.
 _CUPY_PACKAGE = re.compile(r"cupy|cupy-cuda(?P<cuda>\d\d)\w+|cupy-rocm-[\d-]+|amd-cupy")
 # CuPy 14 needs NumPy 2 and CUDA 12. This is the last release before it.

@@ -14,16 +14,19 @@ from . import advice
 from .driver import Driver
 from .finding import Finding, gist
 
-_OLDEST_SUPPORTED = (2, 5)
+
+def _release(version: str) -> list[int]:
+    return list(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def check_torch() -> Iterator[Finding]:
     cuda, rocm = torch.version.cuda, torch.version.hip
     built = f"for CUDA {cuda}" if cuda else f"for ROCm {rocm}" if rocm else "without CUDA"
     build = f"{torch.__version__}, built {built}"
-    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST_SUPPORTED:
-        oldest = "{}.{}".format(*_OLDEST_SUPPORTED)
-        yield Finding("torch", "note", f"{build}. The nodes load, but some may need {oldest} or newer")
+    if _release(torch.__version__) < _release(environment.OLDEST_TORCH):
+        yield Finding(
+            "torch", "note", f"{build}. The nodes load, but some may need {environment.OLDEST_TORCH} or newer"
+        )
     else:
         yield Finding("torch", "ok", build)
     try:

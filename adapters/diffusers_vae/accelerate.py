@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ...environment import OLDEST_TORCH
 from ...errors import InputError, UnknownVAEError
 from ...log import warn, warn_once
 from ...vae.checkpoint import read_checkpoint
@@ -124,8 +125,8 @@ def accelerate(
     options.check()
     choose_dtype(dtype, torch.device("cpu"))
     try:
-        if torch.__version__ < "2.5":
-            raise UnknownVAEError(f"accelerate needs torch 2.5 or newer, and this is {torch.__version__}")
+        if torch.__version__ < OLDEST_TORCH:
+            raise UnknownVAEError(f"accelerate needs torch {OLDEST_TORCH} or newer, and this is {torch.__version__}")
         class_of(vae)
     except UnknownVAEError as reason:
         warn(f"This {type(vae).__name__} is left as it was, because {reason}.")
