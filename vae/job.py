@@ -190,9 +190,14 @@ class Job(abc.ABC):
         def place(item: int, part: ResultPart) -> None:
             _part_of(clips[item], 0, part).copy_(part.pixels)
 
-        # The system counts host memory as free until it is written.
-        frame_bytes = math.prod(self.shape[2:]) * bytes_of(result.dtype) if result.device.type == "cpu" else 0
-        collections.deque(self._run(place, result.device, progress, ram_per_frame=frame_bytes), maxlen=0)
+        def touch(item: int, part: ResultPart) -> None:
+            _part_of(clips[item], 0, part).zero_()
+
+        # The system gives RAM its pages only as they are first written, which takes longer than the copy.
+        in_ram = result.device.type == "cpu"
+        frame_bytes = math.prod(self.shape[2:]) * bytes_of(result.dtype) * in_ram
+        parts = self._run(place, result.device, progress, ram_per_frame=frame_bytes, prepare=touch if in_ram else None)
+        collections.deque(parts, maxlen=0)
         return result
 
     def _run(
@@ -202,8 +207,12 @@ class Job(abc.ABC):
         progress: Progress | None,
         streaming: bool = False,
         ram_per_frame: int = 0,
+        prepare: Callable[[int, ResultPart], None] | None = None,
     ) -> Generator[torch.Tensor, None, None]:
-        """Give every part to `take`, and yield what that returns. After a failure, go on from the last whole frame."""
+        """Give every part to `take`, and yield what that returns. After a failure, go on from the last whole frame.
+
+        `prepare` gets a part first, if the host has time to spare.
+        """
         whole = shown = 0
         to_host, reporting = output_device.type == "cpu", False
         while True:
@@ -211,7 +220,7 @@ class Job(abc.ABC):
             try:
                 with (
                     contextlib.closing(self._queued(whole, spare)) as queued,
-                    contextlib.closing(copied_out(queued, self.route.device, to_host)) as arriving,
+                    contextlib.closing(copied_out(queued, self.route.device, to_host, prepare)) as arriving,
                 ):
                     for finished in arriving:
                         frames = None

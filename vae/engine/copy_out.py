@@ -1,7 +1,7 @@
 """Hands finished parts to their destination while the GPU works on the next ones."""
 
 import collections
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import NamedTuple
 
 import torch
@@ -24,18 +24,23 @@ class _Transfer(NamedTuple):
     copy: FinishedPart
     done: torch.cuda.Event
 
-    def wait(self) -> FinishedPart:
+    def wait(self, meanwhile: Callable[[int, ResultPart], object] | None) -> FinishedPart:
+        if meanwhile and not self.done.query():
+            meanwhile(self.source.item, self.source.part)
         self.done.synchronize()
         return self.copy
 
 
 def copied_out(
-    queued: Iterable[FinishedPart | None], device: torch.device, to_host: bool
+    queued: Iterable[FinishedPart | None],
+    device: torch.device,
+    to_host: bool,
+    meanwhile: Callable[[int, ResultPart], object] | None = None,
 ) -> Generator[FinishedPart | None, None, None]:
     """Yield each part once it is complete, and each None after all that came before it.
 
     With `to_host`, a GPU's pixels arrive in pinned memory. Copy them out and drop them: torch then reuses the same few
-    buffers as a ring.
+    buffers as a ring. `meanwhile` is given each item and part for which the host would have to wait.
     """
     if device.type != "cuda":
         yield from queued
@@ -58,11 +63,11 @@ def copied_out(
                 transfers.append(start(finished))
             # The engine fills one more output buffer before this loop runs again.
             while len(transfers) > (OUTPUT_BUFFERS - 1 if finished else 0):
-                yield transfers.popleft().wait()
+                yield transfers.popleft().wait(meanwhile)
             if not finished:
                 yield None
         while transfers:
-            yield transfers.popleft().wait()
+            yield transfers.popleft().wait(meanwhile)
     finally:
         copy_stream.synchronize()
         transfers.clear()

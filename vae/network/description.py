@@ -140,14 +140,9 @@ class Description:
         """Whether a stage is the first at its size in an encoder. It gathers frames, since smaller ones fill less."""
         return self.stages[index - 1].is_strided if index else self.encodes
 
-    def extents(self, input_size: Extent) -> list[Extent]:
+    def extents(self, input_size: Extent) -> tuple[Extent, ...]:
         """The whole clip before each stage, and after the last."""
-        extents = [input_size]
-        for stage in self.stages:
-            frames, *sides = extents[-1]
-            height, width = (side * stage.scale // stage.stride for side in sides)
-            extents.append((stage.frames_after(frames), height, width))
-        return extents
+        return _extents(self, input_size)
 
     def picture_size(self, input_size: Extent) -> Extent:
         frames, height, width = input_size if self.encodes else self.extents(input_size)[-1]
@@ -157,3 +152,14 @@ class Description:
         """(F, H, W, C)."""
         (frames, height, width), patch = self.extents(input_size)[-1], self.output_patch
         return frames, height * patch, width * patch, self.stages[-1].out_channels // patch**2
+
+
+# A job asks several times before its first kernel, which shows in a still image's time.
+@functools.lru_cache(maxsize=8)
+def _extents(description: Description, input_size: Extent) -> tuple[Extent, ...]:
+    extents = [input_size]
+    for stage in description.stages:
+        frames, *sides = extents[-1]
+        height, width = (side * stage.scale // stage.stride for side in sides)
+        extents.append((stage.frames_after(frames), height, width))
+    return tuple(extents)
