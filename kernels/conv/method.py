@@ -66,7 +66,7 @@ class ConvCall(NamedTuple):
     """The frames of one call, all in the layout of frames.py."""
 
     history: list[torch.Tensor]
-    """The `time_taps - 1` frames before `frames`, or fewer if the layer pads with zeros."""
+    """The `time_taps - 1` frames before `frames`, or fewer, with zeros before them whatever pads the sides."""
     frames: list[torch.Tensor]
     residuals: list[torch.Tensor]
     """None, or one for each output frame, which may be that output itself."""

@@ -21,7 +21,7 @@ class Geometry(ctypes.Structure):
         *fields(ctypes.c_int * len(Axis._fields), "time y x"),
         ("groups", ctypes.c_int),
         *fields(Divisor, "frame_split scale weight_tiles output_frames tiles_x tiles_y channel_tiles"),
-        *fields(ctypes.c_int, "in_runs k_blocks out_channels listed padding_mode silu fp16_normed"),
+        *fields(ctypes.c_int, "in_runs k_blocks out_channels listed padding_mode time_padding_mode silu fp16_normed"),
         ("epsilon", ctypes.c_float),
         ("odd_rows", ctypes.c_int),
     )
@@ -80,6 +80,8 @@ def geometry_of(
         out_channels=problem.out_channels,
         listed=listed,
         padding_mode=PADDING_MODES.index(problem.padding_mode),
+        # In a list, any other padding is among the frames already.
+        time_padding_mode=PADDING_MODES.index("zeros" if listed else problem.padding_mode),
         silu=silu,
         fp16_normed=fp16_normed,
         epsilon=epsilon,

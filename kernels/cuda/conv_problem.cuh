@@ -36,7 +36,7 @@ struct Geometry {
   Divisor channel_tiles;  // per group, as the next three are
   int in_runs, k_blocks, out_channels;
   int listed;         // 1 if each frame has its own address, 0 if all follow the first
-  PaddingMode padding_mode;
+  PaddingMode padding_mode, time_padding_mode;
   int silu, fp16_normed;
   float epsilon;
   int odd_rows;       // 1 if the output starts at an odd row of the picture, where ROW_PAIRS start a row higher
@@ -94,7 +94,7 @@ struct Tile {
   }
 
   DEVICE bool reads_zeros(const Geometry& g, int time_tap) const {
-    return g.time.is_zero(g.time.position(frame, time_tap), g.padding_mode);
+    return g.time.is_zero(g.time.position(frame, time_tap), g.time_padding_mode);
   }
 
   DEVICE int steps(const Geometry& g) const { return time_taps * g.steps_per_time_tap(); }
@@ -140,6 +140,6 @@ struct Step {
   }
 
   DEVICE int source_frame(const Geometry& g, const Tile& tile) const {
-    return tile.item * g.time.input + g.time.source(g.time.position(tile.frame, time_tap), g.padding_mode);
+    return tile.item * g.time.input + g.time.source(g.time.position(tile.frame, time_tap), g.time_padding_mode);
   }
 };

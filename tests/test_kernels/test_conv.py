@@ -51,8 +51,7 @@ def test_random_strided_layers(way):
     @settings(max_examples=examples)
     @given(strided_layers(in_channels, out_channels, modes), st.tuples(*[st.integers(1, side)] * 2), st.data())
     def run(layer, made, data):
-        history, frames = layer.time_taps - 1, data.draw(st.integers(1, most_frames))
-        history = data.draw(st.integers(0, history)) if layer.padding_mode == "zeros" else history
+        frames, history = data.draw(st.integers(1, most_frames)), data.draw(st.integers(0, layer.time_taps - 1))
         part = [range(*sorted(data.draw(st.sets(st.integers(0, side), min_size=2, max_size=2)))) for side in made]
         size, part = [side * layer.stride for side in made], data.draw(st.sampled_from([None, part]))
         check(opened(way, [layer]), layer, size, history, frames, *data.draw(st.tuples(*[st.booleans()] * 2)), part)
@@ -70,14 +69,20 @@ def test_random_layers(way):
     @settings(max_examples=examples)
     @given(layers(in_channels, out_channels), st.tuples(st.integers(1, height), st.integers(1, width)), st.data())
     def run(layer, size, data):
-        history, frames = layer.time_taps - 1, data.draw(st.integers(1, most_frames))
-        history = data.draw(st.integers(0, history)) if layer.padding_mode == "zeros" else history
+        frames, history = data.draw(st.integers(1, most_frames)), data.draw(st.integers(0, layer.time_taps - 1))
         with_residual = not layer.float_output and data.draw(st.booleans())
         edges = [sorted(data.draw(st.sets(st.integers(0, side), min_size=2, max_size=2))) for side in size]
         part = data.draw(st.sampled_from([None, [range(*pair) for pair in edges]]))
         check(opened(way, [layer]), layer, size, history, frames, with_residual, data.draw(st.booleans()), part)
 
     run()
+
+
+@pytest.mark.parametrize("padding_mode", PADDING_MODES[1:])
+@pytest.mark.parametrize("way", WAYS, indirect=True)
+def test_zeros_come_before_a_clip_whatever_lies_beside_it(way, padding_mode):
+    layer = ConvLayer(8, 24, 3, 3, padding_mode=padding_mode)
+    check(opened(way, [layer]), layer, (3, 4), history=0, frames=3, with_residual=False)
 
 
 @pytest.mark.parametrize(

@@ -46,8 +46,7 @@ def test_random_layers(way, arithmetic):
     @given(served, st.tuples(*[st.integers(1, side)] * 2), st.integers(0, 3), st.data())
     def run(layer, size, first_row, data):
         layer = dataclasses.replace(layer, fp16_normed=data.draw(st.booleans()))
-        history, frames = layer.time_taps - 1, data.draw(st.integers(1, most_frames))
-        history = data.draw(st.integers(0, history)) if layer.padding_mode == "zeros" else history
+        frames, history = data.draw(st.integers(1, most_frames)), data.draw(st.integers(0, layer.time_taps - 1))
         options = not layer.float_output and data.draw(st.booleans()), data.draw(st.booleans())
         edges = [sorted(data.draw(st.sets(st.integers(0, side), min_size=2, max_size=2))) for side in size]
         part = data.draw(st.sampled_from([None, [range(*pair) for pair in edges]]))

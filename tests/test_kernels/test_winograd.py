@@ -76,8 +76,7 @@ def test_random_layers_in_several_bands(way, monkeypatch):
     @settings(max_examples=examples)
     @given(layers(in_channels, out_channels).filter(fast.serves), st.tuples(*[st.integers(1, side)] * 2), st.data())
     def run(layer, size, data):
-        history, frames = layer.time_taps - 1, data.draw(st.integers(1, most_frames))
-        history = data.draw(st.integers(0, history)) if layer.padding_mode == "zeros" else history
+        frames, history = data.draw(st.integers(1, most_frames)), data.draw(st.integers(0, layer.time_taps - 1))
         edges = [sorted(data.draw(st.sets(st.integers(0, side), min_size=2, max_size=2))) for side in size]
         part = data.draw(st.sampled_from([None, [range(*pair) for pair in edges]]))
         monkeypatch.setattr(winograd, "_BAND_BYTES", data.draw(st.sampled_from([2**29, 2**17 * frames])))

@@ -18,12 +18,13 @@ from comfyui_tacit.vae.families.minimax_h3 import MOSAIC
 from comfyui_tacit.vae.mosaic_job import tile_spans
 from comfyui_tacit.vae.options import Options
 
-from support.checks import assert_same_pixels, poisoned_allocations, tacit_warnings
+from support.checks import assert_same_pixels, on_route, poisoned_allocations, tacit_warnings
 from support.emulator import RTX_4090
 from support.encoders import GROUP_NORM_ENCODERS, encoded, library_twin, pixels_for, pixels_of, shared_vae
 from support.host_families import narrow_vae
 from support.models import NARROW_DECODERS, job_of, latent_for, latent_of, seeded_like, seeded_model
 from support.plans import layouts, planned_as, working_memory
+from support.routes import CPU_WAYS
 
 IMAGE_VAES = ["SDXL", "Flux 1", "Flux 2"]
 pytestmark = pytest.mark.usefixtures("comfyui")
@@ -141,6 +142,14 @@ def test_h3_encodes_in_the_models_own_tiles_and_parts(frames, height, width, lat
     assert_same_pixels(latent["samples"], vae.encode(pixels))
     lost = ["[Tacit] MiniMax H3 encodes 17n+5 frames, so the last 3 of the 25 frames are dropped."] * (frames == 25)
     assert tacit_warnings(caplog) == lost
+
+
+@pytest.mark.parametrize("way", CPU_WAYS[-1:], indirect=True)
+def test_the_kernels_encode_h3_as_the_host_does(way):
+    pixels = pixels_of(5, 32, 32)
+    with on_route(way.name):
+        latent = encoded(library_twin("MiniMax H3"), pixels, route=way.name)
+    assert_same_pixels(latent, shared_vae("MiniMax H3").encode(pixels[0]))
 
 
 def test_h3s_tiles_lie_where_the_hosts_do(monkeypatch):
