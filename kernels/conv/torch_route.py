@@ -161,9 +161,11 @@ class TorchMethod(Method):
         pixels = out_height * out_width if layer.upsample else height * width
         pixels += (height + 2) * (width + 2) * ((layer.padding_mode != "zeros") + 2 * (layer.stride > 1))
         window = pixels * layer.in_channels * layer.time_taps * bytes_of(self.dtype)
-        sums = math.prod((out_height, out_width, out_channels, layer.frame_split)) * bytes_of(self._wide_dtype)
+        # The sums come in the route's dtype, and are then widened.
+        sum_bytes = bytes_of(self.dtype) + bytes_of(self._wide_dtype)
+        sums = math.prod((out_height, out_width, out_channels, layer.frame_split)) * sum_bytes
         # At a clip's start torch copies the taps that are in use.
-        return window + 2 * sums + layer.weight_count * bytes_of(self.dtype)
+        return window + sums + layer.weight_count * bytes_of(self.dtype)
 
     def _convolve_window(
         self, weights: ConvWeights, window: list[torch.Tensor], start: tuple[int, int]

@@ -167,8 +167,10 @@ def test_on_a_nearly_full_card_it_tiles_and_on_a_full_one_it_says_how_much_is_ne
         with pytest.raises(OutOfMemoryError, match=r"needs 0\.\d+ GiB"):
             decoder.decode(latent)
         filling.clear()
-    assert allocated() == before
+    # The smallest plan has parked the weights, and the next decode brings them back.
+    assert allocated() <= before
     assert torch.equal(decoder.decode(latent), expected)
+    assert allocated() == before
 
 
 def test_running_out_of_memory_all_the_same_is_redone_in_less(decoder, monkeypatch, caplog):
