@@ -14,14 +14,22 @@ class Arithmetic(NamedTuple):
     """Short chains of row pairs' products are summed in fp16. The operands must be fp16 too."""
     fp16_operands: bool = False
     """The input frames and the weights are fp16, whatever the route's dtype is."""
+    frame_pairs: bool = False
+    """Winograd F(2,3) along time, for three time taps."""
 
     def __str__(self) -> str:
-        return f"row pairs, {'fp16 chains' if self.half_sums else 'fp32 sums'}" if self.row_pairs else "direct"
+        if self.row_pairs:
+            return f"row pairs, {'fp16 chains' if self.half_sums else 'fp32 sums'}"
+        return "frame pairs" if self.frame_pairs else "direct"
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.row_pairs or self.frame_pairs
 
     @property
     def relative_time(self) -> float:
         """Beside the direct algorithm's, on the cards that take this arithmetic."""
-        return 0.45 if self.half_sums else 0.85 if self.row_pairs else 1
+        return 0.45 if self.half_sums else 0.85 if self.row_pairs else 0.78 if self.frame_pairs else 1
 
     def operand_dtype(self, route_dtype: torch.dtype) -> torch.dtype:
         return torch.float16 if self.fp16_operands else route_dtype
@@ -47,7 +55,7 @@ def typical_magnitude(values: torch.Tensor) -> float:
 
 
 def fits_fp16(pixels: Magnitudes, filters: Magnitudes, time_taps: int) -> bool:
-    """Whether row pairs can neither overflow fp16 nor lose digits. NaN gives False."""
+    """Whether pairs can neither overflow fp16 nor lose digits. NaN gives False."""
     # A product reads the sum of two pixels for each tap across and in time. Its taps are no longer than the filter, so
     # by Cauchy and Schwarz this bounds any part of its sum.
     chain = 2 * pixels.longest * (3 * time_taps) ** 0.5 * filters.longest

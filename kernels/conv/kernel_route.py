@@ -172,8 +172,8 @@ class KernelMethod(Method):
     def blocks(self) -> Blocks:
         route, tile, multiprocessors = self.route, self.tile, self.route.card.multiprocessors
         counts = tile.weight_tiles(self._problem), multiprocessors * route.blocks_together(tile)
-        speed = route.relative_speed * H100_MULTIPROCESSORS / multiprocessors
-        return Blocks(tile.height, tile.width, *counts, self.arithmetic.relative_time, speed)
+        speed, frames = route.relative_speed * H100_MULTIPROCESSORS / multiprocessors, 1 + self.arithmetic.frame_pairs
+        return Blocks(tile.height, tile.width, *counts, self.arithmetic.relative_time, speed, frames)
 
     @property
     def packed_bytes(self) -> tuple[int, int, int]:
@@ -213,7 +213,8 @@ class KernelMethod(Method):
     def _launch(self, weights: ConvWeights, call: ConvCall, output: ConvOutput) -> None:
         (history, frames, residuals, _, corner, *_), (raw, normed) = call, output
         sizes = frames[0].shape, (raw or normed)[0].shape, corner, len(history), len(frames)
-        launch, geometry = _streaming_launch(self, *sizes, (call.first_row + corner[0]) % 2 == 1)
+        odd_start = call.ends_pair if self.arithmetic.frame_pairs else (call.first_row + corner[0]) % 2 == 1
+        launch, geometry = _streaming_launch(self, *sizes, odd_start)
         params = ProblemParams(geometry, addresses(residuals), addresses(raw), addresses(normed), *addresses(weights))
         launch(addresses(history + frames), params)
 
@@ -255,10 +256,10 @@ def _streaming_launch(
     corner: tuple[int, int],
     history: int,
     frames: int,
-    odd_rows: bool,
+    odd_start: bool,
 ) -> tuple[Launcher, Geometry]:
     layer, tile = method.layer, method.tile
-    problem = streaming_problem(layer, input_shape, output_shape, corner, history, frames, tile.arithmetic, odd_rows)
+    problem = streaming_problem(layer, input_shape, output_shape, corner, history, frames, tile.arithmetic, odd_start)
     pixel_stride = layer.out_channels if layer.float_output else round_up(layer.out_channels, RUN)
     geometry = geometry_of(problem, tile, (0, 0, 1, pixel_stride), True, layer.silu, layer.fp16_normed, layer.epsilon)
     return method.route.launcher(problem, tile, listed=True), geometry

@@ -25,6 +25,7 @@ class Blocks(NamedTuple):
     """Of a block, beside the direct algorithm's."""
     relative_speed: float = 1
     """Of a multiprocessor, beside an H100's."""
+    frames: int = 1
 
 
 class Method(abc.ABC):
@@ -79,6 +80,8 @@ class ConvCall(NamedTuple):
     """The row of the whole picture at which the input starts."""
     band: Band | None = None
     """For a GroupNorm, unless the outputs are whole frames."""
+    ends_pair: bool = False
+    """Whether the first of `frames` is the second of a pair."""
 
 
 class PackedLayer(NamedTuple):

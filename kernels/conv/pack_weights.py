@@ -73,22 +73,23 @@ def near_taps_of(weight: torch.Tensor) -> torch.Tensor:
     return torch.cat([own.narrow(3, phase // 2, 2).narrow(4, phase % 2, 2) for phase, own in phases])
 
 
-def _for_row_pairs(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The four rows of taps of row_pairs.cuh, each rounded once."""
-    top, middle, bottom = weight.unbind(3)
-    rows = weight.new_empty(*weight.shape[:3], 4, 3, dtype=dtype)
-    rows[:, :, :, 0], rows[:, :, :, 3] = top, bottom
-    for row, sign in ((1, 1), (2, -1)):
-        rows[:, :, :, row] = top.to(torch.float32, copy=True).add_(bottom).add_(middle, alpha=sign).div_(2)
-    return rows
+def _for_pairs(weight: torch.Tensor, axis: int, dtype: torch.dtype) -> torch.Tensor:
+    """The four taps of F(2,3) along one axis, each rounded once."""
+    first, middle, last = weight.unbind(axis)
+    paired = weight.new_empty(*weight.shape[:axis], 4, *weight.shape[axis + 1 :], dtype=dtype)
+    taps = paired.movedim(axis, 0)
+    taps[0], taps[3] = first, last
+    for tap, sign in ((1, 1), (2, -1)):
+        taps[tap] = first.to(torch.float32, copy=True).add_(last).add_(middle, alpha=sign).div_(2)
+    return paired
 
 
 def pack_weights(
     target: Target, problem: Problem, tile: Tile, layout: StepLayout, weight: torch.Tensor
 ) -> torch.Tensor:
     """`weight` is (groups * phases * O, I, T, H, W) at any strides."""
-    dtype = tile.arithmetic.operand_dtype(target.dtype)
-    weight = _for_row_pairs(weight, dtype) if tile.arithmetic.row_pairs else weight.to(dtype)
+    dtype, paired_axis = tile.arithmetic.operand_dtype(target.dtype), 3 if tile.arithmetic.row_pairs else 2
+    weight = _for_pairs(weight, paired_axis, dtype) if tile.arithmetic.has_pairs else weight.to(dtype)
     weight_tiles, weights_in_tile = tile.weight_tiles(problem), tile.weights_in_tile(problem)
     packed = weight.new_empty(weight_tiles, weights_in_tile)
     params = _Params(

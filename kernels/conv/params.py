@@ -23,7 +23,7 @@ class Geometry(ctypes.Structure):
         *fields(Divisor, "frame_split scale weight_tiles output_frames tiles_x tiles_y channel_tiles"),
         *fields(ctypes.c_int, "in_runs k_blocks out_channels listed padding_mode time_padding_mode silu fp16_normed"),
         ("epsilon", ctypes.c_float),
-        ("odd_rows", ctypes.c_int),
+        ("odd_start", ctypes.c_int),
     )
 
 
@@ -44,6 +44,7 @@ def tile_defines(tile: Tile, params: type[ctypes.Structure]) -> dict[str, int]:
         "TILE_HEIGHT": tile.height,
         "BLOCK_K": tile.block_k,
         "ROW_PAIRS": int(tile.arithmetic.row_pairs),
+        "FRAME_PAIRS": int(tile.arithmetic.frame_pairs),
         "WITH_SHIFT": int(tile.with_shift),
         "MAX_INPUTS": MAX_INPUTS,
         "MAX_OUTPUTS": MAX_OUTPUTS,
@@ -71,7 +72,7 @@ def geometry_of(
         frame_split=divisor_of(problem.frame_split),
         scale=divisor_of(problem.scale),
         weight_tiles=divisor_of(tile.weight_tiles(problem)),
-        output_frames=divisor_of(problem.time.output),
+        output_frames=divisor_of(tile.tiles_in_time(problem)),
         tiles_x=divisor_of(ceil_div(problem.x.output, tile.width)),
         tiles_y=divisor_of(tile.rows_of_tiles(problem)),
         channel_tiles=divisor_of(tile.channel_tiles(problem)),
@@ -85,5 +86,5 @@ def geometry_of(
         silu=silu,
         fp16_normed=fp16_normed,
         epsilon=epsilon,
-        odd_rows=problem.odd_rows,
+        odd_start=problem.odd_start,
     )

@@ -59,8 +59,9 @@ class Problem:
     shifts: bool = False
     """Whether a norm follows whose shift may be other than zero."""
     arithmetic: Arithmetic = DIRECT
-    odd_rows: bool = False
-    """Whether the output starts at an odd row of the picture. Rows pair in the same way in every tile of it."""
+    odd_start: bool = False
+    """Whether the output starts with the second of a pair. Rows and frames pair alike in every part of a clip."""
+    fp16_normed: bool = False
 
     @property
     def axes(self) -> tuple[Axis, Axis, Axis]:
@@ -83,8 +84,8 @@ class Problem:
 
     @property
     def packed_taps(self) -> int:
-        """Row pairs have four rows of taps for the kernel's three."""
-        return self.time.taps * (self.y.taps + self.arithmetic.row_pairs) * self.x.taps
+        """Along their axis, pairs have four taps for the kernel's three."""
+        return (self.time.taps + self.arithmetic.frame_pairs) * (self.y.taps + self.arithmetic.row_pairs) * self.x.taps
 
     @property
     def flops(self) -> int:
@@ -99,7 +100,7 @@ def problem_of(
     columns: Window = (1, 0, 1),
     history: int = 0,
     frames: int = 1,
-    odd_rows: bool = False,
+    odd_start: bool = False,
 ) -> Problem:
     """The defaults serve for choosing a tile, which never depends on the frames."""
     taps, made = 2 if layer.has_four_phases else layer.space_taps, ceil_div(frames, layer.time_stride)
@@ -120,7 +121,8 @@ def problem_of(
         scale=layer.scale,
         shifts=layer.norm and not (layer.zero_shift or layer.norm_groups),
         arithmetic=arithmetic,
-        odd_rows=odd_rows and arithmetic.row_pairs,
+        odd_start=odd_start and arithmetic.has_pairs,
+        fp16_normed=layer.fp16_normed and not layer.norm_groups,
     )
 
 
@@ -133,11 +135,11 @@ def streaming_problem(
     history: int,
     frames: int,
     arithmetic: Arithmetic = DIRECT,
-    odd_rows: bool = False,
+    odd_start: bool = False,
 ) -> Problem:
     """Of one ConvCall. The shapes are a frame's, (H, W, C)."""
     rows, columns = ((input_shape[i], corner[i], output_shape[i] // layer.scale) for i in (0, 1))
-    return problem_of(layer, arithmetic, rows, columns, history, frames, odd_rows)
+    return problem_of(layer, arithmetic, rows, columns, history, frames, odd_start)
 
 
 @dataclass(frozen=True)
@@ -152,6 +154,8 @@ class Tile:
     with_shift: bool = True
     """Without, the kernel takes a norm's shift for zero."""
     arithmetic: Arithmetic = DIRECT
+    with_fp16_normed: bool = True
+    """Without, the kernel stores a norm's result in the route's dtype."""
 
     @property
     def step_taps(self) -> int:
@@ -174,11 +178,15 @@ class Tile:
         return self.channels * self.k_blocks(problem) * self.block_k * problem.packed_taps
 
     def rows_of_tiles(self, problem: Problem) -> int:
-        return ceil_div(problem.y.output + problem.odd_rows, self.height)
+        return ceil_div(problem.y.output + problem.odd_start * self.arithmetic.row_pairs, self.height)
+
+    def tiles_in_time(self, problem: Problem) -> int:
+        frames = problem.time.output
+        return ceil_div(frames + problem.odd_start, 2) if self.arithmetic.frame_pairs else frames
 
     def count(self, problem: Problem) -> int:
         places = self.rows_of_tiles(problem) * ceil_div(problem.x.output, self.width)
-        return places * problem.items * problem.time.output * self.weight_tiles(problem)
+        return places * problem.items * self.tiles_in_time(problem) * self.weight_tiles(problem)
 
 
 @functools.cache

@@ -4,11 +4,13 @@ import ctypes
 import dataclasses
 import functools
 
+import torch
+
 from ..layout.frames import RUN, round_up
 from ..runtime.compiler import Variant
 from ..runtime.hardware import Sm90
 from ..runtime.launch import load_kernel
-from ..runtime.target import Target
+from ..runtime.target import ELEMENTS, Target
 from ..runtime.tensor_map import BoxedTensor, TensorMap, tensor_map_of
 from ..runtime.wgmma import wgmma_header
 from .arithmetic import DIRECT, Arithmetic
@@ -18,9 +20,9 @@ from .pack_weights import StepLayout
 from .params import MAX_INPUTS, ProblemParams, tile_defines
 from .pipeline import Sm80Route
 from .problem import Problem, Tile
-from .sm90_tiles import HOPPER_SHARED_BYTES, block_count, choose_tile, ring_stages
+from .sm90_tiles import HOPPER_SHARED_BYTES, block_count, choose_tile, is_wide, ring_stages
 
-_THREADS = 384
+_WARPGROUP, _ROWS_PER_CONSUMER = 128, 8
 
 
 class _Params(ctypes.Structure):
@@ -37,11 +39,14 @@ class _Params(ctypes.Structure):
 def _variant(target: Target, tile: Tile) -> Variant:
     patch_stages, weight_stages = ring_stages(tile)
     defines = {"PATCH_STAGES": patch_stages, "WEIGHT_STAGES": weight_stages, "SHARED_BYTES": HOPPER_SHARED_BYTES}
+    operands, pairs = tile.arithmetic.operand_dtype(target.dtype), tile.arithmetic.frame_pairs
+    defines["WITH_FP16_NORMED"] = int(tile.with_fp16_normed and target.dtype == torch.bfloat16)
     return target.variant(
-        "conv_sm90",
-        tile_defines(tile, _Params) | defines | {"WITH_FP16_NORMED": 0},
-        headers=(wgmma_header(tile.channels, target.dtype),),
+        "conv_sm90_frame_pairs" if pairs else "conv_sm90",
+        tile_defines(tile, _Params) | defines | {"OPERANDS": ELEMENTS[operands]},
+        headers=(wgmma_header(tile.channels, operands),),
         shared_bytes=HOPPER_SHARED_BYTES,
+        file="conv_frame_pairs" if pairs else None,
     )
 
 
@@ -67,6 +72,13 @@ class Sm90Route(Sm90, KernelRoute):
     def _sm80(self) -> Sm80Route:
         return Sm80Route(self.card, self.device, self.dtype)
 
+    def fastest_arithmetic(self, problem: Problem, fits_fp16: bool) -> Arithmetic:
+        if not is_wide(problem):
+            return DIRECT
+        # A still has one time tap. In fp16 too, it keeps the bits that it has as a clip's first frame.
+        pairs = (problem.time.taps, problem.time.stride, problem.time.dilation) == (3, 1, 1)
+        return Arithmetic(fp16_operands=fits_fp16 and (pairs or self.dtype != torch.float16), frame_pairs=pairs)
+
     def method(self, layer: ConvLayer, arithmetic: Arithmetic = DIRECT) -> KernelMethod:
         # The copy engine pads with zeros, and a strided layer's patches cannot be mended.
         is_beyond_it = layer.stride > 1 and layer.space_taps > layer.stride and layer.padding_mode != "zeros"
@@ -88,9 +100,10 @@ class Sm90Route(Sm90, KernelRoute):
     def launcher(self, problem: Problem, tile: Tile, listed: bool) -> Launcher:
         clip, kernel = _boxed_clip(problem, tile, listed), load_kernel(self.variant(tile), self.device)
         grid, tiles = (block_count(problem, tile, self.card), 1), tile.count(problem)
+        threads = _WARPGROUP * (1 + tile.height // _ROWS_PER_CONSUMER)
 
         def launch(inputs: tuple[int, ...], params: ProblemParams) -> None:
             maps = tuple([tensor_map_of(address, clip) for address in inputs])
-            kernel.launch(grid, _THREADS, _Params(maps, params, tiles))
+            kernel.launch(grid, threads, _Params(maps, params, tiles))
 
         return launch

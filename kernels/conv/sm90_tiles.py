@@ -10,6 +10,8 @@ HOPPER_SHARED_BYTES = 227 * 1024
 _BLOCK_K, _TILE_HEIGHT = 32, 16
 # Tile width by tile channels: as wide as 192 sums per thread allow.
 _TILE_WIDTHS = {32: 32, 64: 32, 96: 32, 128: 24, 160: 16, 192: 16}
+# Width and height by tile channels, for the sums of two frames. 128 channels leave registers for a third consumer.
+_PAIR_SHAPES = {96: (16, 16), 128: (8, 24), 160: (8, 16), 192: (8, 16)}
 _NARROW_CHANNELS, _NARROW_WIDTH = 8, 32
 _MAX_STRIDE = 4
 _MULTIPLY_ADDS_OF_A_LONG_TILE = 3e8  # about 0.1 ms
@@ -21,7 +23,7 @@ _MIN_PATCH_STAGES, _MAX_WEIGHT_STAGES = 3, 12
 
 def ring_stages(tile: Tile) -> tuple[int, int]:
     """Depths of the patch and weight rings, which run equally far ahead."""
-    patch_bytes = round_up(tile.patch_pixels * _ROW_BYTES, _ALIGNMENT)
+    patch_bytes = round_up(tile.patch_pixels * _ROW_BYTES, _ALIGNMENT) * (1 + tile.arithmetic.frame_pairs)
     tap_row_bytes = tile.taps * tile.channels * _ROW_BYTES
     room = HOPPER_SHARED_BYTES - _ALIGNMENT_AND_BARRIER_BYTES
     patches = max(_MIN_PATCH_STAGES, room // (patch_bytes + tile.taps * tap_row_bytes))
@@ -42,6 +44,12 @@ def can_pad(problem: Problem) -> bool:
     return problem.padding_mode == "zeros" or max(problem.y.overhang, problem.x.overhang) <= depth
 
 
+def is_wide(problem: Problem) -> bool:
+    """Whether it has 3x3 taps, and so many channels that the tensor cores bound it."""
+    has_filters = cheapest_channels(problem.out_channels, tuple(_TILE_WIDTHS)) in _PAIR_SHAPES
+    return problem.patch_taps == 3 and problem.storage == Storage.RUNS and has_filters
+
+
 def choose_tile(problem: Problem) -> Tile:
     """The tile for `problem`, or an UnsuitedRouteError that says why there is none."""
     if not can_pad(problem):
@@ -59,6 +67,7 @@ def choose_tile(problem: Problem) -> Tile:
         # Only a network's last layer, which has few channels, stores floats.
         channels = 64 if floats else cheapest_channels(problem.out_channels, tuple(_TILE_WIDTHS))
         width = _TILE_WIDTHS[channels]
-    # The tensor cores wait for this kernel's epilogue, so it pays to compile one without the shift.
-    with_shift = problem.shifts and problem.out_channels <= channels
-    return Tile(channels, width, _TILE_HEIGHT, problem.patch_taps, _BLOCK_K, problem.storage, with_shift)
+    shape = _PAIR_SHAPES[channels] if problem.arithmetic.frame_pairs else (width, _TILE_HEIGHT)
+    # The tensor cores wait for this kernel's epilogue, so it pays to compile one without what the norm does not need.
+    shifts, in_fp16 = (needs and problem.out_channels <= channels for needs in (problem.shifts, problem.fp16_normed))
+    return Tile(channels, *shape, problem.patch_taps, _BLOCK_K, problem.storage, shifts, problem.arithmetic, in_fp16)

@@ -68,27 +68,46 @@ struct Fragment {
     }
   }
 
+  // For sums that are under way, and leave registers for the residual of only four runs at once.
+  DEVICE void add_start(const Problem& p, const Tile& tile) {
+    constexpr int RUNS_AT_ONCE = 4 / Pixels::COUNT;
+    const float* bias = p.bias + tile.weight_tile * TILE_CHANNELS + first_channel();
+    const Placement place(p.geometry, tile);
+    if (const Element* residual = p.residual[tile.output_slot(p.geometry)]) {
+#pragma unroll
+      for (int run = 0; run < RUNS; run += RUNS_AT_ONCE) {
+        start_runs<true, true>(bias, residual, place, run, min(RUNS, run + RUNS_AT_ONCE));
+        __syncwarp();
+      }
+    } else {
+      start_runs<false, true>(bias, nullptr, place);
+    }
+  }
+
   // The residual is added first, not last: only now are there registers to keep all of its loads in flight at once.
-  template <bool WITH_RESIDUAL>
-  DEVICE void start_runs(const float* biases, const Element* frame, const Placement& place) {
+  template <bool WITH_RESIDUAL, bool ADDS = false>
+  DEVICE void start_runs(const float* biases, const Element* frame, const Placement& place, int first = 0,
+                         int end = RUNS) {
     StoredRun residual[RUNS][Pixels::COUNT] = {};
     if (WITH_RESIDUAL) {
 #pragma unroll
-      for (int run = 0; run < RUNS; run++)
+      for (int run = first; run < end; run++)
 #pragma unroll
         for (int pixel = 0; pixel < Pixels::COUNT; pixel++)
           if (place.holds(pixel, run * RUN_STRIDE))
             residual[run][pixel] = load_once(frame + place.offsets[pixel] + run * RUN_STRIDE);
     }
 #pragma unroll
-    for (int run = 0; run < RUNS; run++) {
+    for (int run = first; run < end; run++) {
       const Run bias = load_constants(biases + run * RUN_STRIDE);
 #pragma unroll
       for (int pixel = 0; pixel < Pixels::COUNT; pixel++) {
         const Run added = unpack(residual[run][pixel]);
 #pragma unroll
-        for (int i = 0; i < RUN; i++)
-          sum(pixel, run * RUN + i) = WITH_RESIDUAL ? bias.value[i] + added.value[i] : bias.value[i];
+        for (int i = 0; i < RUN; i++) {
+          const float start = WITH_RESIDUAL ? bias.value[i] + added.value[i] : bias.value[i];
+          sum(pixel, run * RUN + i) = ADDS ? sum(pixel, run * RUN + i) + start : start;
+        }
       }
     }
   }

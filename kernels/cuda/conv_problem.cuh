@@ -10,6 +10,7 @@
 //   STORAGE one of Storage
 //   WITH_FP16_NORMED, or 0 to ignore `fp16_normed`
 //   ROW_PAIRS as 1 for row_pairs.cuh, or as 0
+//   FRAME_PAIRS as 1 for conv_frame_pairs.cu, or as 0
 //   WITH_SHIFT, or 0 to take the norm's shift for zero
 //   TILE_WIDTH, TILE_HEIGHT, TILE_CHANNELS, BLOCK_K, MAX_INPUTS, MAX_OUTPUTS, PARAMS_BYTES
 #pragma once
@@ -39,7 +40,7 @@ struct Geometry {
   PaddingMode padding_mode, time_padding_mode;
   int silu, fp16_normed;
   float epsilon;
-  int odd_rows;       // 1 if the output starts at an odd row of the picture, where ROW_PAIRS start a row higher
+  int odd_start;      // 1 if the output starts with the second of a pair of rows or frames, so tiles start before it
 
   DEVICE int windows_x() const { return TAPS == 1 ? x.taps : 1; }
   DEVICE int windows_y() const { return TAPS == 1 ? y.taps : 1; }
@@ -76,8 +77,9 @@ struct Tile {
     };
     weight_tile = take(g.weight_tiles);
     frame = take(g.output_frames);
+    if (FRAME_PAIRS) frame = 2 * frame - g.odd_start;
     x = take(g.tiles_x) * TILE_WIDTH;
-    y = take(g.tiles_y) * TILE_HEIGHT - (ROW_PAIRS ? g.odd_rows : 0);
+    y = take(g.tiles_y) * TILE_HEIGHT - (ROW_PAIRS ? g.odd_start : 0);
     item = index;
 
     index = weight_tile;

@@ -45,6 +45,10 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
       : "memory");
 }
 
+// Only one group of warps in a block may use this.
+template <int THREADS>
+DEVICE void sync_threads_among() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+
 // One thread's place in a ring of buffers that the copy engine fills and the consumer warps drain.
 template <int STAGES, int STAGE_BYTES>
 struct Ring {

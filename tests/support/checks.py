@@ -34,7 +34,15 @@ def by_row_pairs(*kinds):
     """Fails unless the block runs row pairs of exactly these kinds: "half_pairs", "pairs", both or neither."""
     before = launch_counts.copy()
     yield
-    assert {kernel.split("_", 2)[2] for kernel in launch_counts - before if kernel.endswith("pairs")} == set(kinds)
+    launched = {kernel.split("_", 2)[2] for kernel in launch_counts - before if kernel.endswith("pairs")}
+    assert launched - {"frame_pairs"} == set(kinds)
+
+
+@contextlib.contextmanager
+def by_frame_pairs():
+    before = launch_counts["conv_sm90_frame_pairs"]
+    yield
+    assert launch_counts["conv_sm90_frame_pairs"] > before
 
 
 @contextlib.contextmanager

@@ -74,6 +74,7 @@ def check(
     winograd=None,
     arithmetic=DIRECT,
     first_row=0,
+    ends_pair=False,
 ):
     """`part` is the rows and columns of the output that are made, before any upsampling."""
     weights, earlier, inputs, residuals = random_problem(route, layer, size, history, frames, with_residual)
@@ -98,13 +99,13 @@ def check(
             size = method.winograd_bytes(len(rows), len(columns), frames, layer.time_taps)
             scratch = torch.empty(size // 2, dtype=torch.float16, device=route.device).view(torch.uint8)
         corner = rows.start * layer.stride, columns.start * layer.stride
-        packed.convolve(ConvCall(earlier, inputs, residuals, output, corner, scratch, first_row))
+        packed.convolve(ConvCall(earlier, inputs, residuals, output, corner, scratch, first_row, None, ends_pair))
 
     assert (len(output.raw), len(output.normed)) == (len(raw) * layer.keeps_raw, len(raw) * layer.norm)
     # Winograd amplifies three roundings to fp16 tenfold in a tile's corners, and the worst of millions is at 6 sigma.
     extra = 12 * torch.finfo(torch.float16).eps / torch.finfo(route.dtype).eps if winograd else 0
-    # Row pairs round both operands once more, and in fp16 each sum of a chain.
-    pair_rounding = torch.finfo(arithmetic.operand_dtype(route.dtype)).eps * arithmetic.row_pairs
+    # Pairs round both operands once more, and in fp16 each sum of a chain.
+    pair_rounding = torch.finfo(arithmetic.operand_dtype(route.dtype)).eps * arithmetic.has_pairs
     extra += 2 * pair_rounding / torch.finfo(route.dtype).eps
     if layer.keeps_raw:
         rounding = (torch.float32, 2) if layer.float_output and not pair_rounding else (route.dtype, 1 + extra)

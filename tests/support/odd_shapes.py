@@ -125,6 +125,20 @@ def run_row_pairs(route, dtype, noise, with_decodes):
         decode_every_family(route, dtype)
 
 
+def run_frame_pairs(dtype, noise):
+    """A frame alone at each end, and a pair between them."""
+    kernels = open_route("sm90", GPU, dtype, [])
+    for channels, mode in [(96, "zeros"), (128, "replicate"), (160, "reflect"), (192, "zeros")]:
+        layer = ConvLayer(40, channels, 3, 3, norm=True, padding_mode=mode, frame_split=1 + (channels == 160))
+        method = kernels.method(layer, kernels.fastest_arithmetic(problem_of(layer), fits_fp16=True))
+        weights = noise(layer.filters, 40, 3, 3, 3), noise(layer.filters), noise(2, channels)
+        frames = [noise(9, 5, 40) for _ in range(4)]
+        history, output = frames[:2] * (mode != "zeros"), new_output(layer, frames)
+        residuals = [noise(9, 5, channels) for _ in output.raw]
+        packed = method.pack(ConvWeights(*(part.float() for part in weights)))
+        packed.convolve(ConvCall(history, frames, residuals, output, ends_pair=True))
+
+
 def run(route, tool):
     dtype = GEMM_ROUTES[route].dtypes[0]
 
@@ -157,6 +171,9 @@ def run(route, tool):
         for b in (noise(items, depth, columns), noise(items, columns, depth).mT):
             trusted_gemm(route, GPU, dtype).product(noise(items, rows, depth), b, noise(columns))
     stage("products")
+    if route == "sm90":
+        run_frame_pairs(dtype, noise)
+        stage("frame pairs")
     if route in GEFORCES:
         with as_card(GEFORCES[route]):
             run_row_pairs(route, dtype, noise, with_decodes=tool == "memcheck")

@@ -26,15 +26,16 @@ class Layout:
     chunk_elements: int = 18_000_000
     window: int | None = None
     winograd_frames: int = 0
+    in_pairs: bool = False
 
 
 @contextlib.contextmanager
 def planned_as(layout):
     def plan(planner, *_):
         edges = itertools.pairwise((0, *layout.cuts, len(planner._stages)))
+        chunking = Chunking(layout.chunk_elements, layout.winograd_frames, layout.in_pairs)
         sections = [
-            planner._section(range(*pair), grid, Chunking(layout.chunk_elements, layout.winograd_frames))
-            for pair, grid in zip(edges, layout.grids, strict=True)
+            planner._section(range(*pair), grid, chunking) for pair, grid in zip(edges, layout.grids, strict=True)
         ]
         whole = planner.plan_of(sections)
         return dataclasses.replace(whole, window=layout.window or whole.window)

@@ -97,13 +97,13 @@ def test_rows_pair_by_their_place_in_the_picture_and_read_only_their_own_three(w
 
 
 def test_the_self_test_passes_and_catches_a_wrong_transform(monkeypatch):
-    transform = pack_weights._for_row_pairs
+    transform = pack_weights._for_pairs
     with emulating(self_test=True):
         route = trusted_route("sm80", CPU, BF16)
         with launching(HALF):
             check_arithmetic(route, HALF)
         check_arithmetic.forget()
-        monkeypatch.setattr(pack_weights, "_for_row_pairs", lambda *args: transform(*args)[:, :, :, [0, 2, 1, 3]])
+        monkeypatch.setattr(pack_weights, "_for_pairs", lambda *args: transform(*args)[:, :, :, [0, 2, 1, 3]])
         with pytest.raises(RouteError, match="self-test got"):
             check_arithmetic(route, HALF)
 

@@ -442,7 +442,7 @@ def test_the_kernels_run_under_dynamic_vram(gpu_server):
 
     tiles = {"tile_size": 64, "overlap": 0, "temporal_size": 64, "temporal_overlap": 8}
     tight = {
-        "faster": node("TacitAccelerateVAE", vae=VAE, vram_budget=0.218),
+        "faster": node("TacitAccelerateVAE", vae=VAE, vram_budget=0.125),
         "decode": node("VAEDecodeTiled", samples=SAMPLES, vae=["faster", 0], **tiles),
     }
     assert torch.equal(saved_levels(gpu_server, tight), ours)

@@ -27,7 +27,7 @@ from comfyui_tacit.vae.checkpoint import Checkpoint
 from comfyui_tacit.vae.engine import programs
 from comfyui_tacit.vae.engine.fp16_range import bounded_stages
 from comfyui_tacit.vae.engine.model import Model
-from comfyui_tacit.vae.families import hunyuan15, ltx, wan21
+from comfyui_tacit.vae.families import hunyuan15, ltx, seedvr2, wan21
 from comfyui_tacit.vae.planner import plan
 from comfyui_tacit.vae.planner.plan import Planner
 from comfyui_tacit.vae.planner.program import Program, fastest_program, program_of
@@ -66,7 +66,10 @@ def small_vae(way, loudness=1, dtype=None):
         ("RTX 4090", "simt", BF16, wan21, {}),
         ("T4", "sm75", FP16, wan21, {}),
         ("A100", "sm80", BF16, wan21, {}),
-        ("H100", "sm90", BF16, wan21, {}),
+        ("H100", "sm90", BF16, wan21, {"frame pairs": 28}),
+        ("H100", "sm90", BF16, hunyuan15, {"frame pairs": 34 + 4}),
+        ("H100", "sm90", FP16, hunyuan15, {"frame pairs": 34}),
+        ("H100", "sm90", FP16, seedvr2, {}),
     ],
     ids=lambda value: getattr(value, "FAMILY", None),
 )
@@ -148,9 +151,10 @@ def test_row_pairs_that_fail_their_self_test_leave_the_route_to_the_direct_algor
 
 @pytest.mark.parametrize("size", [(1, 1, 1), (1, 90, 160), (21, 22, 38)])
 @pytest.mark.parametrize("clip", CLIPS[::2], ids=str)
-def test_row_pairs_fit_any_budget_that_holds_all_the_direct_algorithms_weights(clip, size, monkeypatch):
-    monkeypatch.setattr(attention, "card_of", lambda _: RTX_4090)
-    family, route = clip.describe(), KERNEL_ROUTES["sm80"](RTX_4090, GPU, BF16)
+@pytest.mark.parametrize(("name", "card"), [("sm80", RTX_4090), ("sm90", Card("H100", (9, 0), 132))])
+def test_pairs_fit_any_budget_that_holds_all_the_direct_algorithms_weights(name, card, clip, size, monkeypatch):
+    monkeypatch.setattr(attention, "card_of", lambda _: card)
+    family, route = clip.describe(), KERNEL_ROUTES[name](card, GPU, BF16)
     auto = Planner(fastest_program(family, route, is_bounded=lambda _: True), size)
     monkeypatch.setattr(Program, "may_park_weights", False)  # A planner asks as it is made.
     budget = Planner(program_of(family, route), size).least_budget

@@ -80,6 +80,15 @@ class _Memory(NamedTuple):
     """For the GroupNorms of a section in several tiles, by their stage."""
 
 
+def _chunks_of(frames: int, section: Section, shortfall: int) -> list[int]:
+    """The lengths in which frames enter a section, as even as whole pairs allow."""
+    longest = section.chunk_lengths[0]
+    unit = 2 if section.in_pairs and longest % 2 == 0 else 1
+    units = ceil_div(frames + shortfall, unit)
+    stops = [min(frames, part.stop * unit - shortfall) for part in even_parts(units, ceil_div(units * unit, longest))]
+    return [stop - start for start, stop in itertools.pairwise([0, *stops])]
+
+
 class Engine:
     def __init__(self, model: Model, program: Program, plan: Plan, spare: float, seed: int) -> None:
         """`spare` is the memory beyond the plan's peak that torch may keep in its cache."""
@@ -180,15 +189,17 @@ class Engine:
         places = zip(section.stages, itertools.pairwise(regions), strict=False)
         running = [self._start_stage(section, memory, index, *pair) for index, pair in places]
         fetched, count = self._fetched(section, source, regions[0], memory.pool), len(regions[0].frames)
-        for part in even_parts(count, ceil_div(count, section.chunk_lengths[0])):
-            waiting = [(0, running[0].admitted(list(itertools.islice(fetched, len(part)))))]
-            self.queued_frames += work * len(part) / count
+        for part in _chunks_of(count, section, running[0].shortfall(section.chunk_lengths[0])):
+            waiting = [(0, running[0].admitted(list(itertools.islice(fetched, part))))]
+            self.queued_frames += work * part / count
             while waiting:
                 index, frames = waiting.pop()
                 with without_autocast(self._route.device):
                     while frames and index < len(running):
                         length = section.chunk_lengths[index]
                         if length < len(frames):
+                            # Of an even number, the last frame has no partner either, so nothing would be gained.
+                            length -= running[index].shortfall(length) * (len(frames) % 2)
                             waiting.append((index, frames[length:]))
                             del frames[length:]
                         frames, index = running[index](frames), index + 1
@@ -205,7 +216,8 @@ class Engine:
         shape, dtype = (len(outgoing.rows), len(outgoing.columns), stage.out_channels), output_dtype(stage, self._route)
         take = functools.partial(memory.pool.take, section.output_slots[own], shape, dtype, stage.float_output)
         gathers = section.chunk_lengths[own] if own and self._description.starts_level(index) else 1
-        place = Place(stage, incoming, outgoing, take, gathers, memory.bands.get(index))
+        pairing = self._description.pair_starts[index], section.in_pairs
+        place = Place(stage, incoming, outgoing, take, gathers, memory.bands.get(index), *pairing)
         if stage.layer is None:
             return running_without_layer(place, self._program.attentions.get(index))
         noise = self._noise(stage.noise, self._extents[index + 1][1:], outgoing) if stage.noise else None

@@ -150,7 +150,8 @@ class RunningConv(RunningStage):
         inputs = _tensors(history), _tensors(sources), _tensors(residuals)
         if band := self._band:
             band = band._replace(totals=band.totals[stage.frames_after(due[0]) - self._wanted.start :])
-        packed.convolve(ConvCall(*inputs, output, self._corner, self._winograd_scratch, self._first_row, band))
+        place = self._first_row, band, self._ends_pair(due[0] + stage.look_ahead)
+        packed.convolve(ConvCall(*inputs, output, self._corner, self._winograd_scratch, *place))
         results = list(map(self._carried, origins))
         for name, frames in zip(stage.outputs, outputs, strict=True):
             for index, frame in enumerate(frames):

@@ -35,6 +35,10 @@ class Place(NamedTuple):
     """It waits until it has this many frames, or the last."""
     band: Band | None = None
     """For a GroupNorm in one of several tiles. Its totals are those of the outgoing frames."""
+    pair_start: int = 1
+    """As in `Description.pair_starts`."""
+    in_pairs: bool = False
+    """As for a Section."""
 
 
 def miscount(found: int, expected: int) -> DecodeError:
@@ -57,7 +61,7 @@ class RunningStage(abc.ABC):
         self._origins = self._stage.origins_of(self._wanted)
         self._delay = self._frames_late()
         self._pending: list[Values] = []
-        self._gathers = place.gathers
+        self._gathers, self._pair_start, self._in_pairs = place.gathers, place.pair_start, place.in_pairs
         self._gathered: list[Values] = []
         self._last_read: Reads = ()
         self._last_made: Values = {}
@@ -69,11 +73,19 @@ class RunningStage(abc.ABC):
     def _is_done(self) -> bool:
         return self._position == self._origins.stop + self._delay
 
+    def _ends_pair(self, frame: int) -> bool:
+        return (frame - self._pair_start) % 2 == 1
+
+    def shortfall(self, length: int) -> int:
+        """1 if a chunk of this length has to lose a frame in order to end where a pair does, or else 0."""
+        return int(self._in_pairs and length % 2 == 0 and self._ends_pair(self._position))
+
     def admitted(self, frames: list[Values]) -> list[Values]:
         """Given the frames that have come for this stage, those that it takes now, with the repeats at the end."""
         if self._gathers > 1:
             frames = self._gathered + frames
-            left = len(frames) % self._gathers if self._position + len(frames) < self._end else 0
+            left = min(len(frames), (len(frames) + self.shortfall(self._gathers)) % self._gathers)
+            left *= self._position + len(frames) < self._end
             frames, self._gathered = frames[: len(frames) - left], frames[len(frames) - left :]
         if self._delay and self._position + len(frames) == self._end:
             return frames + frames[-1:] * (self._origins.stop + self._delay - self._end)

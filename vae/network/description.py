@@ -37,6 +37,8 @@ class Description:
     images_only: bool = False
     """Its latents have no axis of time."""
     mosaic: Mosaic | None = None
+    has_room_for_pairs: bool = True
+    """False where two frames at a time would take more memory than ComfyUI does."""
 
     @functools.cached_property
     def direction(self) -> Direction:
@@ -135,6 +137,19 @@ class Description:
     @functools.cached_property
     def has_group_norms(self) -> bool:
         return any(stage.norm_groups for stage in self.stages)
+
+    @functools.cached_property
+    def pair_starts(self) -> tuple[int, ...]:
+        """For each stage, 1 if pairs of its input frames start at odd ones, or else 0.
+
+        The clip's first frame stands alone. From there on, the pairs that leave one stage are pairs to the next.
+        """
+        starts = [1]
+        for stage in self.stages[:-1]:
+            # Any frame but the first would do.
+            follows = stage.frames_after(2 + (starts[-1] - stage.look_ahead) % 2) % 2
+            starts.append(1 if stage.time_stride > 1 or stage.look_ahead == WHOLE_CLIP else follows)
+        return tuple(starts)
 
     def starts_level(self, index: int) -> bool:
         """Whether a stage is the first at its size in an encoder. It gathers frames, since smaller ones fill less."""

@@ -60,9 +60,12 @@ class StageCost:
             return _LAUNCH
         layer, blocks = self.method.layer, self.method.blocks
         made = ceil_div(chunk, layer.time_stride)
-        count = made * ceil_div(height, blocks.height) * ceil_div(width, blocks.width) * blocks.sharing_pixels
+        places = ceil_div(height, blocks.height) * ceil_div(width, blocks.width)
+        count = ceil_div(made, blocks.frames) * places * blocks.sharing_pixels
         # A folded upsampling has four phases, each of 4/9 of the taps.
         folded = 2 if layer.upsample else 0.5 if layer.near_taps else 1
         multiply_adds = layer.weight_count // layer.time_taps * self.time_taps * folded
         block = blocks.height * blocks.width * multiply_adds / blocks.sharing_pixels * blocks.relative_time
+        # A frame without its partner takes three of a pair's four terms.
+        block *= blocks.frames * (1 if made >= blocks.frames else 3 / 4)
         return (round_up(count, blocks.at_once) * block + self._launch_cost(blocks)) / (made * layer.time_stride)

@@ -69,8 +69,8 @@ class Plan:
 
 
 def _packing_bytes(method: Method, dtype: torch.dtype) -> int:
-    """While a layer is packed the device holds two more forms of it. Upsampling and row pairs fold in fp32."""
-    per_weight = 24 if method.layer.upsample else 8 if method.arithmetic.row_pairs else 3 * bytes_of(dtype)
+    """While a layer is packed the device holds two more forms of it. Upsampling and pairs fold in fp32."""
+    per_weight = 24 if method.layer.upsample else 8 if method.arithmetic.has_pairs else 3 * bytes_of(dtype)
     return method.layer.weight_count * per_weight
 
 
@@ -81,7 +81,10 @@ def _chunkings(program: Program) -> tuple[Chunking, ...]:
     weights = sum(layer.weight_count for layer in program.description.layers)
     elements = min(_MOST_CHUNK_ELEMENTS, int(weights * _CHUNK_ELEMENTS_PER_WEIGHT * program.route.relative_speed))
     is_larger = program.description.encodes and elements > 1.5 * _DIRECT_CHUNKINGS[0].chunk_elements
-    return (Chunking(elements),) * is_larger + _DIRECT_CHUNKINGS
+    chunkings = (Chunking(elements),) * is_larger + _DIRECT_CHUNKINGS
+    if program.pairing_stages:
+        return (*(chunking._replace(in_pairs=True) for chunking in chunkings), chunkings[-1])
+    return chunkings
 
 
 def _cuts(stages: Sequence[Stage]) -> Iterator[int]:

@@ -1,6 +1,5 @@
 """A description on one route, with the method of every layer. The planner and the engine both work from it."""
 
-import collections
 import functools
 from collections.abc import Callable, Container, Hashable, Mapping
 from dataclasses import dataclass, field, replace
@@ -50,9 +49,14 @@ class Program:
         return tuple(method for stage in self.methods for method in stage)
 
     @functools.cached_property
-    def arithmetics(self) -> collections.Counter[Arithmetic]:
-        """How many layers take each one other than the direct algorithm's."""
-        return collections.Counter(method.arithmetic for method in self.all_methods if method.arithmetic != DIRECT)
+    def arithmetics(self) -> frozenset[Arithmetic]:
+        """Those other than the direct algorithm's."""
+        return frozenset(method.arithmetic for method in self.all_methods) - {DIRECT}
+
+    @functools.cached_property
+    def pairing_stages(self) -> frozenset[int]:
+        """Those that are quicker with frames in pairs."""
+        return frozenset(index for index, own in enumerate(self.methods) if own and own[0].arithmetic.frame_pairs)
 
     @functools.cached_property
     def weight_bytes(self) -> int:
@@ -99,20 +103,25 @@ def fastest_program(description: Description, route: KernelRoute, is_bounded: Ca
         if description.has_group_norms and route.before_ampere:
             # Turing's chains round twice as often, which is more than such a network's own error leaves room for.
             fastest = fastest._replace(half_sums=False)
+        # Frame pairs keep more frames in memory, and tiles are a costly way out for a GroupNorm.
+        if not fastest.row_pairs and (description.has_group_norms or not description.has_room_for_pairs):
+            return DIRECT
         if index in norm_readers:
             return fastest if fastest != DIRECT and is_bounded(index) else DIRECT
-        # Row pairs on the residual stream add an error for which only a bf16 network has room.
+        # Pairs on the residual stream add an error for which only a bf16 network has room.
         # The first layer is too small to be worth any.
         return fastest if route.dtype == torch.bfloat16 and layer.in_channels > description.input_channels else DIRECT
 
     arithmetics = list(map(arithmetic_of, range(len(stages))))
     fp16_writers = {writer for reader, writer in norm_readers.items() if arithmetics[reader].fp16_operands}
+
+    def method(index: int, layer: ConvLayer) -> Method:
+        # A stage's other layers, for its shortcut or the clip's first frame, have too few time taps to pair.
+        own = arithmetics[index] if layer == stages[index].layer else arithmetics[index]._replace(frame_pairs=False)
+        return route.method(replace(layer, fp16_normed=index in fp16_writers), own)
+
     methods = tuple(
-        tuple(
-            route.method(replace(layer, fp16_normed=index in fp16_writers), arithmetic)
-            for layer in stage.layers.values()
-        )
-        for index, (stage, arithmetic) in enumerate(zip(stages, arithmetics, strict=True))
+        tuple(method(index, layer) for layer in stage.layers.values()) for index, stage in enumerate(stages)
     )
     attending = ((index, stage) for index, stage in enumerate(stages) if isinstance(stage.step, Attention))
     attentions = {index: own for index, stage in attending if (own := route.fused_attention(stage.out_channels))}

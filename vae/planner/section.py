@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from ...kernels.conv.attention import attention_scratch_bytes
 from ...kernels.conv.group_norm import totals_bytes
 from ...kernels.conv.layer import MAX_FRAMES
 from ...kernels.conv.method import ConvRoute
-from ...kernels.layout.frames import bytes_of, ceil_div
+from ...kernels.layout.frames import bytes_of, ceil_div, round_up
 from ..network.description import Extent
 from ..network.reach import even_parts, held_pixels
 from ..network.stage import WHOLE_CLIP, Stage
@@ -39,6 +39,8 @@ class Chunking(NamedTuple):
     """Small frames go several at a time, until a launch has this many."""
     winograd_frames: int = 0
     """Winograd transforms a call's history anew, so it needs this many frames per call. With 0 it is not used."""
+    in_pairs: bool = False
+    """Stages that pair frames get whole pairs. Alone, a frame has the same bits but takes longer."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class Section:
     """In the largest tile of a picture. It is 0 unless this is an encoder's first section."""
     summed_stages: tuple[int, ...]
     """Those whose GroupNorm needs sums from every tile. Before anything else, all tiles run as far as each of them."""
+    in_pairs: bool
+    """Chunks of an even length end where a pair does."""
 
     @functools.cached_property
     def tiles(self) -> int:
@@ -104,7 +108,7 @@ class Sections:
 
     def __init__(self, program: Program, input_size: Extent) -> None:
         self._description, self._stages, self._route = program.description, program.description.stages, program.route
-        self._methods, self._attentions = program.methods, program.attentions
+        self._methods, self._attentions, self._pairing = program.methods, program.attentions, program.pairing_stages
         extents = program.description.extents(input_size)
         self.lengths, self.sizes = [extent[0] for extent in extents], [extent[1:] for extent in extents]
         """The whole clip before each stage and after the last."""
@@ -136,7 +140,7 @@ class Sections:
             tuple(chunks),
             tuple(inputs.values()),
             tuple(outputs),
-            tuple(self._slot_counts(stages, chunks, inputs, outputs).items()),
+            tuple(self._slot_counts(stages, chunks, inputs, outputs, chunking.in_pairs).items()),
             output_buffer if stages.stop == len(self._stages) else 0,
             int(_SCRATCH_SLACK * scratch),
             tuple(runs[index] * price.frame_cost for index, price in prices.items()),
@@ -144,6 +148,7 @@ class Sections:
             max(price.winograd_bytes for price in prices.values()),
             self._upload_elements(sizes[0]) if stages.start == 0 and self._description.encodes else 0,
             tuple(norms),
+            chunking.in_pairs,
         )
 
     def group_norms(self, stages: range) -> list[int]:
@@ -171,11 +176,8 @@ class Sections:
     def _chunk_lengths(self, stages: range, sizes: Sequence[Size], chunking: Chunking) -> list[int]:
         frames = chunking.winograd_frames
         prices = self._prices(stages, sizes, [frames] * len(stages), chunking) if frames else {}
-        # A stage gets no more frames at once than those before it give, unless it gathers them.
-        feeds_winograd, is_wanted = set(), False
-        for index in reversed(prices):
-            is_wanted = prices[index].winograd_bytes > 0 or (is_wanted and not self._stages[index].is_strided)
-            feeds_winograd |= {index} if is_wanted else set()
+        feeds_winograd = self._feeding(stages, {index for index, price in prices.items() if price.winograd_bytes})
+        feeds_pairs = self._feeding(stages, self._pairing if chunking.in_pairs else ())
         lengths, arriving = [], MAX_FRAMES
         for index, (height, width) in zip(stages, sizes[1:], strict=True):
             stage = self._stages[index]
@@ -185,12 +187,21 @@ class Sections:
                 channels, arriving = stage.out_channels, MAX_FRAMES
             filling = ceil_div(chunking.chunk_elements, height * width * channels)
             filling = max(filling, frames) if index in feeds_winograd else filling
+            filling = round_up(filling, 2) if index in feeds_pairs else filling
             lengths.append(min(arriving, MAX_FRAMES, self.lengths[index], filling))
             arriving = ceil_div(lengths[-1] * stage.frame_split, stage.time_stride)
         return lengths
 
+    def _feeding(self, stages: range, fed: Container[int]) -> set[int]:
+        """A stage gets no more frames at once than those before it give, unless it gathers them."""
+        feeding, is_wanted = set(), False
+        for index in reversed(stages):
+            is_wanted = index in fed or (is_wanted and not self._stages[index].is_strided)
+            feeding |= {index} if is_wanted else set()
+        return feeding
+
     def _slot_counts(
-        self, stages: range, chunks: Sequence[int], inputs: dict[str, int], outputs: Sequence[int]
+        self, stages: range, chunks: Sequence[int], inputs: dict[str, int], outputs: Sequence[int], in_pairs: bool
     ) -> dict[int, int]:
         """Histories are always held. Beside them, each size needs as many slots as its busiest stage has in flight."""
         histories, waiting, busiest = (collections.defaultdict[int, int](int) for _ in range(3))
@@ -206,7 +217,7 @@ class Sections:
             histories[size] += self._outputs_held(index, stages, keeps_size=slots[stage.step.source] == size)
             in_flight = waiting.copy()
             for slot in slots.values():
-                waiting[slot] += max(0, arriving - chunk)
+                waiting[slot] += round_up(max(0, arriving - chunk), 1 + in_pairs)
                 in_flight[slot] += arriving
             dropped = stage.frame_split - 1 if stage.first_frame is FirstFrame.KEEPS_LAST_PART else 0
             arriving = min(ceil_div(chunk * stage.frame_split, stage.time_stride), self.lengths[index + 1] + dropped)
