@@ -46,7 +46,7 @@ def test_random_layers(dtype, arithmetic, channels):
         layer = ConvLayer(in_channels, channels, 3, 3, frame_split=frame_split, pixel_split=pixel_split, norm=norm)
         mode = data.draw(st.sampled_from(PADDING_MODES))
         layer = dataclasses.replace(layer, keeps_raw=keeps_raw, padding_mode=mode, fp16_normed=True)
-        history = data.draw(st.integers(0, 2)) if mode == "zeros" else 2
+        history = data.draw(st.integers(0, 2))
         with_residual, in_place, ends_pair = (data.draw(st.booleans()) for _ in range(3))
         edges = [sorted(data.draw(st.sets(st.integers(0, side), min_size=2, max_size=2))) for side in size]
         part = data.draw(st.sampled_from([None, [range(*pair) for pair in edges]]))

@@ -67,7 +67,13 @@ def every_tile(route):
         # Only a bf16 network has row pairs on operands that are not known to fit fp16, and only in its stream.
         unused = route.dtype == torch.float16 or storage == Storage.ELEMENTS
         arithmetics -= {Arithmetic(row_pairs=True)} if unused else set()
-        tiles |= {route.choose_tile(dataclasses.replace(problem, arithmetic=own)) for own in arithmetics}
+        if route.name == "sm90":
+            # It also has a kernel for a still, and for each type of a norm's result.
+            arithmetics |= {route.fastest_arithmetic(dataclasses.replace(problem, time=Axis(1, 1, 1)), fits_fp16=True)}
+            arithmetics -= {Arithmetic(frame_pairs=True)} if unused else set()
+        in_fp16 = {False, route.name == "sm90" and route.dtype == torch.bfloat16 and storage == Storage.RUNS}
+        for arithmetic, fp16_normed in itertools.product(arithmetics, in_fp16):
+            tiles.add(route.choose_tile(dataclasses.replace(problem, arithmetic=arithmetic, fp16_normed=fp16_normed)))
     return sorted(tiles, key=repr)
 
 

@@ -68,8 +68,8 @@ def test_wan_22_at_full_width(way):
 
 
 def test_auto_takes_the_kernel_and_calls_no_torch_convolution(decoder):
-    # The self-test convolves on the CPU.
-    decoder.decode(latent_of(1, 1, 1))
+    # The self-tests convolve on the CPU.
+    decoder.decode(latent_of(2, 1, 1))
     with on_route(BEST), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         decoder.decode(latent_of(2, 5, 7))
     operations = {event.key for event in profile.key_averages()}
@@ -150,8 +150,8 @@ def test_cancelling_frees_the_memory(full_weights):
     assert torch.equal(job_of(model, latent).collect(CPU), expected)
 
 
-def test_on_a_nearly_full_card_it_tiles_and_on_a_full_one_it_says_how_much_is_needed(decoder):
-    latent = latent_of(5, 90, 160)
+def test_on_a_nearly_full_card_it_tiles_and_on_a_full_one_it_says_how_much_is_needed(full_weights):
+    decoder, latent = model_of(full_weights, GPU, torch.bfloat16), latent_of(5, 90, 160)
     expected, before = decoder.decode(latent), allocated()
     torch.cuda.empty_cache()
     reserved = torch.cuda.memory_reserved()
@@ -170,7 +170,7 @@ def test_on_a_nearly_full_card_it_tiles_and_on_a_full_one_it_says_how_much_is_ne
     # The smallest plan has parked the weights, and the next decode brings them back.
     assert allocated() <= before
     assert torch.equal(decoder.decode(latent), expected)
-    assert allocated() == before
+    assert allocated() == pytest.approx(before, abs=2**20)  # The allocator leaves a block whole if less would remain.
 
 
 def test_running_out_of_memory_all_the_same_is_redone_in_less(decoder, monkeypatch, caplog):
