@@ -109,7 +109,7 @@ def arithmetic_shares(launches: Mapping[str, int]) -> Row:
         ended = sum(count for name, count in convolutions.items() if name.endswith(ending))
         return f"{ended / sum(convolutions.values()):.0%}"
 
-    return {"row pairs": share("_pairs"), "fp16 chains": share("_half_pairs")}
+    return {"pairs": share("_pairs"), "fp16 chains": share("_half_pairs")}
 
 
 def _layer_row(route: KernelRoute, channels: int, width: int, height: int) -> Row:

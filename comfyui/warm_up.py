@@ -12,6 +12,7 @@ from ..kernels.runtime.fallback import first_working
 from ..log import warn
 from ..vae.devices import choose_device, choose_dtype
 from ..vae.families import wan21
+from ..vae.network.stills import for_stills
 from ..vae.planner.program import fastest_program
 from . import host
 
@@ -23,8 +24,9 @@ def _warm_up_gemm(device: torch.device) -> None:
 
 
 def _compile_wan21(route: KernelRoute) -> None:
-    program = fastest_program(wan21.describe(), route, is_bounded=lambda _: True)
-    route.prepare_methods(program.all_methods, program.attentions.values())
+    for description in (wan21.describe(), for_stills(wan21.describe())):
+        program = fastest_program(description, route, is_bounded=lambda _: True)
+        route.prepare_methods(program.all_methods, program.attentions.values())
 
 
 def _warm_up() -> None:

@@ -46,7 +46,8 @@ def _check_convolution(
     trits = trit_source(route)
     # The sums are integers below 256, which even bf16 holds exactly.
     channels = layer.out_channels
-    clip, residuals = trits(layer.in_channels, FRAMES, HEIGHT, WIDTH), trits(FRAMES, HEIGHT, WIDTH, channels)
+    length = FRAMES * method.blocks.frames  # The first pair has only zeros before it.
+    clip, residuals = trits(layer.in_channels, length, HEIGHT, WIDTH), trits(length, HEIGHT, WIDTH, channels)
     gain, shift = 8 + trits(channels), trits(channels) * (not layer.zero_shift)
     weights = ConvWeights(trits(channels, layer.in_channels, 3, 3, 3), trits(channels), torch.stack([gain, shift]))
     raw = F.conv3d(F.pad(clip, (1, 1, 1, 1, 2, 0)), weights.weight, weights.bias).permute(1, 2, 3, 0) + residuals

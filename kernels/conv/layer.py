@@ -46,7 +46,7 @@ class ConvLayer:
     zero_shift: bool = False
     """A promise that the norm's shift is all zeros, which lets a kernel skip it."""
     fp16_normed: bool = False
-    """`normed` holds fp16 bits whatever its dtype says. Only routes with row pairs can write and read those."""
+    """`normed` holds fp16 bits whatever its dtype says. Only routes on tensor cores can write and read those."""
     stride: int = 1
     time_stride: int = 1
     """Only every so many frames of a call, from its first, end a window."""

@@ -8,17 +8,22 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from comfyui_tacit.benchmarks.harness.measure import error_against, widen_to_fp32
+from comfyui_tacit.benchmarks.seeded.host_vae import published_vae
+from comfyui_tacit.comfyui.accelerated_vae import accelerated
 from comfyui_tacit.kernels.conv.arithmetic import Arithmetic
 from comfyui_tacit.kernels.conv.torch_route import TorchMethod
 from comfyui_tacit.vae import job
 from comfyui_tacit.vae.families import hunyuan15, hunyuan15_encoder, ltx, ltx_encoder, wan21, wan_encoder
 from comfyui_tacit.vae.families.ltx_config import Block, Config
+from comfyui_tacit.vae.options import Options
 
+from support.accuracy import assert_no_worse
 from support.checks import assert_same_pixels, by_frame_pairs, poisoned_allocations
 from support.encoders import NARROW_ENCODERS, pixels_for
-from support.models import EVERY_LTX_BLOCK, LTX_BLOCKS, NARROW_HUNYUAN_15, latent_for, seeded_model
+from support.models import EVERY_LTX_BLOCK, LTX_BLOCKS, NARROW_HUNYUAN_15, latent_for, latent_of, seeded_model
 from support.plans import Layout, layouts, planned_as
-from support.routes import BF16, GPU
+from support.routes import BF16, FP16, GPU
 
 NARROW = {"Wan 2.1": wan21.describe(4), "LTX": EVERY_LTX_BLOCK, "HunyuanVideo 1.5": NARROW_HUNYUAN_15}
 NARROW |= {f"{name} encoder": family for name, family in NARROW_ENCODERS.items()}
@@ -129,6 +134,20 @@ def test_only_a_clips_first_and_last_frames_go_alone(family, chunk_elements, cal
         result_of(model, (pixels_for if family.encodes else latent_for)(model, 7, 1, 1))
     assert max(count for (_, kind), count in calls.items() if kind == "alone") <= 2
     assert min(count for (_, kind), count in calls.items() if kind == "paired") >= 6
+
+
+@pytest.mark.gpu("sm90")
+@pytest.mark.parametrize(("name", "dtype"), [("LTX 2.0", BF16), ("HunyuanVideo 1.5", BF16), ("HunyuanVideo 1.5", FP16)])
+@torch.inference_mode()
+def test_the_published_widths_are_no_further_from_fp32_than_stock(comfyui, name, dtype):
+    vae = published_vae(name, GPU, dtype)
+    latent = latent_of(4, 6, 9, channels=vae.latent_channels)
+    with by_frame_pairs(), poisoned_allocations():
+        ours = accelerated(vae, Options()).decode(latent)
+    stock = vae.decode(latent)
+    with widen_to_fp32(vae):
+        reference = vae.decode(latent)
+    assert_no_worse(error_against(reference, stock), error_against(reference, ours))
 
 
 @pytest.mark.gpu("sm90")
