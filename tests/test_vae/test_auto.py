@@ -27,7 +27,7 @@ from comfyui_tacit.vae.checkpoint import Checkpoint
 from comfyui_tacit.vae.engine import programs
 from comfyui_tacit.vae.engine.fp16_range import bounded_stages
 from comfyui_tacit.vae.engine.model import Model
-from comfyui_tacit.vae.families import hunyuan15, ltx, seedvr2, wan21
+from comfyui_tacit.vae.families import hunyuan15, ltx, minimax_h3, seedvr2, wan21, wan_encoder
 from comfyui_tacit.vae.planner import plan
 from comfyui_tacit.vae.planner.plan import Planner
 from comfyui_tacit.vae.planner.program import Program, fastest_program, program_of
@@ -81,6 +81,18 @@ def test_what_each_card_gets(card, route, dtype, family, expected):
     assert collections.Counter(taken) == expected
     fp16_writers = [stage for stage in program.methods if any(method.layer.fp16_normed for method in stage)]
     assert len(fp16_writers) == sum(method.arithmetic.fp16_operands for method in methods)
+
+
+def test_which_encoders_have_room_for_frame_pairs():
+    route = KERNEL_ROUTES["sm90"](Card("H100", (9, 0), 132), GPU, FP16)
+    encoders = (
+        wan_encoder.describe_21(),
+        wan_encoder.describe_22(),
+        seedvr2.describe_encoder(),
+        minimax_h3.describe_encoder(),
+    )
+    paired = [own.family for own in encoders if fastest_program(own, route, lambda _: True).pairing_stages]
+    assert paired == ["Wan 2.2", "MiniMax H3"]
 
 
 @pytest.mark.parametrize("clip", [clip for clip in CLIPS if clip.size[2] > 1], ids=str)
