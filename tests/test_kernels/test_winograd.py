@@ -76,7 +76,8 @@ def test_random_layers_in_several_bands(way, monkeypatch):
     @settings(max_examples=examples)
     @given(layers(in_channels, out_channels).filter(fast.serves), st.tuples(*[st.integers(1, side)] * 2), st.data())
     def run(layer, size, data):
-        frames, history = data.draw(st.integers(1, most_frames)), data.draw(st.integers(0, layer.time_taps - 1))
+        history, frames = layer.time_taps - 1, data.draw(st.integers(1, most_frames))
+        history = data.draw(st.integers(0, history)) if layer.padding_mode == "zeros" else history
         edges = [sorted(data.draw(st.sets(st.integers(0, side), min_size=2, max_size=2))) for side in size]
         part = data.draw(st.sampled_from([None, [range(*pair) for pair in edges]]))
         monkeypatch.setattr(winograd, "_BAND_BYTES", data.draw(st.sampled_from([2**29, 2**17 * frames])))
@@ -92,6 +93,12 @@ def test_the_widest_layer_that_it_serves(way):
     assert fast.serves(layer)
     assert not fast.serves(dataclasses.replace(layer, out_channels=1032))
     check(fast.route, layer, (45, 70), history=1, frames=4, with_residual=True, in_place=True, winograd=fast)
+
+
+@EVERYWHERE
+def test_zeros_come_before_a_clip_that_reflects_at_its_sides(way):
+    layer, fast = ConvLayer(24, 16, 3, 3, padding_mode="reflect"), trusted_winograd(opened(way, []))
+    check(fast.route, layer, (5, 6), history=0, frames=3, with_residual=False, winograd=fast)
 
 
 @EVERYWHERE

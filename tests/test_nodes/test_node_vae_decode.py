@@ -1,6 +1,7 @@
 """TacitVAEDecode, with ComfyUI's real VAE class."""
 
 import copy
+import gc
 import re
 
 import pytest
@@ -249,6 +250,7 @@ def test_on_the_gpu_it_asks_for_its_peak_first_and_keeps_nothing(comfyui, monkey
         return request_memory(device, size)
 
     monkeypatch.setattr(host, "request_memory", recorded)
+    gc.collect()  # Or what earlier tests left may be freed during the decode.
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     with on_route("sm90"):
@@ -271,6 +273,7 @@ def test_on_the_gpu_it_leaves_the_hosts_reserve_alone(comfyui, monkeypatch):
     expected = run(vae, latent, route="sm80")
     monkeypatch.setattr("comfy.model_management.get_free_memory", lambda *_, **both: (2**31, 0) if both else 2**31)
     monkeypatch.setattr("comfy.model_management.extra_reserved_memory", lambda: 2**30)
+    gc.collect()  # Or what earlier tests left may be freed during the decode.
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     with on_route("sm80"):
