@@ -43,8 +43,8 @@ DEVICE void produce_weights(const Problem& p, const Pair& pair, WeightRing& weig
   const int copies = g.k_blocks * TAPS;
   int residual_row = p.residual[0] != nullptr && g.scale.value == 1 ? 0 : TILE_HEIGHT;
   pair.for_each_term([&](int term) {
-    const char* source =
-        reinterpret_cast<const char*>(p.weights) + (i64(pair.first.weight_tile) * TERMS + term) * copies * TAP_ROW_BYTES;
+    const char* source = reinterpret_cast<const char*>(p.weights) +
+                         (i64(pair.first.weight_tile) * TERMS + term) * copies * TAP_ROW_BYTES;
 #pragma unroll 1
     for (int left = copies; left > 0; left--, source += TAP_ROW_BYTES, residual_row++) {
       weights.claim(TAP_ROW_BYTES);
@@ -85,7 +85,8 @@ DEVICE void combine_patches(u32 patch) {
       a[i] = own[(round + i) * COMBINERS], b[i] = own[(ROUNDS + round + i) * COMBINERS];
 #pragma unroll
     for (int i = 0; i < AHEAD && round + i < ROUNDS; i++)
-      own[(round + i) * COMBINERS] = {add(a[i].x, b[i].x), add(a[i].y, b[i].y), add(a[i].z, b[i].z), add(a[i].w, b[i].w)};
+      own[(round + i) * COMBINERS] = {add(a[i].x, b[i].x), add(a[i].y, b[i].y),
+                                      add(a[i].z, b[i].z), add(a[i].w, b[i].w)};
   }
 }
 
