@@ -67,7 +67,9 @@ def choose_tile(problem: Problem) -> Tile:
         # Only a network's last layer, which has few channels, stores floats.
         channels = 64 if floats else cheapest_channels(problem.out_channels, tuple(_TILE_WIDTHS))
         width = _TILE_WIDTHS[channels]
-    shape = _PAIR_SHAPES[channels] if problem.arithmetic.frame_pairs else (width, _TILE_HEIGHT)
     # The tensor cores wait for this kernel's epilogue, so it pays to compile one without what the norm does not need.
     shifts, in_fp16 = (needs and problem.out_channels <= channels for needs in (problem.shifts, problem.fp16_normed))
+    if shifts and in_fp16 and channels == 96:
+        width = 24  # Such an epilogue would spill beside the sums of 32 columns.
+    shape = _PAIR_SHAPES[channels] if problem.arithmetic.frame_pairs else (width, _TILE_HEIGHT)
     return Tile(channels, *shape, problem.patch_taps, _BLOCK_K, problem.storage, shifts, problem.arithmetic, in_fp16)
