@@ -76,7 +76,6 @@ template <int SIGN>
 DEVICE void combine_patches(u32 patch) {
   constexpr int AHEAD = CONSUMERS == 2 ? 3 : 2, ROUNDS = PATCH_ROOM / sizeof(uint4) / COMBINERS;
   uint4* const own = static_cast<uint4*>(__cvta_shared_to_generic(patch)) + threadIdx.x % COMBINERS;
-  const auto add = [](u32 a, u32 b) { return OPERANDS == FP16 ? add_halves<SIGN>(a, b) : add_bfloats<SIGN>(a, b); };
 #pragma unroll
   for (int round = 0; round < ROUNDS; round += AHEAD) {
     uint4 a[AHEAD], b[AHEAD];
@@ -85,8 +84,7 @@ DEVICE void combine_patches(u32 patch) {
       a[i] = own[(round + i) * COMBINERS], b[i] = own[(ROUNDS + round + i) * COMBINERS];
 #pragma unroll
     for (int i = 0; i < AHEAD && round + i < ROUNDS; i++)
-      own[(round + i) * COMBINERS] = {add(a[i].x, b[i].x), add(a[i].y, b[i].y),
-                                      add(a[i].z, b[i].z), add(a[i].w, b[i].w)};
+      own[(round + i) * COMBINERS] = add_operands<SIGN>(a[i], b[i]);
   }
 }
 

@@ -58,6 +58,13 @@ DEVICE Run unpack(const StoredRun& stored) {
 #endif
 }
 
+// a + SIGN * b, for a run of a convolution's 16-bit operands.
+template <int SIGN>
+DEVICE uint4 add_operands(uint4 a, uint4 b) {
+  const auto add = [](u32 x, u32 y) { return OPERANDS == FP16 ? add_halves<SIGN>(x, y) : add_bfloats<SIGN>(x, y); };
+  return {add(a.x, b.x), add(a.y, b.y), add(a.z, b.z), add(a.w, b.w)};
+}
+
 DEVICE StoredRun load_once(const Element* first) {
 #if BEFORE_AMPERE
   return load_run(reinterpret_cast<const StoredRun*>(first));

@@ -17,20 +17,14 @@
 static_assert(!HALF_SUMS || OPERANDS == FP16, "only fp16 operands can be summed in fp16");
 constexpr int PRODUCTS = 4;
 
-template <int SIGN>
-DEVICE uint4 add_rows(uint4 a, uint4 b) {
-  const auto add = [](u32 x, u32 y) { return OPERANDS == FP16 ? add_halves<SIGN>(x, y) : add_bfloats<SIGN>(x, y); };
-  return {add(a.x, b.x), add(a.y, b.y), add(a.z, b.z), add(a.w, b.w)};
-}
-
 // `first` is this lane's place in the first of the pair's four input rows.
 template <class S>
 DEVICE void load_transformed(uint4 (&a)[PRODUCTS], const uint4* first) {
   uint4 d[4];
 #pragma unroll
   for (int row = 0; row < 4; row++) d[row] = load_matrices(first + row * S::TILE_STRIDE);
-  a[0] = add_rows<-1>(d[0], d[2]), a[1] = add_rows<1>(d[1], d[2]);
-  a[2] = add_rows<-1>(d[2], d[1]), a[3] = add_rows<-1>(d[3], d[1]);
+  a[0] = add_operands<-1>(d[0], d[2]), a[1] = add_operands<1>(d[1], d[2]);
+  a[2] = add_operands<-1>(d[2], d[1]), a[3] = add_operands<-1>(d[3], d[1]);
 }
 
 // A warp's products for COLUMNS columns of one pair of rows, on their way into those rows' fp32 sums.
