@@ -34,8 +34,7 @@ def by_row_pairs(*kinds):
     """Fails unless the block runs row pairs of exactly these kinds: "half_pairs", "pairs", both or neither."""
     before = launch_counts.copy()
     yield
-    launched = {kernel.split("_", 2)[2] for kernel in launch_counts - before if kernel.endswith("pairs")}
-    assert launched - {"frame_pairs"} == set(kinds)
+    assert {kernel.split("_", 2)[2] for kernel in launch_counts - before if kernel.endswith("pairs")} == set(kinds)
 
 
 @contextlib.contextmanager

@@ -12,11 +12,15 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from comfyui_tacit.kernels.conv.torch_route import TorchMethod
 from comfyui_tacit.vae import job
 from comfyui_tacit.vae.engine import host_frames, memory
 from comfyui_tacit.vae.engine.engine import Engine
+from comfyui_tacit.vae.engine.pixel_frames import PixelFrames
 from comfyui_tacit.vae.planner.plan import Planner, _cuts
 from comfyui_tacit.vae.planner.section import Chunking
+
+from .encoders import pixels_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +72,31 @@ def layouts(draw, description, input_size, most_tiles=3):
     frames = description.output_shape(input_size)[0]
     window = draw(st.none() | st.integers(max(1, frames // 4), frames))
     return Layout(cuts, grids, draw(st.sampled_from([1, 5_000, 18_000_000])), window)
+
+
+@contextlib.contextmanager
+def without_reuse():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PixelFrames, "repeats", lambda *_: False)
+        yield
+
+
+@st.composite
+def clips_and_layouts(draw, model, most_frames, longest_side, most_changes=3, fewest_frames=1):
+    """Runs of steady frames lie anywhere in the clip, unless `most_changes` is None."""
+    family = model.description
+    size = draw(st.tuples(st.integers(fewest_frames, most_frames), *[st.integers(1, longest_side)] * 2))
+    frames = 1 + (size[0] - 1) * family.frame_scale
+    changes = most_changes and draw(st.none() | st.sets(st.integers(1, frames), max_size=most_changes))
+    pixels = pixels_for(model, *size, repeats=() if changes is None else set(range(1, frames)) - changes)
+    input_size = (frames, *(side // family.pixel_patch for side in pixels.shape[2:4]))
+    return pixels, draw(layouts(family, input_size, most_tiles=2))
+
+
+def compute_nothing(monkeypatch):
+    """On route torch. Frames still take their slots."""
+    monkeypatch.setattr(TorchMethod, "convolve", lambda *_: None)
+    monkeypatch.setattr(job.math, "isfinite", lambda _: True)
 
 
 class Live:

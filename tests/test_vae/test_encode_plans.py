@@ -1,6 +1,5 @@
 """Tiles, chunks, windows and the reuse of steady frames never change a latent, and an encode's budget holds."""
 
-import contextlib
 import dataclasses
 
 import pytest
@@ -9,37 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from comfyui_tacit.kernels.conv.torch_route import TorchMethod
-from comfyui_tacit.vae import job
-from comfyui_tacit.vae.engine.pixel_frames import PixelFrames
 from comfyui_tacit.vae.families import wan_encoder
 from comfyui_tacit.vae.network import reach
 
 from support.checks import assert_same_pixels, on_route
 from support.encoders import NARROW_ENCODERS, encode_job_of, encoded, pixels_for, pixels_of
 from support.models import CPU, seeded_model
-from support.plans import Layout, cuts_of, layouts, planned_as, working_memory
+from support.plans import Layout, clips_and_layouts, compute_nothing, cuts_of, planned_as, without_reuse, working_memory
 from support.routes import CPU_WAYS, GPU_WAYS
 
 FAMILIES = pytest.mark.parametrize("family", NARROW_ENCODERS.values(), ids=NARROW_ENCODERS)
-
-
-@contextlib.contextmanager
-def without_reuse():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(PixelFrames, "repeats", lambda *_: False)
-        yield
-
-
-@st.composite
-def clips_and_layouts(draw, model, most_frames, longest_side, most_changes=3):
-    """Runs of steady frames lie anywhere in the clip."""
-    family = model.description
-    size = draw(st.tuples(st.integers(1, most_frames), st.integers(1, longest_side), st.integers(1, longest_side)))
-    frames = 1 + (size[0] - 1) * family.frame_scale
-    changes = draw(st.none() | st.sets(st.integers(1, frames), max_size=most_changes))
-    pixels = pixels_for(model, *size, repeats=() if changes is None else set(range(1, frames)) - changes)
-    input_size = (frames, *(side // family.pixel_patch for side in pixels.shape[2:4]))
-    return pixels, draw(layouts(family, input_size, most_tiles=2))
 
 
 @FAMILIES
@@ -61,8 +39,7 @@ def test_any_layout_gives_the_untiled_latent_with_or_without_reuse(family):
 @FAMILIES
 def test_no_pattern_of_repeats_takes_a_slot_beyond_the_plan(family, monkeypatch):
     """conftest.py fails a test that does. Nothing is computed, so there is time for many."""
-    monkeypatch.setattr(TorchMethod, "convolve", lambda *_: None)
-    monkeypatch.setattr(job.math, "isfinite", lambda _: True)
+    compute_nothing(monkeypatch)
     model = seeded_model(family)
 
     @settings(max_examples=12)

@@ -13,7 +13,6 @@ from comfyui_tacit.benchmarks.seeded.host_vae import published_vae
 from comfyui_tacit.comfyui.accelerated_vae import accelerated
 from comfyui_tacit.kernels.conv.arithmetic import Arithmetic
 from comfyui_tacit.kernels.conv.torch_route import TorchMethod
-from comfyui_tacit.vae import job
 from comfyui_tacit.vae.families import hunyuan15, hunyuan15_encoder, ltx, ltx_encoder, wan21, wan_encoder
 from comfyui_tacit.vae.families.ltx_config import Block, Config
 from comfyui_tacit.vae.options import Options
@@ -22,7 +21,7 @@ from support.accuracy import assert_no_worse
 from support.checks import assert_same_pixels, by_frame_pairs, poisoned_allocations
 from support.encoders import NARROW_ENCODERS, pixels_for
 from support.models import EVERY_LTX_BLOCK, LTX_BLOCKS, NARROW_HUNYUAN_15, latent_for, latent_of, seeded_model
-from support.plans import Layout, layouts, planned_as
+from support.plans import Layout, clips_and_layouts, compute_nothing, layouts, planned_as, without_reuse
 from support.routes import BF16, FP16, GPU
 
 NARROW = {"Wan 2.1": wan21.describe(4), "LTX": EVERY_LTX_BLOCK, "HunyuanVideo 1.5": NARROW_HUNYUAN_15}
@@ -78,16 +77,12 @@ def result_of(model, given):
 
 @st.composite
 def cases(draw, model, most_frames, longest_side, with_repeats=False):
-    family = model.description
-    size = draw(st.tuples(st.integers(2, most_frames), *[st.integers(1, longest_side)] * 2))
-    if family.encodes:
-        frames = 1 + (size[0] - 1) * family.frame_scale
-        changes = draw(st.none() | st.sets(st.integers(1, frames), max_size=6)) if with_repeats else None
-        given = pixels_for(model, *size, repeats=() if changes is None else set(range(1, frames)) - changes)
-        size = (frames, *(side // family.pixel_patch for side in given.shape[2:4]))
+    if model.description.encodes:
+        most_changes = 6 if with_repeats else None
+        given, layout = draw(clips_and_layouts(model, most_frames, longest_side, most_changes, fewest_frames=2))
     else:
-        given = latent_for(model, *size)
-    layout = draw(layouts(family, size, most_tiles=2))
+        size = draw(st.tuples(st.integers(2, most_frames), *[st.integers(1, longest_side)] * 2))
+        given, layout = latent_for(model, *size), draw(layouts(model.description, size, most_tiles=2))
     elements = draw(st.sampled_from([1, 300, 1000, 3000, 100_000, 18_000_000]))
     return given, dataclasses.replace(layout, chunk_elements=elements, in_pairs=draw(st.integers(0, 3)) > 0)
 
@@ -111,8 +106,7 @@ def test_a_frame_keeps_its_place_in_a_pair_in_any_layout(family, calls):
 @FAMILIES
 def test_pairs_take_no_slot_beyond_the_plan(family, calls, monkeypatch):
     """conftest.py fails a test that does. Nothing is computed, so there is time for many."""
-    monkeypatch.setattr(TorchMethod, "convolve", lambda *_: None)
-    monkeypatch.setattr(job.math, "isfinite", lambda _: True)
+    compute_nothing(monkeypatch)
     model = seeded_model(family)
 
     @settings(max_examples=10)
@@ -161,8 +155,7 @@ def test_the_kernel_gives_the_same_bits_in_any_layout(family):
         given, layout = case
         with planned_as(layout), by_frame_pairs():
             tiled = result_of(model, given)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("comfyui_tacit.vae.engine.pixel_frames.PixelFrames.repeats", lambda *_: False)
+        with without_reuse():
             assert torch.equal(tiled, result_of(model, given))
 
     run()
