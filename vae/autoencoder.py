@@ -165,7 +165,7 @@ class Autoencoder:
             frames, sides = min(frames, mosaic.part_frames), [min(side, mosaic.tile) for side in sides]
         if description.encodes:
             sides = [max(1, side // description.scale) * description.scale // description.pixel_patch for side in sides]
-        size, model = (frames, sides[0], sides[1]), model_for(model, frames, options)
+        size, model = (frames, sides[0], sides[1]), model_for(model, frames)
         try:
             program = program_within_budget(model, options, size, "")
         except BudgetError:  # The job itself deals with that.

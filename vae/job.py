@@ -44,9 +44,8 @@ def _part_of(frames: torch.Tensor, first: int, part: ResultPart) -> torch.Tensor
     return frames[own.start - first : own.stop - first, rows.start : rows.stop, columns.start : columns.stop]
 
 
-def model_for(model: Model, frames: int, options: Options) -> Model:
-    """Winograd's bits follow its plan, so its stills stay clips of one frame."""
-    return (frames == 1 and options.algorithm != "winograd" and model.for_stills) or model
+def model_for(model: Model, frames: int) -> Model:
+    return (frames == 1 and model.for_stills) or model
 
 
 def joins_stills(model: Model, frames: int) -> bool:
@@ -64,7 +63,7 @@ def program_within_budget(model: Model, options: Options, input_size: Extent, ta
 class Job(abc.ABC):
     def __init__(self, model: Model, batch_size: tuple[int, int, int, int], options: Options) -> None:
         """Check the budget, and get the route ready; nothing is computed yet. The first stage gets (B, F, H, W)."""
-        model = model_for(model, batch_size[1], options)
+        model = model_for(model, batch_size[1])
         self._model, self._options, self.direction = model, options, model.description.direction
         self.shape = (batch_size[0], *model.description.output_shape(batch_size[1:]))
         """(B, F, H, W, C) of the whole result."""

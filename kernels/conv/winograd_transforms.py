@@ -11,8 +11,8 @@ from .pack_weights import PackedLayout
 from .params import MAX_INPUTS, MAX_OUTPUTS
 from .problem import Axis
 
-TILE, PRODUCTS = 4, 36
-"""A tile's side in pixels, and the products that it takes."""
+TILE, KERNEL, PRODUCTS = 4, 3, 36
+"""A tile's side in pixels, the taps along each side, and the products that it takes."""
 THREADS, MOST_OUTPUT_THREADS = 128, 512
 
 
@@ -24,7 +24,7 @@ class WeightsParams(ctypes.Structure):
     _fields_ = (
         *fields(ctypes.c_void_p, "packed transformed"),
         ("layout", PackedLayout),
-        *fields(ctypes.c_uint32, "phases out_channels words first_time_tap time_taps"),
+        *fields(ctypes.c_uint32, "phases out_channels words first_slab slabs"),
     )
 
 
@@ -42,7 +42,7 @@ class OutputParams(ctypes.Structure):
         *fields(ctypes.c_void_p * MAX_OUTPUTS, "residual raw normed"),
         *fields(ctypes.c_void_p, "products bias affine"),
         ("band", Band),
-        *fields(ctypes.c_uint32, "words constant_words frame_split scale silu"),
+        *fields(ctypes.c_uint32, "words constant_words frame_split scale lines silu fp16_normed"),
         ("epsilon", ctypes.c_float),
     )
 
@@ -54,9 +54,9 @@ class Transforms(NamedTuple):
 
 
 @functools.cache
-def transform_variants(target: Target) -> Transforms:
+def transform_variants(target: Target, along_time: bool) -> Transforms:
     def variant(name: str, params: type[ctypes.Structure], **defines: int) -> Variant:
-        defines["PARAMS_BYTES"] = ctypes.sizeof(params)
+        defines |= {"ALONG_TIME": int(along_time), "PARAMS_BYTES": ctypes.sizeof(params)}
         return target.variant(f"winograd_{name}", defines, shared_bytes=defines.get("SHARED_BYTES", 0))
 
     sums = MOST_OUTPUT_THREADS // 32 * TILE**2 * ctypes.sizeof(ctypes.c_float)

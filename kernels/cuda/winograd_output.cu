@@ -1,10 +1,10 @@
-// [product][frame][tile][phase][channel] -> frames, with the bias, residual, norm and SiLU of the direct kernel.
-// A block takes all the channels of one tile and phase. The host defines MAX_THREADS, MAX_OUTPUTS, SHARED_BYTES and
-// PARAMS_BYTES.
+// [product][sheet][tile][phase][channel] -> frames, with the bias, residual, norm and SiLU of the direct kernel.
+// A block takes all the channels of one tile and phase. The host defines ALONG_TIME, MAX_THREADS, MAX_OUTPUTS,
+// SHARED_BYTES and PARAMS_BYTES.
 #include "winograd.cuh"
 
 struct Params {
-  const u32* residual[MAX_OUTPUTS];  // null where absent, as are `raw` and `normed`
+  u32* residual[MAX_OUTPUTS];        // null where absent, as are `raw` and `normed`
   u32* raw[MAX_OUTPUTS];
   u32* normed[MAX_OUTPUTS];
   const u32* products;
@@ -12,7 +12,7 @@ struct Params {
   Band band;
   u32 words, constant_words;         // per pixel, and per row of constants
   u32 frame_split, scale;
-  int silu;
+  int lines, silu, fp16_normed;
   float epsilon;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES, "the host lays out Params differently");
@@ -54,7 +54,6 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) winograd_output(const 
   const Band& band = p.band;
   const u32 square = p.scale * p.scale, phases = p.frame_split * square;
   const u32 tile = blockIdx.x / phases, phase = blockIdx.x % phases;
-  const u32 frame = blockIdx.y * p.frame_split + phase / square;
   // Threads past the last channel stay for the shuffles.
   const bool has_channels = threadIdx.x < p.words;
   const u32 word = min(threadIdx.x, p.words - 1);
@@ -65,41 +64,52 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) winograd_output(const 
 #pragma unroll
   for (int i = 0; i < PATCH * PATCH; i++) products[i] = __ldg(first + u64(i) * stride);
 
-  const int top = band.top(tile), left = band.left(tile), width = band.x.output * p.scale;
-  const int rows = has_channels ? band.y.output - top : 0, columns = band.x.output - left;
-  const int first_y = top * p.scale + phase / p.scale % p.scale, first_x = left * p.scale + phase % p.scale;
+  const int first_line = band.first_line(tile), left = band.left(tile), width = band.x.output * p.scale;
+  const int lines = has_channels ? p.lines - first_line : 0, columns = band.x.output - left;
+  const Line corner(blockIdx.y, first_line);
+  const int first_y = corner.y * p.scale + phase / p.scale % p.scale, first_x = left * p.scale + phase % p.scale;
   const u64 origin = (u64(first_y) * width + first_x) * p.words + word;
   const u32 column_stride = p.scale * p.words, row_stride = column_stride * width;
-  const auto holds = [&](int pixel) { return pixel / TILE < rows && pixel % TILE < columns; };
-  const auto offset = [&](int pixel) { return origin + (pixel / TILE * row_stride + pixel % TILE * column_stride); };
+  const u32 first_frame = corner.frame * p.frame_split + phase / square;
+  const auto holds = [&](int pixel) { return pixel / TILE < lines && pixel % TILE < columns; };
+  const auto place = [&](u32* const* frames, int pixel) {
+    const Line line(0, pixel / TILE);
+    return frames[first_frame + line.frame * p.frame_split] + origin + (line.y * row_stride + pixel % TILE * column_stride);
+  };
 
-  const u32* residual = p.residual[frame];
   u32 added[PIXELS];
 #pragma unroll
-  for (int i = 0; i < PIXELS; i++) added[i] = residual && holds(i) ? residual[offset(i)] : 0;
+  for (int i = 0; i < PIXELS; i++) {
+    const u32* residual = place(p.residual, i);
+    added[i] = p.residual[0] && holds(i) ? *residual : 0;
+  }
 
   const float2 bias = __ldg(p.bias + phase * p.constant_words + word);
   float2 sums[PIXELS];
-  transform<OutputTransform>([&](int y, int x) { return halves_to_floats(products[y * PATCH + x]); },
-                             [&](int y, int x, float2 sum) {
-                               const float2 own = unpack_pair(added[y * TILE + x]);
-                               sums[y * TILE + x] = {sum.x + bias.x + own.x, sum.y + bias.y + own.y};
+  transform<OutputTransform>([&](int line, int x) { return halves_to_floats(products[line * PATCH + x]); },
+                             [&](int line, int x, float2 sum) {
+                               const float2 own = unpack_pair(added[line * TILE + x]);
+                               sums[line * TILE + x] = {sum.x + bias.x + own.x, sum.y + bias.y + own.y};
                              });
 
-  if (u32* raw = p.raw[frame]) {
+  if (p.raw[0]) {
 #pragma unroll
-    for (int i = 0; i < PIXELS; i++)
-      if (holds(i)) raw[offset(i)] = pack_pair(sums[i].x, sums[i].y);
+    for (int i = 0; i < PIXELS; i++) {
+      u32* raw = place(p.raw, i);
+      if (holds(i)) *raw = pack_pair(sums[i].x, sums[i].y);
+    }
   }
-  if (u32* normed = p.normed[frame]) {
+  if (p.normed[0]) {
     const float2 gain = __ldg(p.affine + word), shift = __ldg(p.affine + p.constant_words + word);
     const float inverses = inverse_lengths(sums, has_channels, ceil_div(p.words, 32), p.epsilon);
 #pragma unroll
     for (int i = 0; i < PIXELS; i++) {
       const float inverse = __shfl_sync(~0u, inverses, i);
-      const u32 pair = pack_pair(normalise(sums[i].x, inverse, gain.x, shift.x, p.silu),
-                                 normalise(sums[i].y, inverse, gain.y, shift.y, p.silu));
-      if (holds(i)) normed[offset(i)] = pair;
+      const float x = normalise(sums[i].x, inverse, gain.x, shift.x, p.silu);
+      const float y = normalise(sums[i].y, inverse, gain.y, shift.y, p.silu);
+      const u32 pair = p.fp16_normed ? pack_halves(x, y) : pack_pair(x, y);
+      u32* normed = place(p.normed, i);
+      if (holds(i)) *normed = pair;
     }
   }
 }

@@ -1,5 +1,5 @@
-// Weights as packed for the direct kernel -> [product][phase][output channel][time tap][input channel].
-// A block takes one filter. The host defines THREADS and PARAMS_BYTES.
+// Weights as packed for the direct kernel -> [product][phase][output channel][slab][input channel], with a slab for
+// each tap across sheets. A block takes one filter. The host defines ALONG_TIME, THREADS and PARAMS_BYTES.
 #include "packed_weights.cuh"
 #include "winograd.cuh"
 
@@ -8,7 +8,7 @@ struct Params {
   u32* transformed;
   PackedLayout layout;
   u32 phases, out_channels, words;  // the last two with their padding
-  u32 first_time_tap, time_taps;
+  u32 first_slab, slabs;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES, "the host lays out Params differently");
 
@@ -17,21 +17,22 @@ extern "C" __global__ void __launch_bounds__(THREADS) winograd_weights(const Par
   const PackedLayout layout = p.layout;
   const PackedColumn column(layout, blockIdx.x);
   if (column.channel() >= p.out_channels) return;
-  const u32 filter_words = p.time_taps * p.words;
+  const u32 filter_words = p.slabs * p.words;
   u32* filter = p.transformed + (column.set() * p.out_channels + column.channel()) * filter_words;
 
   for (u32 index = threadIdx.x; index < filter_words; index += THREADS) {
-    const u32 time = p.first_time_tap + index / p.words, run = index % p.words / RUN_WORDS;
+    const u32 slab = p.first_slab + index / p.words, run = index % p.words / RUN_WORDS;
     const u32 k_block = run / layout.block_runs;
     u32 taps[KERNEL][KERNEL];
 #pragma unroll
-    for (int y = 0; y < KERNEL; y++)
+    for (int i = 0; i < KERNEL; i++)
 #pragma unroll
       for (int x = 0; x < KERNEL; x++) {
-        const i64 place = column.place(time, y, x, k_block, run % layout.block_runs);
-        taps[y][x] = k_block < layout.k_blocks ? __ldg(p.packed + place * RUN_WORDS + index % RUN_WORDS) : 0;
+        const Line tap(slab, i);
+        const i64 place = column.place(tap.frame, tap.y, x, k_block, run % layout.block_runs);
+        taps[i][x] = k_block < layout.k_blocks ? __ldg(p.packed + place * RUN_WORDS + index % RUN_WORDS) : 0;
       }
-    transform<WeightTransform>([&](int y, int x) { return unpack_pair(taps[y][x]); },
+    transform<WeightTransform>([&](int line, int x) { return unpack_pair(taps[line][x]); },
                                Scatter{filter + index, p.phases * p.out_channels * filter_words});
   }
 }

@@ -32,6 +32,9 @@ class GemmTile(NamedTuple):
     columns: int
     block_k: int
 
+    def count_in(self, items: int, rows: int, columns: int) -> int:
+        return items * ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
+
     def defines(self, params: type[ctypes.Structure]) -> dict[str, int]:
         names = ("TILE_ROWS", "TILE_COLUMNS", "BLOCK_K", "PARAMS_BYTES")
         return dict(zip(names, (*self, ctypes.sizeof(params)), strict=True))
@@ -50,11 +53,14 @@ class GemmRoute(Hardware):
     @abc.abstractmethod
     def tile(self) -> GemmTile: ...
 
+    def slab_tile(self, columns: int) -> GemmTile:
+        return self.tile
+
     @abc.abstractmethod
     def variants(self) -> set[Variant]: ...
 
     @abc.abstractmethod
-    def slab_variant(self) -> Variant: ...
+    def slab_variants(self) -> set[Variant]: ...
 
     @abc.abstractmethod
     def launch(self, a: torch.Tensor, b: torch.Tensor, params: ProductParams) -> None:
@@ -74,7 +80,7 @@ class GemmRoute(Hardware):
     def product(self, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         """(B, M, K) times (B, K, N) plus (N,), at any strides -> contiguous (B, M, N)."""
         (items, rows, depth), columns = a.shape, b.shape[2]
-        tiles = self._tiles(items, rows, columns)
+        tiles = self.tile.count_in(items, rows, columns)
         if max(tiles, rows, columns, depth) > _MAX_COUNT:
             raise UnsuitedRouteError("the product has more than 2^30 tiles, rows or columns; split it")
         output = a.new_empty(items, rows, columns)
@@ -93,8 +99,5 @@ class GemmRoute(Hardware):
         `a` and `output` are contiguous, `a`'s width is a multiple of SLAB_UNIT, and `b` is stored by columns.
         """
         _, rows, columns = output.shape
-        sizes = rows, columns, b.shape[1], self._tiles(*output.shape), a.shape[2], slab_rows
+        sizes = rows, columns, b.shape[1], self.slab_tile(columns).count_in(*output.shape), a.shape[2], slab_rows
         self.launch(a, b, ProductParams(output.data_ptr(), None, *sizes))
-
-    def _tiles(self, items: int, rows: int, columns: int) -> int:
-        return items * ceil_div(rows, self.tile.rows) * ceil_div(columns, self.tile.columns)

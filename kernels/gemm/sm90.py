@@ -5,6 +5,7 @@ import functools
 
 import torch
 
+from ..layout.frames import bytes_of, round_up
 from ..runtime.compiler import Variant
 from ..runtime.hardware import Sm90
 from ..runtime.launch import fields, load_kernel
@@ -13,9 +14,10 @@ from ..runtime.tensor_map import BoxedTensor, TensorMap, tensor_map_of
 from ..runtime.wgmma import wgmma_header
 from .route import GemmRoute, GemmTile, ProductParams, is_aligned
 
-_TILE, _STAGES, _THREADS = GemmTile(128, 256, 64), 4, 384
-# With room for alignment and barriers.
-_SHARED_BYTES = _STAGES * (_TILE.rows + _TILE.columns) * _TILE.block_k * 2 + 2048
+_TILE, _THREADS = GemmTile(128, 256, 64), 384
+# Winograd's layers come in a few widths, and 320 or 384 would leave much of a second tile of 256 empty.
+_SLAB_COLUMNS = (256, 192, 160)
+_RING_BYTES, _ALIGNMENT_AND_BARRIER_BYTES = 224 * 1024, 2048
 
 
 class _Params(ctypes.Structure):
@@ -29,14 +31,17 @@ class _Params(ctypes.Structure):
 
 
 @functools.cache
-def _variant(target: Target, b_by_rows: bool, /) -> Variant:
-    defines = _TILE.defines(_Params) | {
+def _variant(target: Target, b_by_rows: bool, tile: GemmTile, /) -> Variant:
+    stage_bytes = (tile.rows + tile.columns) * tile.block_k * bytes_of(target.dtype)
+    stages = _RING_BYTES // stage_bytes
+    shared_bytes = stages * stage_bytes + _ALIGNMENT_AND_BARRIER_BYTES
+    defines = tile.defines(_Params) | {
         "B_BY_ROWS": int(b_by_rows),
-        "RING_STAGES": _STAGES,
-        "SHARED_BYTES": _SHARED_BYTES,
+        "RING_STAGES": stages,
+        "SHARED_BYTES": shared_bytes,
     }
-    header = wgmma_header(_TILE.columns, target.dtype, transposed_b=b_by_rows)
-    return target.variant("gemm_sm90", defines, headers=(header,), shared_bytes=_SHARED_BYTES)
+    header = wgmma_header(tile.columns, target.dtype, transposed_b=b_by_rows)
+    return target.variant("gemm_sm90", defines, headers=(header,), shared_bytes=shared_bytes)
 
 
 def _map_of(lines: torch.Tensor, lines_in_box: int) -> ctypes.Array[ctypes.c_uint64]:
@@ -54,16 +59,20 @@ class Sm90Gemm(Sm90, GemmRoute):
     def tile(self) -> GemmTile:
         return _TILE
 
-    def variants(self) -> set[Variant]:
-        return {_variant(self.target, b_by_rows) for b_by_rows in (False, True)}
+    def slab_tile(self, columns: int) -> GemmTile:
+        return _TILE._replace(columns=min(_SLAB_COLUMNS, key=lambda own: round_up(columns, own)))
 
-    def slab_variant(self) -> Variant:
-        return _variant(self.target, False)
+    def variants(self) -> set[Variant]:
+        return {_variant(self.target, b_by_rows, _TILE) for b_by_rows in (False, True)}
+
+    def slab_variants(self) -> set[Variant]:
+        return {_variant(self.target, False, self.slab_tile(columns)) for columns in _SLAB_COLUMNS}
 
     def launch(self, a: torch.Tensor, b: torch.Tensor, params: ProductParams) -> None:
         b_by_rows = is_aligned(b)
         a, b = self.aligned(a), b if b_by_rows else self.aligned(b.mT)
-        maps = _map_of(a, _TILE.rows), _map_of(b, _TILE.block_k if b_by_rows else _TILE.columns)
-        kernel = load_kernel(_variant(self.target, b_by_rows), self.device)
+        tile = self.slab_tile(params.columns) if params.slab_rows else _TILE
+        maps = _map_of(a, tile.rows), _map_of(b, tile.block_k if b_by_rows else tile.columns)
+        kernel = load_kernel(_variant(self.target, b_by_rows, tile), self.device)
         grid = (min(params.tiles, self.card.multiprocessors), 1)
         kernel.launch(grid, _THREADS, _Params(*maps, params, len(a) > 1, len(b) > 1))

@@ -6,14 +6,9 @@ import pytest
 import torch
 
 from comfyui_tacit import InputError
-from comfyui_tacit.kernels.conv.winograd import Winograd
-from comfyui_tacit.kernels.gemm.routes import GEMM_ROUTES
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES
 from comfyui_tacit.kernels.runtime.card import Card, card_of, standing_in_for
 from comfyui_tacit.kernels.runtime.card_table import CARDS
-from comfyui_tacit.vae.families import wan21
-from comfyui_tacit.vae.planner.plan import Planner
-from comfyui_tacit.vae.planner.program import program_of
 
 from support.emulator import RTX_4090
 from support.routes import BF16, FP16, GPU, as_card
@@ -43,18 +38,6 @@ def test_an_unlisted_card_is_scaled_from_the_most_similar(card, like, fp32_sum_t
 def test_the_planners_weights_follow_the_card():
     on_h100, on_3060 = (KERNEL_ROUTES["sm80"](card, GPU, BF16) for card in (H100, standing_in_for("RTX 3060", H100)))
     assert (on_h100.relative_speed, round(on_3060.relative_speed, 2)) == (1, 0.05)
-
-
-def test_winograds_plan_does_not_follow_the_cards_speeds(monkeypatch):
-    monkeypatch.setattr("comfyui_tacit.kernels.conv.attention.card_of", lambda _: RTX_4090)
-
-    def plan_on(card):
-        route = KERNEL_ROUTES["sm80"](card, GPU, BF16)
-        program = program_of(wan21.describe(), route, Winograd(route, GEMM_ROUTES["sm80"](card, GPU, FP16)))
-        plan = Planner(program, (21, 60, 104)).unlimited
-        return plan.cost, plan.winograd_layers
-
-    assert plan_on(Card("GeForce RTX 3090 Ti", (8, 6), 84)) == plan_on(Card("RTX A6000", (8, 6), 84))
 
 
 @pytest.mark.parametrize("typed", ["RTX 4090", "rtx4090 ", '"NVIDIA GeForce RTX 4090"', "RTX_4090"])

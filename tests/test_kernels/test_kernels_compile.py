@@ -97,7 +97,8 @@ def variants_of(routes):
         gemm = GEMM_ROUTES[route.name](route.card, GPU, route.dtype)
         variants += gemm.variants()
         if route.tensor_cores:
-            variants += [*transform_variants(route.target), *[gemm.slab_variant()] * (route.dtype == torch.float16)]
+            variants += [*transform_variants(route.target, False), *transform_variants(route.target, True)]
+            variants += list(gemm.slab_variants()) * (route.dtype == torch.float16)
     if routes[0].name == "simt":
         variants += [resize_variant(routes[0].target.architecture, size) for size in (1, 2, 4)]
     return variants

@@ -28,11 +28,11 @@ from comfyui_tacit.vae.checkpoint import Checkpoint
 from comfyui_tacit.vae.families import hunyuan15, ltx, wan21, wan22
 from comfyui_tacit.vae.planner import cost
 from comfyui_tacit.vae.planner.plan import Planner, planner_for
-from comfyui_tacit.vae.planner.program import program_of
+from comfyui_tacit.vae.planner.program import fastest_program, program_of
 
 from support.accuracy import assert_no_worse_than_stock
 from support.checks import by_winograd, poisoned_allocations, tacit_warnings
-from support.emulator import emulating
+from support.emulator import RTX_4090, emulating
 from support.fused_conv import check, layers, random_problem
 from support.models import (
     CPU,
@@ -87,6 +87,38 @@ def test_random_layers_in_several_bands(way, monkeypatch):
     run()
 
 
+@pytest.fixture
+def along_time(monkeypatch):
+    """In frames as small as a test's, tiles in space might be cheaper."""
+    monkeypatch.setattr(WinogradMethod, "_cost", lambda self, sizes: not sizes.along_time)
+    launched, load = [], winograd.load_kernel
+    monkeypatch.setattr(winograd, "load_kernel", lambda variant, on: launched.append(variant) or load(variant, on))
+    yield
+    assert {dict(variant.defines)["ALONG_TIME"] for variant in launched[-3:]} == {1}
+
+
+@EVERYWHERE
+@pytest.mark.parametrize(
+    ("layer", "history", "frames", "part"),
+    [
+        (ConvLayer(20, 36, 3, 3, norm=True), 0, 3, None),
+        (ConvLayer(70, 12, 3, 3, norm=True, fp16_normed=True, padding_mode="reflect"), 1, 5, None),
+        (ConvLayer(9, 20, 3, 3, frame_split=2, pixel_split=2), 2, 8, (range(1, 4), range(2, 9))),
+    ],
+)
+def test_tiles_along_time_in_several_bands(way, along_time, monkeypatch, layer, history, frames, part):
+    fast = trusted_winograd(opened(way, []))
+    monkeypatch.setattr(winograd, "_BAND_BYTES", 2**17)
+    check(fast.route, layer, (5, 10), history, frames, with_residual=True, in_place=True, part=part, winograd=fast)
+
+
+@pytest.mark.parametrize("way", on_tensor_cores(GPU_WAYS), indirect=True)
+@pytest.mark.parametrize("channels", [(64, 256), (136, 320), (64, 376)], ids=str)
+def test_every_width_of_the_product_through_many_tiles(way, along_time, channels):
+    fast = trusted_winograd(opened(way, []))
+    check(fast.route, ConvLayer(*channels, 3, 3, norm=True), (51, 70), 2, 4, with_residual=True, winograd=fast)
+
+
 @pytest.mark.parametrize("way", on_tensor_cores(GPU_WAYS), indirect=True)
 def test_the_widest_layer_that_it_serves(way):
     layer, fast = ConvLayer(256, 1024, 3, 3, norm=True), trusted_winograd(opened(way, []))
@@ -102,17 +134,32 @@ def test_zeros_come_before_a_clip_that_reflects_at_its_sides(way):
 
 
 @EVERYWHERE
-def test_a_flat_frame_stays_exactly_flat(way):
+@pytest.mark.parametrize("length", [1, 4])
+def test_a_flat_frame_stays_exactly_flat(way, request, length):
+    if length > 1:
+        request.getfixturevalue("along_time")
     layer, fast = ConvLayer(24, 16, 3, 3, norm=True, padding_mode="replicate"), trusted_winograd(opened(way, []))
-    weights, history, frames, _ = random_problem(fast.route, layer, (1, 1), 2, 1, with_residual=False)
+    weights, history, frames, _ = random_problem(fast.route, layer, (1, 1), 2, length, with_residual=False)
     history, frames = ([pixel.repeat(7, 9, 1) for pixel in part] for part in (history, frames))
-    scratch = torch.empty(fast.method(layer).winograd_bytes(7, 9, 1, 3), dtype=torch.uint8, device=way.device)
+    scratch = torch.empty(fast.method(layer).winograd_bytes(7, 9, length, 3), dtype=torch.uint8, device=way.device)
     with poisoned_allocations():
         output = new_output(layer, frames)
     fast.method(layer).pack(weights).convolve(ConvCall(history, frames, [], output, winograd_scratch=scratch))
-    for [frame] in output:
+    for frame in output.raw + output.normed:
         assert frame.float().std() > 0.1
         assert torch.equal(frame, frame[:1, :1].expand_as(frame))
+
+
+@EVERYWHERE
+def test_a_picture_that_stands_still_does_not_flicker_within_a_tile_along_time(way, along_time):
+    layer, fast = ConvLayer(24, 16, 3, 3), trusted_winograd(opened(way, []))
+    weights, _, still, _ = random_problem(fast.route, layer, (3, 6), 0, 1, with_residual=False)
+    scratch = torch.empty(fast.method(layer).winograd_bytes(3, 6, 4, 3), dtype=torch.uint8, device=way.device)
+    with poisoned_allocations():
+        output = new_output(layer, still * 4)
+    fast.method(layer).pack(weights).convolve(ConvCall(still * 2, still * 4, [], output, winograd_scratch=scratch))
+    assert output.raw[0].float().std() > 0.1
+    assert all(torch.equal(frame, output.raw[0]) for frame in output.raw)
 
 
 def test_the_self_test_passes_and_catches_a_transform_that_writes_nothing(monkeypatch):
@@ -175,28 +222,41 @@ def test_without_tensor_cores_it_says_so_and_decodes(weights, caplog):
         job_of(model, latent, algorithm="fft")
 
 
-@pytest.mark.parametrize(
-    ("name", "card"), [("sm90", Card("H100", (9, 0), 132)), ("sm80", Card("GeForce RTX 3060", (8, 6), 28))]
-)
+@pytest.mark.parametrize(("name", "card"), [("sm90", Card("H100", (9, 0), 132)), ("sm80", Card("A100", (8, 0), 108))])
 @pytest.mark.parametrize(
     ("family", "size"), [(wan21, (21, 60, 104)), (wan22, (31, 44, 80)), (ltx, (16, 22, 38)), (hunyuan15, (13, 30, 53))]
 )
 def test_the_planner_takes_it_for_wide_layers_and_counts_its_memory(monkeypatch, name, card, family, size):
     monkeypatch.setattr(attention, "card_of", lambda _: card)
     description, route = family.describe(), KERNEL_ROUTES[name](card, GPU, BF16)
-    # It has no Winograd layer, but is priced as the other is.
-    direct = Planner(dataclasses.replace(program_of(description, route), allows_winograd=True), size)
-    allowed = Planner(program_of(description, route, Winograd(route, GEMM_ROUTES[name](card, GPU, FP16))), size)
+    auto = Planner(fastest_program(description, route, lambda _: True), size)
+    fast = Winograd(route, GEMM_ROUTES[name](card, GPU, FP16))
+    allowed = Planner(fastest_program(description, route, lambda _: True, fast), size)
     [whole] = allowed.unlimited.sections
     assert min(description.stages[index].layer.out_channels for index in whole.winograd_stages) >= 128
-    assert allowed.unlimited.cost < direct.unlimited.cost
-    assert allowed.unlimited.peak_bytes > direct.unlimited.peak_bytes + whole.winograd_bytes / 2 > 0
-    assert not direct.unlimited.winograd_layers
+    assert allowed.unlimited.cost < auto.unlimited.cost
+    assert not auto.unlimited.winograd_layers
+    assert whole.working_bytes >= whole.pool_bytes + whole.winograd_bytes > whole.pool_bytes
 
-    budget = (direct.least_budget + direct.unlimited.peak_bytes) / 2
-    assert allowed.least_budget == direct.least_budget
+    budget = (auto.least_budget + auto.unlimited.peak_bytes) / 2
+    assert allowed.least_budget <= auto.least_budget
     assert allowed.plan(budget).peak_bytes <= budget
-    assert allowed.plan(budget).cost <= direct.plan(budget).cost
+    assert allowed.plan(budget).cost <= Planner(program_of(description, route), size).plan(budget).cost
+
+
+@pytest.mark.parametrize(
+    ("name", "card", "narrowest"), [("sm90", Card("H100", (9, 0), 132), 256), ("sm80", RTX_4090, 1024)]
+)
+def test_layers_that_are_too_narrow_for_it_take_pairs_as_under_auto(name, card, narrowest):
+    route = KERNEL_ROUTES[name](card, GPU, BF16)
+    fast, description = Winograd(route, GEMM_ROUTES[name](card, GPU, FP16)), hunyuan15.describe()
+    program = fastest_program(description, route, lambda _: True, fast)
+    for reader, writer in description.norm_readers.items():
+        method = program.methods[reader][0]
+        assert program.methods[writer][0].layer.fp16_normed == method.arithmetic.fp16_operands
+        if fast.serves(method.layer) and method.layer.in_channels == method.layer.out_channels:
+            is_wide = method.layer.out_channels >= narrowest
+            assert (isinstance(method, WinogradMethod), method.arithmetic.has_pairs) == (is_wide, not is_wide)
 
 
 @ON_GPU_IN_BF16

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...kernels.conv.arithmetic import Arithmetic
 from ...kernels.conv.method import Blocks, Method
 from ...kernels.conv.winograd import WinogradMethod
 from ...kernels.layout.frames import ceil_div, round_up
@@ -16,6 +17,17 @@ _LAUNCH = 8e7
 _WINOGRAD_LAUNCHES = 3
 # For a smaller gain, Winograd is not worth its error.
 _WINOGRAD_SHARE = 0.8
+# Pairs have most of the same error, so a smaller gain over them will do.
+_ALLOWANCE_BESIDE_PAIRS = 1.1
+_LARGE_SIDE, _LARGE_CHUNK = 256, 4
+
+
+def may_outrun(method: WinogradMethod, arithmetic: Arithmetic) -> bool:
+    """Whether it pays beside `arithmetic` in a large call. That is settled before the weights are packed."""
+    layer = method.layer
+    direct = _LARGE_SIDE**2 * _LARGE_CHUNK * layer.weight_count
+    rival = direct * arithmetic.relative_time * _ALLOWANCE_BESIDE_PAIRS
+    return method.winograd_cost(_LARGE_SIDE, _LARGE_SIDE, _LARGE_CHUNK, layer.time_taps) < _WINOGRAD_SHARE * rival
 
 
 class Price(NamedTuple):
@@ -26,9 +38,9 @@ class Price(NamedTuple):
 
 
 class StageCost:
-    def __init__(self, stage: Stage, methods: Sequence[Method], length: int, as_h100: bool) -> None:
+    def __init__(self, stage: Stage, methods: Sequence[Method], length: int) -> None:
         """In a clip of which `length` frames enter the stage."""
-        self._stage, self._length, self._as_h100 = stage, length, as_h100
+        self._stage, self._length = stage, length
         self.method = methods[0] if methods else None
         self.time_taps = stage.layer.time_taps if stage.layer else 1
         if isinstance(stage.step, Conv) and stage.step.edges.time == "zeros":
@@ -51,7 +63,7 @@ class StageCost:
         return Price(direct)
 
     def _launch_cost(self, blocks: Blocks) -> float:
-        return _LAUNCH * (1 if self._as_h100 else blocks.relative_speed) * blocks.at_once
+        return _LAUNCH * blocks.relative_speed * blocks.at_once
 
     def _direct(self, height: int, width: int, chunk: int) -> float:
         if isinstance(self._stage.step, Attention):

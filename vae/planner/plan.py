@@ -76,12 +76,11 @@ def _packing_bytes(method: Method, dtype: torch.dtype) -> int:
 
 def _chunkings(program: Program) -> tuple[Chunking, ...]:
     """The fastest comes first."""
-    if program.allows_winograd:
-        return _WINOGRAD_CHUNKINGS + _DIRECT_CHUNKINGS
     weights = sum(layer.weight_count for layer in program.description.layers)
     elements = min(_MOST_CHUNK_ELEMENTS, int(weights * _CHUNK_ELEMENTS_PER_WEIGHT * program.route.relative_speed))
     is_larger = program.description.encodes and elements > 1.5 * _DIRECT_CHUNKINGS[0].chunk_elements
     chunkings = (Chunking(elements),) * is_larger + _DIRECT_CHUNKINGS
+    chunkings = _WINOGRAD_CHUNKINGS * program.allows_winograd + chunkings
     if program.pairing_stages:
         return (*(chunking._replace(in_pairs=True) for chunking in chunkings), chunkings[-1])
     return chunkings
@@ -110,7 +109,7 @@ class Planner:
         self._program, self._reserve = program, _CUDA_RESERVE * (route.device.type == "cuda")
         self._parking_choices = (False, True) if program.may_park_weights else (False,)
         self._packing_bytes = max(_packing_bytes(method, route.dtype) for method in program.all_methods)
-        self._byte_cost = _BYTE_COST * (1 if program.is_priced_as_h100 else route.relative_speed)
+        self._byte_cost = _BYTE_COST * route.relative_speed
 
     @functools.cached_property
     def unlimited(self) -> Plan:
@@ -118,7 +117,7 @@ class Planner:
         whole, description = self.plan_of([self._largest(range(len(self._stages)))]), self._program.description
         # Only a still's slots stand idle for long, and only a GroupNorm makes tiles costly. A mosaic's are small.
         pays = (description.frames_are_independent or description.has_group_norms) and not description.mosaic
-        if self._program.allows_winograd or not pays:
+        if not pays:
             return whole
         leanest = min(
             map(self._cut_on_the_device, _cuts(self._stages)), key=lambda plan: plan.peak_bytes, default=whole

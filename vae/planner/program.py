@@ -16,6 +16,7 @@ from ...kernels.conv.winograd import Winograd
 from ...kernels.layout.frames import round_up
 from ..network.description import Description
 from ..network.steps import Attention
+from .cost import may_outrun
 from .slots import ALIGNMENT
 
 
@@ -35,14 +36,9 @@ class Program:
         return any(method.layer.fp16_normed and method.layer.norm_groups for method in self.all_methods)
 
     @property
-    def is_priced_as_h100(self) -> bool:
-        """Winograd's bits follow its plan, so its prices stay fixed, and a change to the cards' table changes none."""
-        return self.allows_winograd
-
-    @property
     def may_park_weights(self) -> bool:
-        """On a CPU that would save nothing. With Winograd it would change plans, and so bits."""
-        return self.route.device.type != "cpu" and not self.allows_winograd
+        """On a CPU that would save nothing."""
+        return self.route.device.type != "cpu"
 
     @functools.cached_property
     def all_methods(self) -> tuple[Method, ...]:
@@ -76,21 +72,23 @@ class Program:
         return tuple(method.packing for method in self.all_methods)
 
 
-def program_of(
-    description: Description, route: ConvRoute, winograd: Winograd | None = None, direct_stages: Container[int] = ()
+def program_of(description: Description, route: ConvRoute) -> Program:
+    """The algorithm `direct`."""
+    methods = tuple(tuple(map(route.method, stage.layers.values())) for stage in description.stages)
+    return Program(description, route, methods)
+
+
+def fastest_program(
+    description: Description,
+    route: KernelRoute,
+    is_bounded: Callable[[int], bool],
+    winograd: Winograd | None = None,
+    faint_stages: Container[int] = (),
 ) -> Program:
-    def method(stage: int, layer: ConvLayer) -> Method:
-        if winograd and winograd.serves(layer) and stage not in direct_stages:
-            return winograd.method(layer)
-        return route.method(layer)
+    """The algorithm `auto`. `is_bounded` says whether a stage that reads a norm's result fits fp16.
 
-    stages = enumerate(description.stages)
-    methods = tuple(tuple(method(index, layer) for layer in stage.layers.values()) for index, stage in stages)
-    return Program(description, route, methods, winograd is not None)
-
-
-def fastest_program(description: Description, route: KernelRoute, is_bounded: Callable[[int], bool]) -> Program:
-    """The algorithm `auto`. `is_bounded` says whether a stage that reads a norm's result fits fp16."""
+    With `winograd`, that takes the layers where it could be faster still, except those too faint for fp16.
+    """
     stages, norm_readers = description.stages, description.norm_readers
     # Frame pairs keep more frames in memory, and tiles are a costly way out for a GroupNorm. A mosaic's are small.
     has_costly_tiles = description.has_group_norms and not description.mosaic
@@ -114,17 +112,27 @@ def fastest_program(description: Description, route: KernelRoute, is_bounded: Ca
         # The first layer is too small to be worth any.
         return fastest if route.dtype == torch.bfloat16 and layer.in_channels > description.input_channels else DIRECT
 
-    arithmetics = list(map(arithmetic_of, range(len(stages))))
+    def takes_winograd(index: int) -> bool:
+        layer = stages[index].layer
+        if not (winograd and layer and winograd.serves(layer)) or index in faint_stages:
+            return False
+        return may_outrun(winograd.method(layer), arithmetic_of(index))
+
+    winograd_stages = set(filter(takes_winograd, range(len(stages))))
+    arithmetics = [DIRECT if index in winograd_stages else arithmetic_of(index) for index in range(len(stages))]
     fp16_writers = {writer for reader, writer in norm_readers.items() if arithmetics[reader].fp16_operands}
 
     def method(index: int, layer: ConvLayer) -> Method:
         # A stage's other layers, for its shortcut or the clip's first frame, have too few time taps to pair.
         own = arithmetics[index] if layer == stages[index].layer else arithmetics[index]._replace(frame_pairs=False)
-        return route.method(replace(layer, fp16_normed=index in fp16_writers), own)
+        layer = replace(layer, fp16_normed=index in fp16_writers)
+        if winograd and index in winograd_stages and winograd.serves(layer):
+            return winograd.method(layer)
+        return route.method(layer, own)
 
     methods = tuple(
         tuple(method(index, layer) for layer in stage.layers.values()) for index, stage in enumerate(stages)
     )
     attending = ((index, stage) for index, stage in enumerate(stages) if isinstance(stage.step, Attention))
     attentions = {index: own for index, stage in attending if (own := route.fused_attention(stage.out_channels))}
-    return Program(description, route, methods, attentions=attentions)
+    return Program(description, route, methods, winograd is not None, attentions)

@@ -38,7 +38,7 @@ class Chunking(NamedTuple):
     chunk_elements: int
     """Small frames go several at a time, until a launch has this many."""
     winograd_frames: int = 0
-    """Winograd transforms a call's history anew, so it needs this many frames per call. With 0 it is not used."""
+    """Winograd's stages get a multiple of this many frames per call. With 0 it is not used."""
     in_pairs: bool = False
     """Stages that pair frames get whole pairs. Alone, a frame has the same bits but takes longer."""
 
@@ -112,10 +112,7 @@ class Sections:
         extents = program.description.extents(input_size)
         self.lengths, self.sizes = [extent[0] for extent in extents], [extent[1:] for extent in extents]
         """The whole clip before each stage and after the last."""
-        self._costs = [
-            StageCost(*stage, program.is_priced_as_h100)
-            for stage in zip(self._stages, program.methods, self.lengths, strict=False)
-        ]
+        self._costs = list(map(StageCost, self._stages, program.methods, self.lengths))
         self._longest_sides: dict[tuple[range, int, int], list[int]] = {}
 
     def section(self, stages: range, grid: tuple[int, int], chunking: Chunking) -> Section:
@@ -186,7 +183,7 @@ class Sections:
             if self._description.starts_level(index):
                 channels, arriving = stage.out_channels, MAX_FRAMES
             filling = ceil_div(chunking.chunk_elements, height * width * channels)
-            filling = max(filling, frames) if index in feeds_winograd else filling
+            filling = max(filling // frames * frames, frames) if index in feeds_winograd else filling
             filling = round_up(filling, 2) if index in feeds_pairs else filling
             lengths.append(min(arriving, MAX_FRAMES, self.lengths[index], filling))
             arriving = ceil_div(lengths[-1] * stage.frame_split, stage.time_stride)
