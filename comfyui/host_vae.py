@@ -1,6 +1,7 @@
 """Makes an Autoencoder of a ComfyUI VAE, provided that the engine would compute what the VAE does."""
 
 import copy
+import itertools
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ _LTX_SETTINGS = ("decode_timestep", "decode_noise_scale")
 _H3_SETTINGS = ("tiling", "tile_size", "tile_overlap_min", "clip_length", "token_drop")
 # With these an AutoencoderKL ends in tanh, or draws its latent at random.
 _KL_SETTINGS = ("tanh_out", "sample")
+_CONVOLUTIONS = torch.nn.Conv2d, torch.nn.Conv3d
 
 
 @dataclass
@@ -60,12 +62,13 @@ def _config_of(network: torch.nn.Module, direction: Direction) -> dict[str, Any]
 
 
 def _is_altered(module: torch.nn.Module, direction: Direction, padding_mode: str) -> bool:
-    pads = isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d) and module.kernel_size[-1] > 1
+    # A module is slow to say that it lacks an attribute.
+    own, pads = vars(module), isinstance(module, _CONVOLUTIONS) and module.kernel_size[-1] > 1
     return (
         not type(module).__module__.startswith(("comfy.", "torch.nn."))
-        or not {"forward", direction.verb, "_conv_forward"}.isdisjoint(vars(module))
+        or not own.keys().isdisjoint(("forward", direction.verb, "_conv_forward"))
         or bool(module._forward_hooks or module._forward_pre_hooks)
-        or any(getattr(module, setting, None) is True for setting in _KL_SETTINGS)
+        or any(own.get(setting) is True for setting in _KL_SETTINGS)
         or (pads and module.padding_mode != padding_mode)
     )
 
@@ -88,8 +91,9 @@ def _check_unaltered(vae: host.VAE, direction: Direction, stored_keys: dict[str,
     network, patcher = vae.first_stage_model, vae.patcher
     owners = {key.partition(".")[0] for key in stored_keys.values()}
     owners |= {"regularization"} if direction is ENCODE else set()
-    for name, module in network.named_modules():
-        if (not name or name.partition(".")[0] in owners) and _is_altered(module, direction, padding_mode):
+    parts = (part.named_modules(prefix=name) for name, part in network.named_children() if name in owners)
+    for name, module in itertools.chain([("", network)], *parts):
+        if _is_altered(module, direction, padding_mode):
             raise UnknownVAEError(f"another node has changed its {name or 'network'}")
     # A node that sets `vae_dtype` also leaves this patch, which no VAE's network reads.
     object_patches = patcher.object_patches.keys() - {"manual_cast_dtype"}

@@ -44,8 +44,8 @@ def video_member(latent: Any) -> Any:
 
 
 def check_finite(latent: torch.Tensor) -> None:
-    if not latent.isfinite().all():
-        broken = int((~latent.isfinite()).sum())
+    # The sum is far quicker, and the GPU is idle meanwhile.
+    if not latent.sum().isfinite() and (broken := int((~latent.isfinite()).sum())):
         raise InputError(
             f"The latent was already broken before decoding: {broken} of its {latent.numel()} values are NaN or "
             "infinite. Look at the sampler that made it: its model's precision, attention mode and CFG."

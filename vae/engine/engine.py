@@ -10,7 +10,7 @@ import torch
 from ...kernels.conv.group_norm import Band, new_totals
 from ...kernels.layout.frames import ceil_div
 from ...kernels.layout.tensors import without_autocast
-from ..network.reach import even_parts, held_pixels, needed_frames, within
+from ..network.reach import even_parts, held_pixels, needed_frames, tile_parts, within
 from ..network.recipes import Pair
 from ..planner.plan import Plan
 from ..planner.program import Program
@@ -99,6 +99,7 @@ class Engine:
         self._route, self._plan, self._spare, self._seed = program.route, plan, spare, seed
         self._extents = self._description.extents(plan.input_size)
         self._output_buffers: Iterator[torch.Tensor] | None = None
+        self._lasting: _Memory | None = None
         self.queued_frames = 0.0
         """The work that the current run has queued in any section, in frames of the result."""
 
@@ -135,12 +136,11 @@ class Engine:
                 yield None
             host_frames.wait()
 
-    def _run_section(
-        self, section: Section, source: Source, frames: Sequence[range], size: tuple[int, int], work: float
-    ) -> Iterator[_Chunk]:
-        """`work` is its share of `queued_frames`."""
-        device, (first, end) = self._route.device, (section.stages.start, section.stages.stop)
-        stages = self._description.stages[first:end]
+    def _memory_for(self, section: Section) -> _Memory:
+        """A plan's only section keeps it for the next batch item, since a new pool is slow beside a small clip."""
+        if self._lasting:
+            return self._lasting._replace(bands={})
+        device = self._route.device
         release_cache_beyond(self._spare, device)
         memory = _Memory(
             self._packed or self._model.fetched(self._program, section.stages),
@@ -148,8 +148,16 @@ class Engine:
             plain_empty((section.winograd_bytes,), torch.uint8, device),
             {},
         )
-        tiles = []
-        for rows, columns in itertools.product(*map(even_parts, size, section.grid)):
+        self._lasting = memory if len(self._plan.sections) == 1 else None
+        return memory
+
+    def _run_section(
+        self, section: Section, source: Source, frames: Sequence[range], size: tuple[int, int], work: float
+    ) -> Iterator[_Chunk]:
+        """`work` is its share of `queued_frames`."""
+        first, end = section.stages.start, section.stages.stop
+        stages, memory, tiles = self._description.stages[first:end], self._memory_for(section), []
+        for rows, columns in itertools.product(*map(tile_parts, [stages] * 2, size, section.grid)):
             spans = held_pixels(stages, rows, size[0]), held_pixels(stages, columns, size[1])
             tiles.append((Region(frames[end], rows, columns), list(map(Region, frames[first : end + 1], *spans))))
         work /= section.tiles * (1 + len(section.summed_stages))

@@ -69,8 +69,9 @@ def describe_21(width: int = 96, image_channels: int = 3) -> Description:
     widths = [multiplier * width for multiplier in _LEVEL_WIDTHS]
     steps = first, *levels(widths, _member_21, False, CUBE), *end(widths[-1], wan21.LATENT_CHANNELS, CUBE)
     return Description(
-        wan21.FAMILY, wan21.LATENT_CHANNELS, steps, statistics=wan21.STATISTICS, pixel_taps=3, has_room_for_pairs=False
-    )
+        wan21.FAMILY, wan21.LATENT_CHANNELS, steps, statistics=wan21.STATISTICS,
+        pixel_taps=3, narrowest_frame_pairs=widths[-1],
+    )  # fmt: skip
 
 
 def describe_22(width: int = 160) -> Description:

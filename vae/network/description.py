@@ -37,8 +37,8 @@ class Description:
     images_only: bool = False
     """Its latents have no axis of time."""
     mosaic: Mosaic | None = None
-    has_room_for_pairs: bool = True
-    """False where two frames at a time would take more memory than ComfyUI does."""
+    narrowest_frame_pairs: int = 0
+    """In channels. Before that width, two frames at a time would take more memory than ComfyUI does."""
 
     @functools.cached_property
     def direction(self) -> Direction:

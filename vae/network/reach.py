@@ -10,6 +10,9 @@ from collections.abc import Sequence
 from ...kernels.layout.frames import ceil_div, round_up
 from .stage import Stage
 
+# A pixel beyond any halo's reach of an edge.
+_FAR = 2**20
+
 
 def even_parts(length: int, count: int) -> list[range]:
     edges = [length * index // count for index in range(count + 1)]
@@ -48,6 +51,18 @@ def held_pixels(stages: Sequence[Stage], wanted: range, side: int) -> list[range
         whole_squares = range(needed.start // stage.scale * stage.scale, round_up(needed.stop, stage.scale))
         held.append(whole_squares if stage.crops else held[-1])
     return held
+
+
+def tile_parts(stages: Sequence[Stage], side: int, count: int) -> list[range]:
+    """The outer tiles have a halo on one side only, so they take more, and all are about as large in memory."""
+    if count < 3:
+        return even_parts(side, count)
+    spans = held_pixels(stages, range(_FAR, _FAR + 1), 2 * _FAR)
+    scales = [round((span.start + span.stop) / _FAR / 2, 3) for span in spans]
+    halo = (len(spans[scales.index(max(scales))]) / max(scales) - 1) / 2
+    extra = min(int(halo + 0.5), side // count // 2)
+    edges = [extra + part.stop for part in even_parts(side - 2 * extra, count)[:-1]]
+    return list(itertools.starmap(range, itertools.pairwise([0, *edges, side])))
 
 
 def needed_frames(stages: Sequence[Stage], wanted: range, lengths: Sequence[int]) -> list[range]:

@@ -31,6 +31,8 @@ _DIRECT_CHUNKINGS = (Chunking(18_000_000), Chunking(9_000_000), Chunking(4_500_0
 # An encoder's wide layers have long blocks, so a last wave that is partly empty costs more. It may spend memory on
 # larger chunks in proportion to its weights, and to the speed of the card.
 _CHUNK_ELEMENTS_PER_WEIGHT, _MOST_CHUNK_ELEMENTS = 1 / 3, 54_000_000
+# Stills keep no history, so small ones may take the memory of one large one, and then need as few launches.
+_LARGE_STILL_PIXELS, _MOST_SMALL_STILLS = 1024**2, 4
 _WINOGRAD_CHUNKINGS = (Chunking(18_000_000, 4), Chunking(9_000_000, 2))
 _MOST_TILES_PER_SIDE, _MOST_BANDS = 16, 64
 # Shorter windows would spend nearly all their time on the frames before them.
@@ -74,11 +76,19 @@ def _packing_bytes(method: Method, dtype: torch.dtype) -> int:
     return method.layer.weight_count * per_weight
 
 
-def _chunkings(program: Program) -> tuple[Chunking, ...]:
+def _most_chunk_elements(program: Program, input_size: Extent) -> float:
+    """On an H100."""
+    description, usual = program.description, _DIRECT_CHUNKINGS[0].chunk_elements
+    weights = sum(layer.weight_count for layer in description.layers) * description.encodes
+    small_stills = _LARGE_STILL_PIXELS / math.prod(description.picture_size(input_size)[1:])
+    for_stills = usual * min(small_stills, _MOST_SMALL_STILLS) * description.frames_are_independent
+    return max(weights * _CHUNK_ELEMENTS_PER_WEIGHT, for_stills)
+
+
+def _chunkings(program: Program, input_size: Extent) -> tuple[Chunking, ...]:
     """The fastest comes first."""
-    weights = sum(layer.weight_count for layer in program.description.layers)
-    elements = min(_MOST_CHUNK_ELEMENTS, int(weights * _CHUNK_ELEMENTS_PER_WEIGHT * program.route.relative_speed))
-    is_larger = program.description.encodes and elements > 1.5 * _DIRECT_CHUNKINGS[0].chunk_elements
+    elements = min(_MOST_CHUNK_ELEMENTS, int(_most_chunk_elements(program, input_size) * program.route.relative_speed))
+    is_larger = elements > 1.5 * _DIRECT_CHUNKINGS[0].chunk_elements
     chunkings = (Chunking(elements),) * is_larger + _DIRECT_CHUNKINGS
     chunkings = _WINOGRAD_CHUNKINGS * program.allows_winograd + chunkings
     if program.pairing_stages:
@@ -101,7 +111,7 @@ class Planner:
         description, route = program.description, program.route
         self._stages, self._input_size, self._dtype = description.stages, input_size, route.dtype
         self._sections = Sections(program, input_size)
-        self._chunkings = _chunkings(program)
+        self._chunkings = _chunkings(program, input_size)
         self._section = functools.cache(self._sections.section)
         self._search = functools.lru_cache(maxsize=8)(self._fastest_plan)
         self._frames, *frame_shape = description.output_shape(input_size)

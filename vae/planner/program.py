@@ -92,7 +92,6 @@ def fastest_program(
     stages, norm_readers = description.stages, description.norm_readers
     # Frame pairs keep more frames in memory, and tiles are a costly way out for a GroupNorm. A mosaic's are small.
     has_costly_tiles = description.has_group_norms and not description.mosaic
-    has_room_for_frame_pairs = description.has_room_for_pairs and not has_costly_tiles
 
     def arithmetic_of(index: int) -> Arithmetic:
         if (layer := stages[index].layer) is None:
@@ -104,7 +103,7 @@ def fastest_program(
         if description.has_group_norms and route.before_ampere:
             # Turing's chains round twice as often, which is more than such a network's own error leaves room for.
             fastest = fastest._replace(half_sums=False)
-        if not (fastest.row_pairs or has_room_for_frame_pairs):
+        if not fastest.row_pairs and (has_costly_tiles or layer.out_channels < description.narrowest_frame_pairs):
             return DIRECT
         if index in norm_readers:
             return fastest if fastest != DIRECT and is_bounded(index) else DIRECT

@@ -16,7 +16,7 @@ from ...kernels.conv.layer import MAX_FRAMES
 from ...kernels.conv.method import ConvRoute
 from ...kernels.layout.frames import bytes_of, ceil_div, round_up
 from ..network.description import Extent
-from ..network.reach import even_parts, held_pixels
+from ..network.reach import held_pixels, tile_parts
 from ..network.stage import WHOLE_CLIP, Stage
 from ..network.steps import Attention, FirstFrame
 from .cost import Price, Size, StageCost
@@ -158,7 +158,7 @@ class Sections:
     def _longest(self, stages: range, side: int, count: int) -> list[int]:
         if (key := (stages, side, count)) not in self._longest_sides:
             own = self._stages[stages.start : stages.stop]
-            tiles = [held_pixels(own, part, side) for part in even_parts(side, count)]
+            tiles = [held_pixels(own, part, side) for part in tile_parts(own, side, count)]
             self._longest_sides[key] = [max(map(len, spans)) for spans in zip(*tiles, strict=True)]
         return self._longest_sides[key]
 
