@@ -9,6 +9,8 @@ import torch
 
 from ...environment import OLDEST_TORCH
 from ...errors import InputError, UnknownVAEError
+from ...kernels.runtime.card import card_of
+from ...kernels.runtime.card_table import is_geforce
 from ...log import warn, warn_once
 from ...vae.checkpoint import read_checkpoint
 from ...vae.devices import DTYPES, choose_device, choose_dtype
@@ -22,6 +24,15 @@ VAE = TypeVar("VAE")
 
 # torch 2.0 has no `compiler`, and the package must still load there.
 _never_compiled = torch.compiler.disable if hasattr(torch, "compiler") else lambda method: method
+
+_FOR_SPEED = "For speed: accelerate(vae, dtype=torch.bfloat16)"
+
+
+def _tf32_is_faster(dtype: torch.dtype, device: torch.device) -> bool:
+    """The engine keeps all of fp32's digits. A GeForce's TF32 is no quicker than its fp32."""
+    card = card_of(device)
+    has_fast_tf32 = card is not None and card.capability >= (8, 0) and not is_geforce(card.name)
+    return dtype == torch.float32 and has_fast_tf32 and torch.backends.cudnn.enabled and torch.backends.cudnn.allow_tf32
 
 
 class _Method:
@@ -47,6 +58,8 @@ class _Method:
         vae, kind, dtype = self._vae, class_of(self._vae), self._dtype or self._dtype_of_results(device)
         if dtype not in DTYPES.values():
             raise UnknownVAEError(f"it is set to compute in {dtype}")
+        if self._dtype is None and self._options == Options() and _tf32_is_faster(dtype, device):
+            raise UnknownVAEError(f"it is in fp32, where this card's TF32 is faster than the engine. {_FOR_SPEED}")
         own = weights_of(vae, direction)
         weights, config = kind.translate(vae, direction, own, arguments)
         # It only matters to a decoder that draws noise, and those are left to diffusers.
@@ -62,7 +75,7 @@ class _Method:
                 raise UnknownVAEError(str(error).partition(". ")[0]) from error
             self._known = version, Engine(checkpoint, kind, device, dtype)
         if dtype == torch.float32 and device.type == "cuda" and self._dtype is None:
-            warn_once("This VAE is in fp32, which gains little. For speed: accelerate(vae, dtype=torch.bfloat16).")
+            warn_once(f"This VAE is in fp32, which gains little. {_FOR_SPEED}.")
         return self._known[1]
 
     @_never_compiled

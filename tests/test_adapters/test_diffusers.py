@@ -10,6 +10,7 @@ import torch
 
 from comfyui_tacit import InputError, accelerate
 from comfyui_tacit.adapters.diffusers_vae import accelerate as adapter
+from comfyui_tacit.kernels.runtime.card import Card
 from comfyui_tacit.kernels.runtime.launch import launch_counts
 
 from support.checks import tacit_warnings
@@ -221,6 +222,23 @@ def test_hunyuan_15_is_left_as_it_was_and_a_pipeline_is_refused(vae, caplog):
         accelerate(wan_pipeline(vae))
     with pytest.raises(InputError, match="no algorithm"):
         accelerate(vae, algorithm="fast")
+
+
+@pytest.mark.parametrize(
+    ("card", "allows_tf32", "options", "is_left"),
+    [
+        (Card("NVIDIA H100", (9, 0), 132), True, {}, True),
+        (Card("NVIDIA H100", (9, 0), 132), False, {}, False),
+        (Card("NVIDIA H100", (9, 0), 132), True, {"vram_budget": 2**30}, False),
+        (Card("NVIDIA H100", (9, 0), 132), True, {"dtype": torch.bfloat16}, False),
+        (Card("NVIDIA GeForce RTX 4090", (8, 9), 128), True, {}, False),
+    ],
+)
+def test_fp32_is_left_to_a_faster_tf32(vae, engine_calls, monkeypatch, caplog, card, allows_tf32, options, is_left):
+    monkeypatch.setattr(adapter, "card_of", lambda _: card)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allows_tf32)
+    assert accelerate(vae, **options).decode(LATENT).sample.isfinite().all()
+    assert (not engine_calls, "dtype=torch.bfloat16" in "".join(tacit_warnings(caplog))) == (is_left, is_left)
 
 
 @pytest.mark.gpu("sm80")
