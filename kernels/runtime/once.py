@@ -24,6 +24,9 @@ class Once(Generic[Result]):
         self._locks: dict[Hashable, threading.Lock] = {}
 
     def __call__(self, *arguments: Hashable, **hints: object) -> Result:
+        outcome = self._outcomes.get(arguments)
+        if outcome is not None and not isinstance(outcome, RouteError):  # Launches ask thousands of times a second.
+            return outcome
         with self._locks.setdefault(arguments, threading.Lock()):
             if arguments not in self._outcomes:
                 try:

@@ -3,6 +3,7 @@
 import itertools
 import time
 from dataclasses import replace
+from unittest import mock
 
 import torch
 
@@ -92,6 +93,19 @@ def run_each_kind_of_layer(route, dtype, noise):
             method = winograd.method(layer)
             scratch = torch.empty(method.winograd_bytes(3, 5, 1, layer.time_taps), dtype=torch.uint8, device=GPU)
             method.pack(weights).convolve(call._replace(winograd_scratch=scratch))
+    if kernels.tensor_cores:
+        run_winograd_along_time(trusted_winograd(kernels), noise)
+
+
+def run_winograd_along_time(winograd, noise):
+    for channels, length in (36, 3), (176, 8), (200, 4):
+        layer, frames = ConvLayer(8, channels, 3, 3, norm=True), [noise(13, 7, 8)] * length
+        weights = ConvWeights(noise(channels, 8, 3, 3, 3), noise(channels).float(), noise(2, channels).float())
+        method = winograd.method(layer)
+        scratch = torch.empty(method.winograd_bytes(13, 7, length, 3), dtype=torch.uint8, device=GPU)
+        call = ConvCall(frames[:1], frames, [], new_output(layer, frames), winograd_scratch=scratch)
+        with mock.patch.object(type(method), "_cost", lambda _, sizes: not sizes.along_time):
+            method.pack(weights).convolve(call)
 
 
 def run_group_norms_and_attention(route, dtype, noise, with_decodes):

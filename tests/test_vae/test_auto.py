@@ -83,7 +83,7 @@ def test_what_each_card_gets(card, route, dtype, family, expected):
     assert len(fp16_writers) == sum(method.arithmetic.fp16_operands for method in methods)
 
 
-def test_which_encoders_have_room_for_frame_pairs():
+def test_which_layers_of_encoders_have_room_for_frame_pairs():
     route = KERNEL_ROUTES["sm90"](Card("H100", (9, 0), 132), GPU, FP16)
     encoders = (
         wan_encoder.describe_21(),
@@ -91,8 +91,12 @@ def test_which_encoders_have_room_for_frame_pairs():
         seedvr2.describe_encoder(),
         minimax_h3.describe_encoder(),
     )
-    paired = [own.family for own in encoders if fastest_program(own, route, lambda _: True).pairing_stages]
-    assert paired == ["Wan 2.2", "MiniMax H3"]
+
+    def narrowest_paired(encoder):
+        paired = fastest_program(encoder, route, lambda _: True).pairing_stages
+        return min((encoder.stages[index].out_channels for index in paired), default=None)
+
+    assert list(map(narrowest_paired, encoders)) == [384, 96, None, 128]
 
 
 @pytest.mark.parametrize("clip", [clip for clip in CLIPS if clip.size[2] > 1], ids=str)
@@ -207,7 +211,7 @@ def test_parked_weights_stay_a_streams_own_while_another_job_packs_the_same_vae(
     own, other = (model.programs.ready("torch", dtype, "direct") for dtype in (torch.float32, BF16))
     model.park(own)
     model.packed_for(other)
-    [layer] = model.fetched(own, range(1))[0]
+    [layer] = model.fetched(own, range(1))(0)
     assert layer.weights.weight.dtype == torch.float32
 
 

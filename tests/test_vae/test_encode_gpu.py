@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from comfyui_tacit import load_vae
 from comfyui_tacit.benchmarks.budget import allocator_capped_at
@@ -16,8 +17,10 @@ from comfyui_tacit.files.latent_file import load_latent
 from comfyui_tacit.kernels.runtime.launch import launch_counts
 from comfyui_tacit.vae.autoencoder import Autoencoder
 from comfyui_tacit.vae.budget import GIB
-from comfyui_tacit.vae.checkpoint import Checkpoint
+from comfyui_tacit.vae.checkpoint import Checkpoint, read_checkpoint
 from comfyui_tacit.vae.engine.pixel_frames import _Uploads
+from comfyui_tacit.vae.engine.upload_stream import UploadStream
+from comfyui_tacit.vae.network.direction import ENCODE
 from comfyui_tacit.vae.options import Options
 
 from support.accuracy import assert_no_worse
@@ -114,10 +117,29 @@ def test_uploads_and_kernels_wait_for_each_other(late, monkeypatch):
     expected, upload = vae.encode(pixels), _Uploads.of
 
     def delayed(uploads, picture):
-        with torch.cuda.stream(uploads._stream if late == "uploads" else torch.cuda.current_stream()):
+        with torch.cuda.stream(uploads._stream._own if late == "uploads" else torch.cuda.current_stream()):
             torch.cuda._sleep(5_000_000)
         return upload(uploads, picture)
 
     vae.encode(1 - pixels)  # So that stale buffers hold other pictures.
     monkeypatch.setattr(_Uploads, "of", delayed)
     assert torch.equal(vae.encode(pixels), expected)
+
+
+@pytest.mark.gpu("sm80")
+def test_kernels_wait_for_weights_that_arrive_late(monkeypatch):
+    pixels, copy, copies = pixels_of(9, 64, 96), UploadStream.copy, []
+    vae = Autoencoder(read_checkpoint(load_file(VAE_FILE), {}, ENCODE), GPU, resident=False)
+    expected = load_vae(VAE_FILE, GPU).encode(pixels)
+
+    def delayed(stream, *args):
+        copies.append(stream)
+        with torch.cuda.stream(stream._own):
+            torch.cuda._sleep(5_000_000)
+        copy(stream, *args)
+
+    assert torch.equal(vae.encode(pixels), expected)
+    monkeypatch.setattr(UploadStream, "copy", delayed)
+    with poisoned_allocations():
+        assert torch.equal(vae.encode(pixels.to(GPU)), expected)
+    assert len(copies) > 10

@@ -8,6 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from comfyui_tacit.kernels.conv.torch_route import TorchMethod
+from comfyui_tacit.vae.engine import engine
+from comfyui_tacit.vae.engine.pool import Pool
 from comfyui_tacit.vae.families import wan_encoder
 from comfyui_tacit.vae.network import reach
 
@@ -153,3 +155,32 @@ def test_memory_does_not_grow_with_the_clip(family):
     model = seeded_model(family)
     short, long = (encode_job_of(model, torch.empty(1, 1, 64, 96, 3).expand(1, n, -1, -1, -1)) for n in (81, 813))
     assert (short.wanted_bytes, short.least_bytes) == (long.wanted_bytes, long.least_bytes)
+
+
+@settings(max_examples=50)
+@given(st.sampled_from([range(6), range(18), range(31)]), st.integers(1, 200), st.data())
+def test_tiles_cover_a_side_once(part, side, data):
+    stages, count = wan_encoder.describe_21().stages[: part.stop], data.draw(st.integers(1, min(side, 16)))
+    parts = reach.tile_parts(stages, side, count)
+    assert (len(parts), all(parts)) == (count, True)
+    assert [pixel for own in parts for pixel in own] == list(range(side))
+
+
+def test_outer_tiles_take_more_and_hold_as_much_as_inner_ones():
+    stages = wan_encoder.describe_21().stages[:18]
+
+    def held(parts):
+        return [len(reach.held_pixels(stages, own, 160)[0]) for own in parts]
+
+    balanced, even = held(reach.tile_parts(stages, 160, 3)), held(reach.even_parts(160, 3))
+    assert max(balanced) < max(even)
+    assert max(balanced) - min(balanced) <= 8
+
+
+def test_the_items_of_a_batch_share_one_pool(monkeypatch):
+    model, pools = seeded_model(wan_encoder.describe_21(4)), []
+    pixels = torch.cat([pixels_of(5, 16, 16), 1 - pixels_of(5, 16, 16)])
+    apart = torch.cat([model.encode(clip[None]) for clip in pixels])
+    monkeypatch.setattr(engine, "Pool", lambda *args: pools.append(args) or Pool(*args))
+    assert torch.equal(model.encode(pixels), apart)
+    assert len(pools) == 1

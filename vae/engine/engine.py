@@ -195,7 +195,9 @@ class Engine:
         It goes as far as `regions` do.
         """
         places = zip(section.stages, itertools.pairwise(regions), strict=False)
-        running = [self._start_stage(section, memory, index, *pair) for index, pair in places]
+        # Each starts when frames first reach it, so the card does not wait for them all.
+        unstarted = (self._start_stage(section, memory, index, *pair) for index, pair in places)
+        running = [next(unstarted)]
         fetched, count = self._fetched(section, source, regions[0], memory.pool), len(regions[0].frames)
         for part in _chunks_of(count, section, running[0].shortfall(section.chunk_lengths[0])):
             waiting = [(0, running[0].admitted(list(itertools.islice(fetched, part))))]
@@ -211,6 +213,8 @@ class Engine:
                             waiting.append((index, frames[length:]))
                             del frames[length:]
                         frames, index = running[index](frames), index + 1
+                        if index == len(running):
+                            running += itertools.islice(unstarted, 1)
                         if index < len(running):
                             frames = running[index].admitted(frames)
                 yield frames
@@ -230,7 +234,7 @@ class Engine:
             return running_without_layer(place, self._program.attentions.get(index))
         noise = self._noise(stage.noise, self._extents[index + 1][1:], outgoing) if stage.noise else None
         scratch = memory.winograd_scratch if index in section.winograd_stages else None
-        return RunningConv(place, self._route, memory.layers[index], scratch, noise)
+        return RunningConv(place, self._route, memory.layers(index), scratch, noise)
 
     def _noise(self, key: str, size: tuple[int, int], held: Region) -> Pair:
         _, rows, columns = held

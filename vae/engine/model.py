@@ -8,28 +8,22 @@ import torch
 
 from ...kernels.conv.layer import ConvWeights
 from ...kernels.conv.method import Method, PackedLayer
-from ...kernels.layout.frames import round_up
 from ..network.description import Description
 from ..network.stage import Stage
 from ..network.stills import for_stills, has_form_for_stills
 from ..planner.program import Program
-from ..planner.slots import ALIGNMENT
-from .memory import pinned_like, plain_empty
+from .memory import pinned_like
 from .programs import Programs
+from .weight_block import ArrivingWeights, WeightBlock, each_part
 
 _Weights = list[list[ConvWeights]]
 """For each stage, its layers."""
-Layers = dict[int, list[PackedLayer]]
-"""By the number of their stage."""
+Layers = Callable[[int], list[PackedLayer]]
+"""Gives a stage's by its number."""
 
 
-def _each_part(change: Callable[[torch.Tensor], torch.Tensor], stages: Iterable[Iterable[ConvWeights]]) -> _Weights:
-    # A loop's variable would keep one layer alive while the next is packed.
-    return [list(map(lambda weights: ConvWeights(*map(change, weights)), stage)) for stage in stages]  # noqa: C417
-
-
-def _layers(program: Program, stages: range, packed: _Weights) -> Layers:
-    return {i: list(map(PackedLayer, program.methods[i], own)) for i, own in zip(stages, packed, strict=True)}
+def _layers(program: Program, packed: _Weights | ArrivingWeights) -> Layers:
+    return lambda stage: list(map(PackedLayer, program.methods[stage], packed[stage]))
 
 
 class Model:
@@ -92,25 +86,18 @@ class Model:
 
     def packed_for(self, program: Program) -> Layers:
         """All on the device. Only the latest packing is kept."""
-        stages = range(len(program.methods))
-        if self._packing != program.packing:
-            packed = self._in_one_block(self._packed_anew(program), program.weight_bytes)
-        else:
-            packed = self._in_one_block(self._packed, program.weight_bytes) if self._is_parked else self._packed
-        if self._resident or self._packing != program.packing:
-            self._packing, self._packed, self._is_parked = program.packing, packed, False
         if not self._resident:
-            self.park()
-        return _layers(program, stages, packed)
+            return self.fetched(program, range(len(program.methods)))
+        if self._packing != program.packing or self._is_parked:
+            stages = self._packed if self._packing == program.packing else self._packed_anew(program)
+            packed = WeightBlock(program.weight_bytes, self.device).filled_with(stages)
+            self._packing, self._packed, self._is_parked = program.packing, packed, False
+        return _layers(program, self._packed)
 
     def fetched(self, program: Program, stages: range) -> Layers:
         """Parked stages, on the device for as long as the caller keeps them."""
         self.park(program)  # Between two chunks of a stream, another job may have packed them its own way.
-        return _layers(
-            program,
-            stages,
-            self._in_one_block(self._packed[stages.start : stages.stop], program.weight_bytes_of(stages)),
-        )
+        return _layers(program, ArrivingWeights(self._packed, program.weight_bytes_of(stages), self.device))
 
     def park(self, program: Program | None = None) -> None:
         """Keep the packed weights on the host. With a `program`, they are that one's afterwards."""
@@ -131,17 +118,8 @@ class Model:
 
         return map(pack, self.description.stages, program.methods)
 
-    def _in_one_block(self, stages: Iterable[Iterable[ConvWeights]], size: int) -> _Weights:
-        """Apart, they would lie among the leftovers of packing, and keep the allocator from giving those back."""
-        block = plain_empty((size,), torch.uint8, self.device)
-
-        def placed(part: torch.Tensor) -> torch.Tensor:
-            nonlocal block
-            size = round_up(part.numel() * part.element_size(), ALIGNMENT)
-            memory, block = block[:size], block[size:]
-            return memory.view(part.dtype).as_strided(part.shape, part.stride()).copy_(part, non_blocking=True)
-
-        return _each_part(placed, stages)
-
     def _parked(self, stages: Iterable[Iterable[ConvWeights]]) -> _Weights:
-        return _each_part(lambda part: pinned_like(part).copy_(part) if part.is_cuda else part.cpu(), stages)
+        def on_host(part: torch.Tensor) -> torch.Tensor:
+            return pinned_like(part).copy_(part) if part.is_cuda else part.cpu()
+
+        return [each_part(on_host, own) for own in stages]

@@ -12,6 +12,10 @@ from ..network.description import Description
 from ..planner.section import Section
 from .memory import pinned_like, plain_empty
 from .running_stage import Region, Values
+from .upload_stream import UploadStream
+
+PINNED_PICTURES = 8
+"""How far the host may run ahead of the card."""
 
 
 class Clip(Protocol):
@@ -36,34 +40,39 @@ def _fill(target: torch.Tensor, picture: torch.Tensor) -> torch.Tensor:
     return target.div_(255) if picture.dtype == torch.uint8 else target
 
 
+class _Buffer:
+    """It keeps its view, since tiles come in few shapes and the host is short of time."""
+
+    def __init__(self, memory: torch.Tensor) -> None:
+        self._memory = self._view = memory
+        self.free = torch.cuda.Event()
+
+    def shaped(self, shape: torch.Size) -> torch.Tensor:
+        if self._view.shape != shape:
+            self._view = self._memory[: shape.numel()].view(shape)
+        return self._view
+
+
 class _Uploads:
-    """A ring of buffers on a card, which a second stream fills while the first computes."""
+    """A ring of pinned buffers and one on a card, which a second stream fills while the first computes."""
 
     def __init__(self, section: Section, device: torch.device) -> None:
-        buffers = plain_empty((section.upload_buffers, section.upload_elements), torch.float32, device)
-        self._device, self._stream = device, torch.cuda.Stream(device)
-        self._ring = itertools.cycle([(buffer, torch.cuda.Event(), torch.cuda.Event()) for buffer in buffers])
-        self._last_use: torch.cuda.Event | None = None
-        # Work that is still queued may have had this memory.
-        self._stream.wait_stream(torch.cuda.current_stream(device))
+        on_card = plain_empty((section.upload_buffers, section.upload_elements), torch.float32, device).unbind()
+        self._stream, self._card_ring = UploadStream(device), itertools.cycle(map(_Buffer, on_card))
+        self._host_ring = itertools.cycle(_Buffer(pinned_like(on_card[0])) for _ in range(PINNED_PICTURES))
+        self._last: _Buffer | None = None
 
     def of(self, picture: torch.Tensor) -> torch.Tensor:
         """Call `used` once the work that reads it is queued."""
-        buffer, arrived, self._last_use = next(self._ring)
-        # This keeps the host from pinning a whole clip ahead of the card.
-        arrived.synchronize()
-        staged = buffer[: picture.numel()].view(picture.shape)
-        pinned = _fill(pinned_like(staged), picture)
-        self._stream.wait_event(self._last_use)
-        with torch.cuda.stream(self._stream):
-            staged.copy_(pinned, non_blocking=True)
-        arrived.record(self._stream)
-        torch.cuda.current_stream(self._device).wait_event(arrived)
+        pinned, self._last = next(self._host_ring), next(self._card_ring)
+        pinned.free.synchronize()
+        staged = self._last.shaped(picture.shape)
+        self._stream.copy([(staged, _fill(pinned.shaped(picture.shape), picture))], pinned.free, self._last.free)
         return staged
 
     def used(self) -> None:
-        assert self._last_use
-        self._last_use.record(torch.cuda.current_stream(self._device))
+        assert self._last
+        self._last.free.record(self._stream.computing)
 
 
 class PixelFrames:
@@ -112,6 +121,7 @@ class PixelFrames:
 
     def _gather(self, staged: torch.Tensor, y: Axis, x: Axis, frame: torch.Tensor) -> None:
         gain, shift = self._scaling
-        if isinstance(gain, torch.Tensor) or isinstance(shift, torch.Tensor):
-            staged, gain, shift = staged.mul_(gain).add_(shift), 1, 0
-        self._route.gather_patches(staged, Patches(y, x, self._encoder.layers[0].padding_mode, gain, shift), frame)
+        if isinstance(gain, torch.Tensor) and isinstance(shift, torch.Tensor):
+            staged, gain, shift = torch.addcmul(shift, staged, gain, out=staged), 1, 0
+        patches = Patches(y, x, self._encoder.layers[0].padding_mode, float(gain), float(shift))
+        self._route.gather_patches(staged, patches, frame)

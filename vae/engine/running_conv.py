@@ -49,6 +49,10 @@ class _Reader:
         _, history, frames = self.call_for(due)
         return tuple(frame.serial for frame in history + frames)
 
+    def sees_only_change(self) -> bool:
+        """Then no output repeats, nor can the next. That is the usual case, and quick to tell."""
+        return self._history_length > 0 and len({frame.serial for frame in self._frames}) == len(self._frames)
+
     def keep_history(self, wanted: bool) -> None:
         self._frames = self._frames[-self._history_length :] if wanted and self._history_length else []
 
@@ -89,7 +93,10 @@ class RunningConv(RunningStage):
 
         if results:
             due, origins = due[1:], origins[1:]
-        if origins:
+        if origins and self._readers[0].sees_only_change():
+            self._forget_last_frame()
+            results += self._convolve(due, origins)
+        elif origins:
             results += self._unless_repeated(
                 origins,
                 lambda index: self._read_for(due[index : index + 1], origins[index]),

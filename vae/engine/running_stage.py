@@ -116,6 +116,9 @@ class RunningStage(abc.ABC):
     def _carried(self, values: Values) -> Values:
         return {name: values[name] for name in self._stage.carried}
 
+    def _forget_last_frame(self) -> None:
+        self._last_read, self._last_made = (), {}
+
     def _unless_repeated(
         self, origins: list[Values], read: Callable[[int], Reads], compute: Callable[[slice], list[Values]]
     ) -> list[Values]:

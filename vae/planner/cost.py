@@ -12,9 +12,10 @@ from ..network.steps import Attention, Conv
 
 Size = tuple[int, int]
 
-# A launch idles each block of an H100 for about this long.
-_LAUNCH = 8e7
-_WINOGRAD_LAUNCHES = 3
+# For each block of an H100: the time that it idles around a launch, and that small launches wait for the host.
+_LAUNCH = 2e8
+# Its three launches share the host's work on one call.
+_WINOGRAD_LAUNCHES = 2
 # For a smaller gain, Winograd is not worth its error.
 _WINOGRAD_SHARE = 0.8
 # Pairs have most of the same error, so a smaller gain over them will do.
