@@ -10,8 +10,10 @@ import torch
 from ..comfyui.host import VAE
 from ..vae.autoencoder import Autoencoder
 from ..vae.budget import GIB
+from ..vae.checkpoint import Checkpoint
 from ..vae.engine.memory import CPU
-from ..vae.families import wan22
+from ..vae.families import wan22, wan_encoder
+from ..vae.network.description import Description
 from . import flat_colour
 from .budget import allocator_capped_at
 from .harness import rivals
@@ -36,12 +38,15 @@ from .harness.measure import (
     with_winograd_column,
 )
 from .harness.report import Report, Row, size_label
-from .seeded.weights import seeded_latent, seeded_wan22
+from .harness.side_by_side import speed_of
+from .seeded.weights import seeded_latent, seeded_pixels, seeded_wan22, seeded_weights
 
 # Width, height and frames.
 _SIZE, _ERROR_SIZE = (1280, 704, 121), (512, 512, 17)
 _BUDGETS_GIB = (6, 3)
 _RUNS = 2
+# NVIDIA publishes WinoVAE's times for this clip.
+_LONG_SIZE, _LONG_BUDGET_GIB = (1280, 720, 189), 12
 
 
 def _speed_rows(
@@ -66,6 +71,18 @@ def _speed_within(decoder: Autoencoder, latent: torch.Tensor, device: torch.devi
     decode = functools.partial(decoder.decode, vram_budget=budget, algorithm="winograd")
     with allocator_capped_at(budget, device):
         return speed_columns(lambda: with_winograd_column(decode, latent), runs=1)
+
+
+def _long_clip_row(description: Description, device: torch.device) -> Row:
+    vae = Autoencoder(
+        Checkpoint(description, seeded_weights(description.weight_shapes, drawn_on=device)), device, DTYPE
+    )
+    if description.encodes:
+        run = functools.partial(vae.encode, seeded_pixels(*_LONG_SIZE, drawn_on=device)[None])
+    else:
+        run = functools.partial(vae.decode, seeded_latent(*_LONG_SIZE, description))
+    with allocator_capped_at(_LONG_BUDGET_GIB * GIB, device):
+        return speed_of(functools.partial(run, vram_budget=_LONG_BUDGET_GIB * GIB, algorithm="winograd"))
 
 
 def _error_rows(
@@ -112,4 +129,7 @@ def run(report: Report, comfyui: Path) -> None:
     report.add("Host", [{"ComfyUI": rivals.import_comfyui(comfyui)}])
     with rivals.stopping_at_lossy_tiles():
         _measure(report, seeded_wan22())
+    both = wan22.describe(), wan_encoder.describe_22()
+    rows = [measured_or_noted({"way": own.direction.verb}, _long_clip_row, own, report.device) for own in both]
+    report.add(f"{wan22.FAMILY} {size_label(_LONG_SIZE)} by winograd, within {_LONG_BUDGET_GIB} GiB", rows)
     empty_the_gpu()
