@@ -32,7 +32,10 @@ def _tf32_is_faster(dtype: torch.dtype, device: torch.device) -> bool:
     """The engine keeps all of fp32's digits. A GeForce's TF32 is no quicker than its fp32."""
     card = card_of(device)
     has_fast_tf32 = card is not None and card.capability >= (8, 0) and not is_geforce(card.name)
-    return dtype == torch.float32 and has_fast_tf32 and torch.backends.cudnn.enabled and torch.backends.cudnn.allow_tf32
+    # Once torch's newer setting has been used, reading the older one raises.
+    cudnn: Any = torch.backends.cudnn
+    allows_tf32 = cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
+    return dtype == torch.float32 and has_fast_tf32 and cudnn.enabled and allows_tf32
 
 
 class _Method:

@@ -241,6 +241,16 @@ def test_fp32_is_left_to_a_faster_tf32(vae, engine_calls, monkeypatch, caplog, c
     assert (not engine_calls, "dtype=torch.bfloat16" in "".join(tacit_warnings(caplog))) == (is_left, is_left)
 
 
+def test_torchs_newer_setting_turns_tf32_off_too(vae, engine_calls, monkeypatch):
+    monkeypatch.setattr(adapter, "card_of", lambda _: Card("NVIDIA H100", (9, 0), 132))
+    before, torch.backends.cudnn.conv.fp32_precision = torch.backends.cudnn.conv.fp32_precision, "ieee"
+    try:
+        assert accelerate(vae).decode(LATENT).sample.isfinite().all()
+    finally:
+        torch.backends.cudnn.conv.fp32_precision = before
+    assert engine_calls
+
+
 @pytest.mark.gpu("sm80")
 @pytest.mark.parametrize("way", ["resident", "model", "sequential", "group"])
 def test_on_the_gpu_the_kernels_run_err_no_more_than_diffusers_and_leave_nothing(way):

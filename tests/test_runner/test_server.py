@@ -31,7 +31,7 @@ from support.models import demo_latent_crop, latent_of, save_latent, whole_wan21
 from support.server import running_server
 from support.workflows import EXAMPLES, decoding_graph, node, video_frames
 
-LATENT = latent_of(3, 9, 13)
+LATENT, LATENT_FOR_TILES = latent_of(3, 9, 13), latent_of(3, 18, 26)
 # Reports the launches of the copy of the pack that the server loaded.
 LAUNCH_REPORTER = """
 import sys
@@ -97,13 +97,13 @@ def saved_levels(server, decoding):
     return torch.tensor(np.stack([np.array(Image.open(path)) for path in paths])).float()
 
 
-def serve(comfyui_dir, base, weights, *flags):
+def serve(comfyui_dir, base, weights, *flags, latent=LATENT):
     (base / "custom_nodes").mkdir()
     (base / "custom_nodes" / "launch_reporter.py").write_text(LAUNCH_REPORTER)
     (base / "custom_nodes" / "probes.py").write_text(PROBES)
     with running_server(comfyui_dir, base, *flags) as server:
         save_file(weights, base / "models" / "vae" / "wan.safetensors")
-        save_latent(LATENT, base / "input" / "demo.latent")
+        save_latent(latent, base / "input" / "demo.latent")
         save_latent(LATENT * torch.nan, base / "input" / "broken.latent")
         yield server
 
@@ -115,7 +115,7 @@ def cpu_server(comfyui, comfyui_dir, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def gpu_server(comfyui, comfyui_dir, tmp_path_factory):
-    yield from serve(comfyui_dir, tmp_path_factory.mktemp("gpu server"), whole_wan21(96))
+    yield from serve(comfyui_dir, tmp_path_factory.mktemp("gpu server"), whole_wan21(96), latent=LATENT_FOR_TILES)
 
 
 @pytest.mark.parametrize("node_id", NODE_CLASS_MAPPINGS)
@@ -429,7 +429,7 @@ def test_a_comfyui_that_does_not_start_shows_its_log(tacit_run, tmp_path):
 def test_the_kernels_run_under_dynamic_vram(gpu_server):
     assert "DynamicVRAM support detected and enabled" in gpu_server.log
     # SaveImage rounds down.
-    reference = (reference_frames(whole_wan21(96), LATENT.cuda()) * 255).floor()
+    reference = (reference_frames(whole_wan21(96), LATENT_FOR_TILES.cuda()) * 255).floor()
     results = []
     # Once before the host has loaded its own copy of the weights, and once after.
     for decoding, launches in ((OURS["TacitVAEDecode"], True), (STOCK, False), (OURS["TacitAccelerateVAE"], True)):
