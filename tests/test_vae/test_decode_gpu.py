@@ -157,7 +157,9 @@ def test_on_a_nearly_full_card_it_tiles_and_on_a_full_one_it_says_how_much_is_ne
     reserved = torch.cuda.memory_reserved()
     with on_route(BEST), allocator_capped_at(reserved + 2**30, GPU):
         assert torch.equal(decoder.decode(latent), expected)
+    job_of(decoder, latent)._model.park()  # Or the room of the weights would do for the smallest plan.
     torch.cuda.empty_cache()
+    reserved = torch.cuda.memory_reserved()
     with allocator_capped_at(reserved + 2**24, GPU):
         # Earlier tests may have left room within blocks that are still in use.
         filling = []
