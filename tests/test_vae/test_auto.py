@@ -2,6 +2,7 @@
 
 import collections
 import math
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -203,6 +204,20 @@ def test_weights_that_do_not_fit_together_take_turns_and_change_no_bit(way, shor
     assert (decode.resident_bytes > 0) == (resident or way.device == CPU)
     with pytest.raises(BudgetError):
         vae.decode(latent, route=way.name, vram_budget=least - 1)
+
+
+def test_the_cache_is_emptied_between_dropping_one_packing_and_making_the_next(monkeypatch):
+    vae = Autoencoder(Checkpoint(family := wan21.describe(4), seeded_weights(family.weight_shapes)), CPU)
+    model, released = job_of(vae, latent_for(vae, 2, 1, 1))._model, []
+    first, second = (model.programs.ready("torch", dtype, "direct") for dtype in (torch.float32, BF16))
+    old = weakref.ref(model.packed_for(first)(0)[0].weights.weight)
+    monkeypatch.setattr(
+        "comfyui_tacit.vae.engine.model.release_cache_beyond", lambda spare, _: released.append((spare, old()))
+    )
+    model.packed_for(first)
+    assert not released
+    model.packed_for(second)
+    assert released == [(0, None)]
 
 
 def test_parked_weights_stay_a_streams_own_while_another_job_packs_the_same_vae():

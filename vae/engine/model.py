@@ -12,7 +12,7 @@ from ..network.description import Description
 from ..network.stage import Stage
 from ..network.stills import for_stills, has_form_for_stills
 from ..planner.program import Program
-from .memory import pinned_like
+from .memory import pinned_like, release_cache_beyond
 from .programs import Programs
 from .weight_block import ArrivingWeights, WeightBlock, each_part
 
@@ -90,6 +90,8 @@ class Model:
             return self.fetched(program, range(len(program.methods)))
         if self._packing != program.packing or self._is_parked:
             stages = self._packed if self._packing == program.packing else self._packed_anew(program)
+            # In a larger block from torch's cache, such as the last packing's, they would hold all of it for good.
+            release_cache_beyond(0, self.device)
             packed = WeightBlock(program.weight_bytes, self.device).filled_with(stages)
             self._packing, self._packed, self._is_parked = program.packing, packed, False
         return _layers(program, self._packed)
