@@ -15,15 +15,11 @@ from .driver import Driver
 from .finding import Finding, gist
 
 
-def _release(version: str) -> list[int]:
-    return list(map(int, re.findall(r"\d+", version)[:2]))
-
-
 def check_torch() -> Iterator[Finding]:
     cuda, rocm = torch.version.cuda, torch.version.hip
     built = f"for CUDA {cuda}" if cuda else f"for ROCm {rocm}" if rocm else "without CUDA"
     build = f"{torch.__version__}, built {built}"
-    if _release(torch.__version__) < _release(environment.OLDEST_TORCH):
+    if torch.__version__ < environment.OLDEST_TORCH:
         yield Finding(
             "torch", "note", f"{build}. The nodes load, but some may need {environment.OLDEST_TORCH} or newer"
         )

@@ -362,3 +362,12 @@ def test_a_check_that_raises_does_not_stop_the_others(machine, monkeypatch, owne
 def test_a_cache_that_refuses_files_is_asked_only_once():
     with refusing_new_files():
         assert toolchain.check_cache().status == "fault"
+
+
+@pytest.mark.parametrize(
+    ("version", "status"),
+    [("2.4.1", "note"), ("2.5.0a0+872d972e41.nv24.08", "note"), ("2.5.0", "ok"), ("2.10.0+cu130", "ok")],
+)
+def test_a_torch_that_accelerate_declines_gets_a_note(monkeypatch, version, status):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
+    assert next(torch_build.check_torch()).status == status
