@@ -11,13 +11,14 @@ template <class Pixels>
 struct Fragment {
   static constexpr int LANES = 4, CHANNELS = TILE_CHANNELS / LANES;
   static constexpr int RUN_STRIDE = LANES * RUN, RUNS = TILE_CHANNELS / RUN_STRIDE;
-  static_assert(TILE_CHANNELS % RUN_STRIDE == 0 || (TILE_CHANNELS == 8 && STORAGE != AS_RUNS),
-                "a lane owns whole runs, or a single pair");
+  static constexpr int NEIGHBOURS = RUNS ? RUN : 2;
+  static_assert(TILE_CHANNELS % RUN_STRIDE == 0 || (TILE_CHANNELS <= 16 && STORAGE != AS_RUNS),
+                "a lane owns whole runs, or a pair or two");
 
   float sums[Pixels::COUNT / 2][TILE_CHANNELS / 2];
 
-  DEVICE static int first_channel() { return threadIdx.x % LANES * (RUNS ? RUN : CHANNELS); }
-  DEVICE static int channel_offset(int index) { return index / RUN * RUN_STRIDE + index % RUN; }
+  DEVICE static int first_channel() { return threadIdx.x % LANES * NEIGHBOURS; }
+  DEVICE static int channel_offset(int index) { return index / NEIGHBOURS * LANES * NEIGHBOURS + index % NEIGHBOURS; }
 
   DEVICE float& sum(int pixel, int index) { return sums[pixel / 2][index / 2 * 4 + pixel % 2 * 2 + index % 2]; }
 
@@ -54,61 +55,73 @@ struct Fragment {
     }
   };
 
+  DEVICE static const float* biases(const Problem& p, const Tile& tile) {
+    return p.bias + tile.weight_tile * TILE_CHANNELS + first_channel();
+  }
+
   DEVICE void start(const Problem& p, const Tile& tile) {
-    const float* bias = p.bias + tile.weight_tile * TILE_CHANNELS + first_channel();
     if constexpr (STORAGE != AS_RUNS) {
 #pragma unroll
       for (int pixel = 0; pixel < Pixels::COUNT; pixel++)
 #pragma unroll
-        for (int i = 0; i < CHANNELS; i++) sum(pixel, i) = __ldg(bias + channel_offset(i));
+        for (int i = 0; i < CHANNELS; i++) sum(pixel, i) = __ldg(biases(p, tile) + channel_offset(i));
     } else if (const Element* residual = p.residual[tile.output_slot(p.geometry)]) {
-      start_runs<true>(bias, residual, Placement(p.geometry, tile));
+      start_runs<true>(biases(p, tile), residual, Placement(p.geometry, tile));
     } else {
-      start_runs<false>(bias, nullptr, Placement(p.geometry, tile));
+      start_from_bias(p, tile);
     }
   }
 
-  // For sums that are under way, and leave registers for the residual of only four runs at once.
-  DEVICE void add_start(const Problem& p, const Tile& tile) {
-    constexpr int RUNS_AT_ONCE = 4 / Pixels::COUNT;
-    const float* bias = p.bias + tile.weight_tile * TILE_CHANNELS + first_channel();
-    const Placement place(p.geometry, tile);
-    if (const Element* residual = p.residual[tile.output_slot(p.geometry)]) {
-#pragma unroll
-      for (int run = 0; run < RUNS; run += RUNS_AT_ONCE) {
-        start_runs<true, true>(bias, residual, place, run, min(RUNS, run + RUNS_AT_ONCE));
-        __syncwarp();
-      }
-    } else {
-      start_runs<false, true>(bias, nullptr, place);
-    }
+  DEVICE void start_from_bias(const Problem& p, const Tile& tile) {
+    start_runs<false>(biases(p, tile), nullptr, Placement(p.geometry, tile));
   }
 
   // The residual is added first, not last: only now are there registers to keep all of its loads in flight at once.
-  template <bool WITH_RESIDUAL, bool ADDS = false>
-  DEVICE void start_runs(const float* biases, const Element* frame, const Placement& place, int first = 0,
-                         int end = RUNS) {
+  template <bool WITH_RESIDUAL>
+  DEVICE void start_runs(const float* biases, const Element* frame, const Placement& place) {
     StoredRun residual[RUNS][Pixels::COUNT] = {};
     if (WITH_RESIDUAL) {
 #pragma unroll
-      for (int run = first; run < end; run++)
+      for (int run = 0; run < RUNS; run++)
 #pragma unroll
         for (int pixel = 0; pixel < Pixels::COUNT; pixel++)
           if (place.holds(pixel, run * RUN_STRIDE))
             residual[run][pixel] = load_once(frame + place.offsets[pixel] + run * RUN_STRIDE);
     }
 #pragma unroll
-    for (int run = first; run < end; run++) {
+    for (int run = 0; run < RUNS; run++) {
       const Run bias = load_constants(biases + run * RUN_STRIDE);
 #pragma unroll
       for (int pixel = 0; pixel < Pixels::COUNT; pixel++) {
         const Run added = unpack(residual[run][pixel]);
 #pragma unroll
-        for (int i = 0; i < RUN; i++) {
-          const float start = WITH_RESIDUAL ? bias.value[i] + added.value[i] : bias.value[i];
-          sum(pixel, run * RUN + i) = ADDS ? sum(pixel, run * RUN + i) + start : start;
-        }
+        for (int i = 0; i < RUN; i++)
+          sum(pixel, run * RUN + i) = WITH_RESIDUAL ? bias.value[i] + added.value[i] : bias.value[i];
       }
+    }
+  }
+
+  // For sums that are under way, and leave registers for only four runs at once.
+  DEVICE void add_residual(const Problem& p, const Tile& tile) {
+    constexpr int AT_ONCE = 4, ALL = Pixels::COUNT * RUNS;
+    const Element* frame = p.residual[tile.output_slot(p.geometry)];
+#pragma unroll
+    for (int first = 0; first < ALL; first += AT_ONCE) {
+      const Placement place(p.geometry, tile);
+      StoredRun residual[AT_ONCE];
+#pragma unroll
+      for (int i = first; i < min(ALL, first + AT_ONCE); i++) {
+        const int pixel = i / RUNS, channel = i % RUNS * RUN_STRIDE;
+        const Element* source = frame + place.offsets[pixel] + channel;
+        residual[i - first] = place.holds(pixel, channel) ? load_once(source) : StoredRun{};
+      }
+#pragma unroll
+      for (int i = first; i < min(ALL, first + AT_ONCE); i++) {
+        const Run added = unpack(residual[i - first]);
+#pragma unroll
+        for (int j = 0; j < RUN; j++) sum(i / RUNS, i % RUNS * RUN + j) += added.value[j];
+      }
+      __syncwarp();
     }
   }
 

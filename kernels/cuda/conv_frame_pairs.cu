@@ -108,7 +108,10 @@ DEVICE void combine(const Geometry& g, const Pair& pair, PatchRing& landed, Patc
 DEVICE void consume(const Problem& p, const Pair& pair, PatchRing& patches, WeightRing& weights) {
   const Geometry& g = p.geometry;
   const auto add_term = [&](Sums& sums) { multiply_within_frame(g, pair.first, g.k_blocks, sums, patches, weights); };
-  Sums first = {}, second = {};
+  // Both frames get their bias through m1.
+  Sums first, second = {};
+  first.start_from_bias(p, pair.first);
+  pin(first), pin(second);  // Or the compiler keeps a copy for the path around the shared terms, and spills.
   if (pair.has_shared_terms) add_term(first), add_term(second);
 #pragma unroll
   for (int pixel = 0; pixel < SquarePixels::COUNT; pixel++)
@@ -118,9 +121,9 @@ DEVICE void consume(const Problem& p, const Pair& pair, PatchRing& patches, Weig
       first.sum(pixel, i) += second.sum(pixel, i);
       second.sum(pixel, i) = fmaf(-2, second.sum(pixel, i), first.sum(pixel, i));
     }
-  // Both at once: with a term between them, the compiler spills the second frame's sums.
-  if (pair.has_first) first.add_start(p, pair.first);
-  if (pair.has_second) second.add_start(p, pair.second(g));
+  const bool has_residual = p.residual[0] != nullptr;
+  if (has_residual && pair.has_first) first.add_residual(p, pair.first);
+  if (has_residual && pair.has_second) second.add_residual(p, pair.second(g));
   if (pair.has_first) add_term(first), first.store(p, pair.first);
   if (pair.has_second) add_term(second), second.store(p, pair.second(g));
 }

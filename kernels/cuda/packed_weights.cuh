@@ -22,7 +22,7 @@ struct PackedColumn {
   // A group or a phase.
   DEVICE u32 set() const { return weight_tile / layout.channel_tiles; }
 
-  // Gives each lane's columns a run of 8 channels; see Fragment. The 8-channel tile keeps the natural order.
+  // Gives each lane's columns a run of 8 channels; see Fragment. A narrower tile keeps the natural order.
   DEVICE u32 channel() const {
     const u32 in_runs = column / 32 * 32 + column / 2 % 4 * RUN + column / 8 % 4 * 2 + column % 2;
     return weight_tile % layout.channel_tiles * layout.tile_channels + (layout.tile_channels < 32 ? column : in_runs);
