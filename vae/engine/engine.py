@@ -80,9 +80,12 @@ class _Memory(NamedTuple):
     """For the GroupNorms of a section in several tiles, by their stage."""
 
 
-def _chunks_of(frames: int, section: Section, shortfall: int) -> list[int]:
+def _chunks_of(frames: int, section: Section, shortfall: int, first_is_single: bool) -> list[int]:
     """The lengths in which frames enter a section, as even as whole pairs allow."""
     longest = section.chunk_lengths[0]
+    if first_is_single and section.winograd_stages:
+        # All but the first frame multiply into fours, which fill Winograd's tiles along time.
+        return [1, *(min(longest, frames - start) for start in range(1, frames, longest))]
     unit = 2 if section.in_pairs and longest % 2 == 0 else 1
     units = ceil_div(frames + shortfall, unit)
     stops = [min(frames, part.stop * unit - shortfall) for part in even_parts(units, ceil_div(units * unit, longest))]
@@ -199,7 +202,8 @@ class Engine:
         unstarted = (self._start_stage(section, memory, index, *pair) for index, pair in places)
         running = [next(unstarted)]
         fetched, count = self._fetched(section, source, regions[0], memory.pool), len(regions[0].frames)
-        for part in _chunks_of(count, section, running[0].shortfall(section.chunk_lengths[0])):
+        first_is_single = self._description.first_frame_is_single and 0 in regions[0].frames
+        for part in _chunks_of(count, section, running[0].shortfall(section.chunk_lengths[0]), first_is_single):
             waiting = [(0, running[0].admitted(list(itertools.islice(fetched, part))))]
             self.queued_frames += work * part / count
             while waiting:

@@ -151,6 +151,11 @@ class Description:
             starts.append(1 if stage.time_stride > 1 or stage.look_ahead == WHOLE_CLIP else follows)
         return tuple(starts)
 
+    @functools.cached_property
+    def first_frame_is_single(self) -> bool:
+        """Whether it makes several frames of each but a clip's first."""
+        return any(stage.frame_split > 1 and stage.first_frame is not None for stage in self.stages)
+
     def starts_level(self, index: int) -> bool:
         """Whether a stage is the first at its size in an encoder. It gathers frames, since smaller ones fill less."""
         return self.stages[index - 1].is_strided if index else self.encodes

@@ -187,6 +187,11 @@ class Sections:
             filling = round_up(filling, 2) if index in feeds_pairs else filling
             lengths.append(min(arriving, MAX_FRAMES, self.lengths[index], filling))
             arriving = ceil_div(lengths[-1] * stage.frame_split, stage.time_stride)
+        for own, index in reversed(list(enumerate(stages[:-1]))):
+            # A pair that the next stage left over would be too little to fill the card.
+            is_level = sizes[own + 1] == sizes[own + 2] and self.lengths[index] == self.lengths[index + 1]
+            if is_level and index + 1 in feeds_pairs and lengths[own] > lengths[own + 1]:
+                lengths[own] -= lengths[own] % lengths[own + 1]
         return lengths
 
     def _feeding(self, stages: range, fed: Container[int]) -> set[int]:
