@@ -49,8 +49,11 @@ def _check_convolution(
     length = FRAMES * method.blocks.frames  # The first pair has only zeros before it.
     clip, residuals = trits(layer.in_channels, length, HEIGHT, WIDTH), trits(length, HEIGHT, WIDTH, channels)
     gain, shift = 8 + trits(channels), trits(channels) * (not layer.zero_shift)
-    weights = ConvWeights(trits(channels, layer.in_channels, 3, 3, 3), trits(channels), torch.stack([gain, shift]))
-    raw = F.conv3d(F.pad(clip, (1, 1, 1, 1, 2, 0)), weights.weight, weights.bias).permute(1, 2, 3, 0) + residuals
+    weight = trits(channels, layer.in_channels, layer.time_taps, 3, 3)
+    weights = ConvWeights(weight, trits(channels), torch.stack([gain, shift]))
+    large, added = (F.interpolate(own, scale_factor=layer.scale) for own in (clip, residuals.permute(3, 0, 1, 2)))
+    padded = F.pad(large, (1, 1, 1, 1, layer.time_taps - 1, 0))
+    raw = (F.conv3d(padded, weight, weights.bias) + added).permute(1, 2, 3, 0)
     normed = F.silu(F.normalize(raw, dim=-1) * gain + shift)
 
     def frames(clip: torch.Tensor, dtype: torch.dtype = route.dtype) -> list[torch.Tensor]:

@@ -16,11 +16,13 @@ class Arithmetic(NamedTuple):
     """The input frames and the weights are fp16, whatever the route's dtype is."""
     frame_pairs: bool = False
     """Winograd F(2,3) along time, for three time taps."""
+    box_sums: bool = False
+    """An upsampling as in box_upsampling.py."""
 
     def __str__(self) -> str:
         if self.row_pairs:
             return f"row pairs, {'fp16 chains' if self.half_sums else 'fp32 sums'}"
-        return "frame pairs" if self.frame_pairs else "direct"
+        return "frame pairs" if self.frame_pairs else "box sums" if self.box_sums else "direct"
 
     @property
     def has_pairs(self) -> bool:
@@ -29,7 +31,9 @@ class Arithmetic(NamedTuple):
     @property
     def relative_time(self) -> float:
         """Beside the direct algorithm's, on the cards that take this arithmetic."""
-        return 0.45 if self.half_sums else 0.85 if self.row_pairs else 0.78 if self.frame_pairs else 1
+        if self.row_pairs:
+            return 0.45 if self.half_sums else 0.85
+        return 0.78 if self.frame_pairs else 0.65 if self.box_sums else 1
 
     def operand_dtype(self, route_dtype: torch.dtype) -> torch.dtype:
         return torch.float16 if self.fp16_operands else route_dtype

@@ -30,6 +30,7 @@ Launcher = Callable[[tuple[int, ...], ProblemParams], None]
 
 SELF_TEST_LAYER = ConvLayer(in_channels=40, out_channels=96, time_taps=3, space_taps=3, norm=True)
 """It takes Wan 2.1's main kernel."""
+_SELF_TEST_UPSAMPLING = ConvLayer(40, 256, 1, 3, upsample=True, norm=True)
 
 # The kernels count tiles, positions and one column's weights in 32 bits, with room for a tile's overhang.
 _MAX_COUNT = 2**30
@@ -87,8 +88,11 @@ class KernelRoute(Hardware):
         """For operands that are known to fit fp16, or are not."""
         return DIRECT
 
+    def fastest_upsampling(self, layer: ConvLayer) -> Arithmetic:
+        return DIRECT
+
     def method(self, layer: ConvLayer, arithmetic: Arithmetic = DIRECT) -> "KernelMethod":
-        return _method(self, layer, arithmetic)
+        return method_of(KernelMethod, self, layer, arithmetic)
 
     def fused_attention(self, channels: int) -> FusedAttention | None:
         serves = self.attention_shared_bytes and channels in HEAD_WIDTHS
@@ -96,7 +100,7 @@ class KernelRoute(Hardware):
 
     def self_test_method(self, arithmetic: Arithmetic) -> "KernelMethod":
         # Row pairs have a kernel without the shift, which is the one that Wan takes.
-        layer = self.self_test_layer
+        layer = _SELF_TEST_UPSAMPLING if arithmetic.box_sums else self.self_test_layer
         return self.method(replace(layer, zero_shift=True) if arithmetic.row_pairs else layer, arithmetic)
 
     def variants_for(self, methods: Iterable[Method]) -> frozenset[Variant]:
@@ -105,7 +109,7 @@ class KernelRoute(Hardware):
         own |= set(map(self.self_test_method, {DIRECT, *(method.arithmetic for method in own)}))
         helpers = {variant(self.target) for variant in (norm_variant, pack_variant, enlarge_variant, patches_variant)}
         helpers.update(*(group_norm_variants(method.route.target) for method in own if method.layer.norm_groups))
-        return frozenset(helpers | {method.variant for method in own})
+        return frozenset(helpers.union(*(method.variants for method in own)))
 
     def prepare(self, layers: Iterable[ConvLayer]) -> None:
         self.prepare_methods(map(self.method, layers))
@@ -165,6 +169,11 @@ class KernelMethod(Method):
         return self.route.variant(self.tile)
 
     @property
+    def variants(self) -> tuple[Variant, ...]:
+        """Those of all its kernels, except the ones that every route loads."""
+        return (self.variant,)
+
+    @property
     def packing(self) -> Hashable:
         return self.route, self.layer, self.tile
 
@@ -188,11 +197,15 @@ class KernelMethod(Method):
     def pack(self, weights: ConvWeights) -> PackedLayer:
         route, problem, tile, (weight, bias, affine) = self.route, self._problem, self.tile, weights
         if self.layer.upsample:
-            weight, bias = fold_upsampling(weight.float()), bias.repeat(4)
+            weight, bias = self._in_phases(weight, bias)
         elif self.layer.near_taps:
             weight = near_taps_of(weight)
         packed = pack_weights(route.target, problem, tile, route.step_layout(tile), weight)
         return PackedLayer(self, ConvWeights(packed, *(pad_to_tiles(rows, problem, tile) for rows in (bias, affine))))
+
+    def _in_phases(self, weight: torch.Tensor, bias: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """An upsampling's, for the four 2x2 convolutions of the small frame."""
+        return fold_upsampling(weight.float()), bias.repeat(4)
 
     def convolve(self, weights: ConvWeights, call: ConvCall) -> None:
         layer, target, (raw, normed) = self.layer, self.route.target, call.output
@@ -221,9 +234,9 @@ class KernelMethod(Method):
 
 # Equal layers get the same method, and so share the launches that have been worked out for it.
 @functools.lru_cache(maxsize=1024)
-def _method(route: KernelRoute, layer: ConvLayer, arithmetic: Arithmetic) -> KernelMethod:
+def method_of(kind: type[KernelMethod], route: KernelRoute, layer: ConvLayer, arithmetic: Arithmetic) -> KernelMethod:
     _check_layer(layer)
-    return KernelMethod(route, layer, route.choose_tile(problem_of(layer, arithmetic)))
+    return kind(route, layer, route.choose_tile(problem_of(layer, arithmetic)))
 
 
 # The GPU is idle while a decode prepares, which shows in a still image's time.

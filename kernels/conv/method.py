@@ -32,6 +32,8 @@ class Method(abc.ABC):
     """A layer's tile, precision and algorithm. They depend on the layer and the card, and never on the frames."""
 
     layer: ConvLayer
+    enlarges_residuals = False
+    """Whether a call's residuals are the small frames around an upsampling, as enlarge.py reads them."""
 
     @property
     def arithmetic(self) -> Arithmetic:

@@ -14,12 +14,15 @@ from ..runtime.target import ELEMENTS, Target
 from ..runtime.tensor_map import BoxedTensor, TensorMap, tensor_map_of
 from ..runtime.wgmma import wgmma_header
 from .arithmetic import DIRECT, Arithmetic
-from .kernel_route import SELF_TEST_LAYER, KernelMethod, KernelRoute, Launcher
+from .box_upsampling import BoxUpsampling
+from .fused_attention import FusedAttention
+from .kernel_route import SELF_TEST_LAYER, KernelMethod, KernelRoute, Launcher, method_of
 from .layer import ConvLayer
 from .pack_weights import StepLayout
 from .params import MAX_INPUTS, ProblemParams, tile_defines
 from .pipeline import Sm80Route
 from .problem import Problem, Tile
+from .sm90_attention import SM90_HEAD_WIDTH, Sm90Attention
 from .sm90_tiles import HOPPER_SHARED_BYTES, block_count, choose_tile, is_wide, ring_stages
 
 _WARPGROUP, _ROWS_PER_CONSUMER = 128, 8
@@ -41,6 +44,7 @@ def _variant(target: Target, tile: Tile) -> Variant:
     defines = {"PATCH_STAGES": patch_stages, "WEIGHT_STAGES": weight_stages, "SHARED_BYTES": HOPPER_SHARED_BYTES}
     operands, pairs = tile.arithmetic.operand_dtype(target.dtype), tile.arithmetic.frame_pairs
     defines["WITH_FP16_NORMED"] = int(tile.with_fp16_normed and target.dtype == torch.bfloat16)
+    defines["BOX_SUMS"] = int(tile.arithmetic.box_sums)
     return target.variant(
         "conv_sm90_frame_pairs" if pairs else "conv_sm90",
         tile_defines(tile, _Params) | defines | {"OPERANDS": ELEMENTS[operands]},
@@ -79,10 +83,22 @@ class Sm90Route(Sm90, KernelRoute):
         pairs = (problem.time.taps, problem.time.stride, problem.time.dilation) == (3, 1, 1)
         return Arithmetic(fp16_operands=fits_fp16 and (pairs or self.dtype != torch.float16), frame_pairs=pairs)
 
+    def fastest_upsampling(self, layer: ConvLayer) -> Arithmetic:
+        # Box sums take a pass of their own, which is free only where the norm needs one.
+        has_pass = layer.norm and not layer.norm_groups and layer.out_channels > self.method(layer).tile.channels
+        return Arithmetic(box_sums=has_pass and layer.time_taps == 1)
+
     def method(self, layer: ConvLayer, arithmetic: Arithmetic = DIRECT) -> KernelMethod:
+        if arithmetic.box_sums:
+            return method_of(BoxUpsampling, self, layer, arithmetic)
         # The copy engine pads with zeros, and a strided layer's patches cannot be mended.
         is_beyond_it = layer.stride > 1 and layer.space_taps > layer.stride and layer.padding_mode != "zeros"
         return self._sm80.method(layer, arithmetic) if is_beyond_it else super().method(layer, arithmetic)
+
+    def fused_attention(self, channels: int) -> FusedAttention | None:
+        if channels == SM90_HEAD_WIDTH:
+            return Sm90Attention(self.target, channels, self.attention_shared_bytes)
+        return super().fused_attention(channels)
 
     def choose_tile(self, problem: Problem) -> Tile:
         return choose_tile(problem)

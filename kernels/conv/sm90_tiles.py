@@ -26,7 +26,9 @@ def ring_stages(tile: Tile) -> tuple[int, int]:
     patch_bytes = round_up(tile.patch_pixels * _ROW_BYTES, _ALIGNMENT) * (1 + tile.arithmetic.frame_pairs)
     tap_row_bytes = tile.taps * tile.channels * _ROW_BYTES
     room = HOPPER_SHARED_BYTES - _ALIGNMENT_AND_BARRIER_BYTES
-    patches = max(_MIN_PATCH_STAGES, room // (patch_bytes + tile.taps * tap_row_bytes))
+    # Half of the phases of box sums have a single row of taps.
+    step_bytes = patch_bytes + (2 * tile.taps - tile.arithmetic.box_sums) * tap_row_bytes // 2
+    patches = max(_MIN_PATCH_STAGES, room // step_bytes)
     return patches, min(_MAX_WEIGHT_STAGES, (room - patches * patch_bytes) // tap_row_bytes)
 
 
@@ -62,7 +64,7 @@ def choose_tile(problem: Problem) -> Tile:
 
     floats = problem.storage == Storage.FLOATS
     if problem.storage != Storage.RUNS and problem.out_channels <= _NARROW_CHANNELS * (1 + floats):
-        channels, width = _NARROW_CHANNELS, _NARROW_WIDTH
+        channels, width = round_up(problem.out_channels, _NARROW_CHANNELS), _NARROW_WIDTH
     else:
         # Only a network's last layer, which has few channels, stores floats.
         channels = 64 if floats else cheapest_channels(problem.out_channels, tuple(_TILE_WIDTHS))

@@ -8,6 +8,7 @@
 // SHARED_BYTES and PARAMS_BYTES.
 #include "mma.cuh"
 #include "numerics.cuh"
+#include "softmax.cuh"
 #include "warp_ptx.cuh"
 
 struct Params {
@@ -46,16 +47,6 @@ DEVICE int warp() { return threadIdx.x / 32; }
 DEVICE int lane() { return threadIdx.x % 32; }
 // Four neighbouring lanes share ROWS queries.
 DEVICE int query_of(int row) { return row * 8 + lane() / 4; }
-
-DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
-DEVICE float larger(float a, float b) { return a > b ? a : b; }
-DEVICE float added(float a, float b) { return a + b; }
-
-template <float COMBINE(float, float)>
-DEVICE float over_four_lanes(float value) {
-  value = COMBINE(value, __shfl_xor_sync(~0u, value, 1));
-  return COMBINE(value, __shfl_xor_sync(~0u, value, 2));
-}
 
 template <float COMBINE(float, float)>
 DEVICE float over_warps(const float (&values)[WARPS]) {

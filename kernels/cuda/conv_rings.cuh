@@ -99,8 +99,8 @@ DEVICE void pin(Sums& fragment) {
   for (int square = 0; square < SQUARES; square++) pin_registers(fragment.sums[square]);
 }
 
-// Sums the first LIVE_SQUARES squares. With none, it still keeps step with the rings.
-template <int LIVE_SQUARES>
+// Sums ROWS x COLUMNS taps of the first LIVE_SQUARES squares. With none, it still keeps step with the rings.
+template <int LIVE_SQUARES, int ROWS, int COLUMNS>
 DEVICE void multiply(int steps, Sums& fragment, PatchRing& patches, WeightRing& weights) {
   const u32 first_row = warpgroup_index() * SQUARE * PATCH_PITCH;
   // A path around the loop would make the compiler copy the sums, and run every wgmma alone.
@@ -111,12 +111,12 @@ DEVICE void multiply(int steps, Sums& fragment, PatchRing& patches, WeightRing& 
     patches.wait_until_filled();
     const Operand patch = Operand::at(patches.buffer() + first_row, PATCH_PITCH, SWIZZLE_64B);
 #pragma unroll
-    for (int tap_y = 0; tap_y < TAPS; tap_y++) {
+    for (int tap_y = 0; tap_y < ROWS; tap_y++) {
       weights.wait_until_filled();
       const Operand taps = Operand::at(weights.buffer(), 8 * ROW_BYTES, SWIZZLE_64B);
       wgmma_begin();
 #pragma unroll
-      for (int tap_x = 0; tap_x < TAPS; tap_x++)
+      for (int tap_x = 0; tap_x < COLUMNS; tap_x++)
 #pragma unroll
         for (int k = 0; k < ROW_BYTES; k += MMA_K * sizeof(Element))
 #pragma unroll
@@ -140,15 +140,16 @@ DEVICE void multiply(int steps, Sums& fragment, PatchRing& patches, WeightRing& 
 }
 
 // Squares that overhang the frame leave the tensor cores to the others, which matters on small frames.
+template <int ROWS = TAPS, int COLUMNS = TAPS>
 DEVICE void multiply_within_frame(const Geometry& g, const Tile& tile, int steps, Sums& fragment, PatchRing& patches,
                                   WeightRing& weights) {
   constexpr int HALF = ceil_div(SQUARES, 2);
   if (tile.y + warpgroup_index() * SQUARE >= g.y.output)
-    multiply<0>(steps, fragment, patches, weights);
+    multiply<0, ROWS, COLUMNS>(steps, fragment, patches, weights);
   else if (HALF < SQUARES && tile.x + HALF * SQUARE >= g.x.output)
-    multiply<HALF>(steps, fragment, patches, weights);
+    multiply<HALF, ROWS, COLUMNS>(steps, fragment, patches, weights);
   else
-    multiply<SQUARES>(steps, fragment, patches, weights);
+    multiply<SQUARES, ROWS, COLUMNS>(steps, fragment, patches, weights);
 }
 
 // `landed` and `patches` are the same buffers. With a detour, the copy engine fills the first, and the warp that then

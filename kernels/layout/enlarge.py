@@ -15,12 +15,17 @@ from .frames import RUN, ceil_div, zero_padding
 _THREADS = 256
 
 
+class SmallFrame(ctypes.Structure):
+    _fields_ = (("pixels", ctypes.c_void_p), ("row_stride", ctypes.c_int64), *fields(ctypes.c_uint32, "runs halves"))
+
+
 class _Params(ctypes.Structure):
-    _fields_ = (
-        *fields(ctypes.c_void_p, "small large"),
-        ("row_stride", ctypes.c_int64),
-        *fields(ctypes.c_uint32, "small_runs runs height width halves"),
-    )
+    _fields_ = (("small", SmallFrame), ("large", ctypes.c_void_p), *fields(ctypes.c_uint32, "runs height width"))
+
+
+def small_frame(small: torch.Tensor, large_channels: int) -> SmallFrame:
+    channels = small.shape[2]
+    return SmallFrame(small.data_ptr(), small.stride(0) // RUN, ceil_div(channels, RUN), channels > large_channels)
 
 
 @functools.cache
@@ -30,10 +35,9 @@ def enlarge_variant(target: Target) -> Variant:
 
 def enlarge(target: Target, small: torch.Tensor, large: torch.Tensor) -> None:
     """Both are in the kernels' layout. `small` may be a view that starts within a frame, and may be too large."""
-    height, width, halves = large.shape[0] // 2, large.shape[1] // 2, small.shape[2] > large.shape[2]
-    runs = ceil_div(small.shape[2], RUN), ceil_div(large.shape[2], RUN)
-    params = _Params(small.data_ptr(), large.data_ptr(), small.stride(0) // RUN, *runs, height, width, halves)
-    grid = ceil_div(width * runs[1], _THREADS), min(height, MAX_GRID_HEIGHT)
+    height, width, runs = large.shape[0] // 2, large.shape[1] // 2, ceil_div(large.shape[2], RUN)
+    params = _Params(small_frame(small, large.shape[2]), large.data_ptr(), runs, height, width)
+    grid = ceil_div(width * runs, _THREADS), min(height, MAX_GRID_HEIGHT)
     load_kernel(enlarge_variant(target), large.device).launch(grid, _THREADS, params)
 
 

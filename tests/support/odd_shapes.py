@@ -153,6 +153,14 @@ def run_frame_pairs(dtype, noise):
         packed.convolve(ConvCall(history, frames, residuals, output, ends_pair=True))
 
 
+def run_box_sums(dtype, noise):
+    kernels, layer = open_route("sm90", GPU, dtype, []), ConvLayer(72, 200, 1, 3, upsample=True, norm=True)
+    weights = noise(200, 72, 1, 3, 3), noise(200), noise(2, 200)
+    packed = kernels.method(layer, kernels.fastest_upsampling(layer)).pack(ConvWeights(*(x.float() for x in weights)))
+    frames = [noise(9, 5, 72)]
+    packed.convolve(ConvCall([], frames, [noise(9, 5, 400)], new_output(layer, frames)))
+
+
 def run(route, tool):
     dtype = GEMM_ROUTES[route].dtypes[0]
 
@@ -187,7 +195,8 @@ def run(route, tool):
     stage("products")
     if route == "sm90":
         run_frame_pairs(dtype, noise)
-        stage("frame pairs")
+        run_box_sums(dtype, noise)
+        stage("frame pairs and box sums")
     if route in GEFORCES:
         with as_card(GEFORCES[route]):
             run_row_pairs(route, dtype, noise, with_decodes=tool == "memcheck")

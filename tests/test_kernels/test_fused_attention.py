@@ -16,12 +16,13 @@ ON_A_GPU = [way for way in GPU_WAYS if way.values[0].name in ("sm90", "sm80")]
 
 
 def _attended(way, qkv, queries=slice(None)):
-    frames, before = qkv.to(way.device), launch_counts["attention"]
+    kernel = "attention_sm90" if (way.name, qkv.shape[2]) == ("sm90", 3 * 384) else "attention"
+    frames, before = qkv.to(way.device), launch_counts[kernel]
     operands = [(query[queries], key, value) for query, key, value in (frame.chunk(3, dim=1) for frame in frames)]
     with poisoned_allocations():
         outputs = [frames.new_empty(query.shape) for query, _, _ in operands]
         opened(way, []).fused_attention(qkv.shape[2] // 3).attend(operands, outputs)
-    assert launch_counts["attention"] == before + 1
+    assert launch_counts[kernel] == before + 1
     return torch.stack(outputs).cpu()
 
 
@@ -50,9 +51,10 @@ def test_every_width(way, channels):
         _check(way, _noise(way, frames, pixels, channels, spread))
 
 
+@pytest.mark.parametrize("channels", [384, 512])
 @pytest.mark.parametrize("way", ON_A_GPU, indirect=True)
-def test_a_query_gets_the_same_bits_in_any_company(way):
-    qkv = _noise(way, 2, 901, 512)
+def test_a_query_gets_the_same_bits_in_any_company(way, channels):
+    qkv = _noise(way, 2, 901, channels)
     assert torch.equal(_attended(way, qkv[1:], slice(77, 300)), _attended(way, qkv)[1:, 77:300])
 
 

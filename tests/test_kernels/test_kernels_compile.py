@@ -17,9 +17,11 @@ import torch
 from comfyui_tacit.benchmarks.harness.throttle import copy_sources, rate_variant
 from comfyui_tacit.errors import UnsuitedRouteError
 from comfyui_tacit.kernels.conv.arithmetic import DIRECT, Arithmetic
+from comfyui_tacit.kernels.conv.box_upsampling import box_sums_variant
 from comfyui_tacit.kernels.conv.channel_norm import norm_variant
 from comfyui_tacit.kernels.conv.fused_attention import HEAD_WIDTHS
 from comfyui_tacit.kernels.conv.group_norm import group_norm_variants
+from comfyui_tacit.kernels.conv.layer import ConvLayer
 from comfyui_tacit.kernels.conv.pack_weights import pack_variant
 from comfyui_tacit.kernels.conv.pixel_patches import patches_variant
 from comfyui_tacit.kernels.conv.problem import Axis, Problem, Storage
@@ -71,6 +73,8 @@ def every_tile(route):
             # It also has a kernel for a still, and for each type of a norm's result.
             arithmetics |= {route.fastest_arithmetic(dataclasses.replace(problem, time=Axis(1, 1, 1)), fits_fp16=True)}
             arithmetics -= {Arithmetic(frame_pairs=True)} if unused else set()
+            if upsample and storage == Storage.RUNS:
+                arithmetics.add(route.fastest_upsampling(ConvLayer(32, channels, 1, 3, upsample=True, norm=True)))
         in_fp16 = {False, route.name == "sm90" and route.dtype == torch.bfloat16 and storage == Storage.RUNS}
         for arithmetic, fp16_normed in itertools.product(arithmetics, in_fp16):
             tiles.add(route.choose_tile(dataclasses.replace(problem, arithmetic=arithmetic, fp16_normed=fp16_normed)))
@@ -94,6 +98,7 @@ def variants_of(routes):
         ]
         variants += [*map(route.variant, every_tile(route)), *group_norm_variants(route.target)]
         variants += [own.variant for own in map(route.fused_attention, HEAD_WIDTHS) if own]
+        variants += [box_sums_variant(route.target)] * (route.name == "sm90")
         gemm = GEMM_ROUTES[route.name](route.card, GPU, route.dtype)
         variants += gemm.variants()
         if route.tensor_cores:

@@ -19,7 +19,7 @@ from support.odd_shapes import GEFORCES
 def test_odd_shapes_are_clean(route, tool):
     kernels = [f"conv_{route}", f"gemm_{route}", "channel_norm", "channels_last", "pack_weights", "resize"]
     kernels += [f"conv_{route}_half_pairs", f"conv_{route}_pairs"] * (route in GEFORCES)
-    kernels += ["conv_sm90_frame_pairs"] * (route == "sm90")
+    kernels += ["conv_sm90_frame_pairs", "attention_sm90", "box_sums"] * (route == "sm90")
     kernels += ["group_row_sums", "group_totals", "group_norm", *["attention"] * (route in ("sm90", "sm80"))]
     kernels = sorted(
         [*kernels, "enlarge", "pixel_patches"]

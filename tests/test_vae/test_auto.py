@@ -28,7 +28,7 @@ from comfyui_tacit.vae.checkpoint import Checkpoint
 from comfyui_tacit.vae.engine import programs
 from comfyui_tacit.vae.engine.fp16_range import bounded_stages
 from comfyui_tacit.vae.engine.model import Model
-from comfyui_tacit.vae.families import hunyuan15, ltx, minimax_h3, seedvr2, wan21, wan_encoder
+from comfyui_tacit.vae.families import hunyuan15, ltx, minimax_h3, seedvr2, wan21, wan22, wan_encoder
 from comfyui_tacit.vae.planner import plan
 from comfyui_tacit.vae.planner.plan import Planner
 from comfyui_tacit.vae.planner.program import Program, fastest_program, program_of
@@ -68,6 +68,7 @@ def small_vae(way, loudness=1, dtype=None):
         ("T4", "sm75", FP16, wan21, {}),
         ("A100", "sm80", BF16, wan21, {}),
         ("H100", "sm90", BF16, wan21, {"frame pairs": 28}),
+        ("H100", "sm90", BF16, wan22, {"frame pairs": 28, "box sums": 3}),
         ("H100", "sm90", BF16, hunyuan15, {"frame pairs": 34 + 4}),
         ("H100", "sm90", FP16, hunyuan15, {"frame pairs": 34}),
         ("H100", "sm90", FP16, seedvr2, {}),

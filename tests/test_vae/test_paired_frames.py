@@ -13,7 +13,7 @@ from comfyui_tacit.benchmarks.seeded.host_vae import published_vae
 from comfyui_tacit.comfyui.accelerated_vae import accelerated
 from comfyui_tacit.kernels.conv.arithmetic import Arithmetic
 from comfyui_tacit.kernels.conv.torch_route import TorchMethod
-from comfyui_tacit.vae.families import hunyuan15, hunyuan15_encoder, ltx, ltx_encoder, wan21, wan_encoder
+from comfyui_tacit.vae.families import hunyuan15, hunyuan15_encoder, ltx, ltx_encoder, wan21, wan22, wan_encoder
 from comfyui_tacit.vae.families.ltx_config import Block, Config
 from comfyui_tacit.vae.options import Options
 
@@ -36,6 +36,7 @@ _LTX_ENCODER = (
 )
 WIDE = {
     "Wan 2.1": wan21.describe(),
+    "Wan 2.2": wan22.describe(128),
     "LTX": ltx.describe(Config(LTX_BLOCKS, timestep=0.05, noise_share=0.025, patch=2), width=96),
     "HunyuanVideo 1.5": hunyuan15.describe((256, 128, 128, 128, 128)),
     "Wan 2.2 encoder": wan_encoder.describe_22(96),

@@ -144,7 +144,7 @@ class RunningConv(RunningStage):
         if step.shortcut:
             residuals = self._through_shortcut(due)
             outputs = [residuals]
-        elif self._noise or (step.residual and step.upsample):
+        elif self._noise or (step.residual and step.upsample and not packed.method.enlarges_residuals):
             residuals = [self._made_residual(values) for values in origins]
             outputs = [residuals]
         else:

@@ -96,6 +96,8 @@ def fastest_program(
     def arithmetic_of(index: int) -> Arithmetic:
         if (layer := stages[index].layer) is None:
             return DIRECT
+        if layer.upsample:
+            return route.fastest_upsampling(layer)
         fastest = route.fastest_arithmetic(problem_of(layer), fits_fp16=index in norm_readers)
         if index == max(norm_readers, default=None):
             # The head's error goes straight into the result, and with so few filters memory bounds it anyway.
