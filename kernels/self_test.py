@@ -18,30 +18,28 @@ _NORM_TOLERANCE = 0.02
 
 def check_known_answer(route: KernelRoute, arithmetic: Arithmetic = DIRECT) -> None:
     """Raise RouteError unless `route` convolves correctly. The answer comes from the CPU, not from cuDNN or cuBLAS."""
-    _check_convolution(route.self_test_method(arithmetic), raw_tolerance=0, norm_tolerance=_NORM_TOLERANCE)
+    method = route.self_test_method(arithmetic)
+    _check_convolution(method, method.workspace_bytes(HEIGHT, WIDTH), raw_tolerance=0, norm_tolerance=_NORM_TOLERANCE)
 
 
 def check_winograd(winograd: Winograd) -> None:
     """Its rounding stays below the 1 by which a single wrong term would change a sum."""
     method = winograd.method(SELF_TEST_LAYER)
     size = method.winograd_bytes(HEIGHT, WIDTH, FRAMES, SELF_TEST_LAYER.time_taps)
-    scratch = torch.empty(size, dtype=torch.uint8, device=winograd.route.device)
-    _check_convolution(method, raw_tolerance=0.9, norm_tolerance=3 * _NORM_TOLERANCE, scratch=scratch)
+    _check_convolution(method, size, raw_tolerance=0.9, norm_tolerance=3 * _NORM_TOLERANCE)
 
 
 def check_attention(route: KernelRoute, attention: FusedAttention) -> None:
-    """Two rounds of keys, and more queries than one block takes."""
+    """More keys than one round takes, and more queries than one block."""
     trits = trit_source(route)
-    query, key, value = 4 * trits(70, attention.channels), *trits(2, 260, attention.channels)
+    query, key, value = 4 * trits(140, attention.channels), *trits(2, 260, attention.channels)
     expected = torch.softmax(query @ key.T / attention.channels**0.5, dim=1) @ value
     operands = [operand.to(route.dtype).to(route.device) for operand in (query, key, value)]
     attention.attend([operands], operands[:1])
     check_none_wrong(~((operands[0].cpu() - expected).abs() <= _NORM_TOLERANCE))
 
 
-def _check_convolution(
-    method: KernelMethod, raw_tolerance: float, norm_tolerance: float, scratch: torch.Tensor | None = None
-) -> None:
+def _check_convolution(method: KernelMethod, workspace_bytes: int, raw_tolerance: float, norm_tolerance: float) -> None:
     route, layer = method.route, method.layer
     trits = trit_source(route)
     # The sums are integers below 256, which even bf16 holds exactly.
@@ -62,6 +60,7 @@ def _check_convolution(
     packed = method.pack(ConvWeights(*(part.float().to(route.device) for part in weights)))
     inputs = frames(clip.permute(1, 2, 3, 0), method.arithmetic.operand_dtype(route.dtype))
     output = new_output(layer, inputs)
-    packed.convolve(ConvCall([], inputs, frames(residuals), output, winograd_scratch=scratch))
+    workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=route.device)
+    packed.convolve(ConvCall([], inputs, frames(residuals), output, workspace=workspace))
     got_raw, got_normed = (torch.stack([frame.cpu() for frame in part]).double() for part in output)
     check_none_wrong(~(((got_raw - raw).abs() <= raw_tolerance) & ((got_normed - normed).abs() <= norm_tolerance)))

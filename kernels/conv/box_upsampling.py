@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 
 from ..layout.enlarge import SmallFrame, small_frame
-from ..layout.frames import RUN, addresses, bytes_of, ceil_div, new_frame, round_up
+from ..layout.frames import RUN, addresses, bytes_of, ceil_div, round_up
 from ..runtime.compiler import Variant
 from ..runtime.launch import fields, load_kernel
 from ..runtime.target import Target
@@ -63,7 +63,7 @@ class BoxUpsampling(KernelMethod):
         """Of the terms of one small row."""
         return 4 * (width + 1) * round_up(self.layer.out_channels, RUN) * bytes_of(self.route.dtype)
 
-    def scratch_bytes(self, height: int, width: int, time_taps: int) -> int:
+    def workspace_bytes(self, height: int, width: int) -> int:
         row = self._row_bytes(width)
         return min((height + 1) * row, max(_BAND_BYTES, 2 * row))
 
@@ -75,9 +75,11 @@ class BoxUpsampling(KernelMethod):
     def convolve(self, weights: ConvWeights, call: ConvCall) -> None:
         layer, (top, left), (raws, normeds) = self.layer, call.corner, call.output
         height, width, channels = len(normeds[0]) // 2, normeds[0].shape[1] // 2, layer.out_channels
-        bands = ceil_div(height, self.scratch_bytes(height, width, 1) // self._row_bytes(width) - 1)
+        bands = ceil_div(height, self.workspace_bytes(height, width) // self._row_bytes(width) - 1)
         step, affine = ceil_div(height, bands), addresses(weights.affine)
-        scratch = new_frame((2 * step + 2, 2 * width + 2, channels), normeds[0])
+        assert call.workspace is not None
+        band = call.workspace[: (step + 1) * self._row_bytes(width)]
+        scratch = band.view(self.route.dtype).view(2 * step + 2, 2 * width + 2, -1)
         kernel = load_kernel(box_sums_variant(self.route.target), scratch.device)
         for index, (frame, raw, normed) in enumerate(zip(call.frames, raws or normeds, normeds, strict=True)):
             for first in range(0, height, step):

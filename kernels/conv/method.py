@@ -57,6 +57,10 @@ class Method(abc.ABC):
     def scratch_bytes(self, height: int, width: int, time_taps: int) -> int:
         """What `convolve` allocates for input frames of this size, if `time_taps` of its taps read anything."""
 
+    def workspace_bytes(self, height: int, width: int) -> int:
+        """What a call's `workspace` must hold for input frames of this size."""
+        return 0
+
     @abc.abstractmethod
     def pack(self, weights: ConvWeights) -> "PackedLayer":
         """All but the weight comes in fp32."""
@@ -76,8 +80,8 @@ class ConvCall(NamedTuple):
     output: ConvOutput
     corner: tuple[int, int] = (0, 0)
     """Outputs may be a part of the whole, starting at this row and column of the input."""
-    winograd_scratch: torch.Tensor | None = None
-    """A plan gives it to the layers for which Winograd's transforms pay at this size."""
+    workspace: torch.Tensor | None = None
+    """Bytes that a section's layers share. Those that could take Winograd get them only where that pays."""
     first_row: int = 0
     """The row of the whole picture at which the input starts."""
     band: Band | None = None

@@ -156,13 +156,13 @@ class WinogradMethod(KernelMethod):
         return max(multiplying, transformed) + transformed + plain * per_element
 
     def _fuses_norm(self, call: ConvCall) -> bool:
-        return call.winograd_scratch is not None or super()._fuses_norm(call)
+        return call.workspace is not None or super()._fuses_norm(call)
 
     def _launch(self, weights: ConvWeights, call: ConvCall, output: ConvOutput) -> None:
-        if call.winograd_scratch is None:
+        if call.workspace is None:
             super()._launch(weights, call, output)
         else:
-            self._convolve_transformed(weights, call._replace(output=output), call.winograd_scratch)
+            self._convolve_transformed(weights, call._replace(output=output), call.workspace)
 
     def _convolve_transformed(self, packed: ConvWeights, call: ConvCall, scratch: torch.Tensor) -> None:
         """Rounding depends on where the output starts."""

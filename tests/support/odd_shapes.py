@@ -92,7 +92,7 @@ def run_each_kind_of_layer(route, dtype, noise):
         if kernels.tensor_cores and (winograd := trusted_winograd(kernels)).serves(layer):
             method = winograd.method(layer)
             scratch = torch.empty(method.winograd_bytes(3, 5, 1, layer.time_taps), dtype=torch.uint8, device=GPU)
-            method.pack(weights).convolve(call._replace(winograd_scratch=scratch))
+            method.pack(weights).convolve(call._replace(workspace=scratch))
     if kernels.tensor_cores:
         run_winograd_along_time(trusted_winograd(kernels), noise)
 
@@ -103,7 +103,7 @@ def run_winograd_along_time(winograd, noise):
         weights = ConvWeights(noise(channels, 8, 3, 3, 3), noise(channels).float(), noise(2, channels).float())
         method = winograd.method(layer)
         scratch = torch.empty(method.winograd_bytes(13, 7, length, 3), dtype=torch.uint8, device=GPU)
-        call = ConvCall(frames[:1], frames, [], new_output(layer, frames), winograd_scratch=scratch)
+        call = ConvCall(frames[:1], frames, [], new_output(layer, frames), workspace=scratch)
         with mock.patch.object(type(method), "_cost", lambda _, sizes: not sizes.along_time):
             method.pack(weights).convolve(call)
 
@@ -158,7 +158,8 @@ def run_box_sums(dtype, noise):
     weights = noise(200, 72, 1, 3, 3), noise(200), noise(2, 200)
     packed = kernels.method(layer, kernels.fastest_upsampling(layer)).pack(ConvWeights(*(x.float() for x in weights)))
     frames = [noise(9, 5, 72)]
-    packed.convolve(ConvCall([], frames, [noise(9, 5, 400)], new_output(layer, frames)))
+    workspace = torch.empty(packed.method.workspace_bytes(9, 5), dtype=torch.uint8, device=GPU)
+    packed.convolve(ConvCall([], frames, [noise(9, 5, 400)], new_output(layer, frames), workspace=workspace))
 
 
 def run(route, tool):

@@ -9,17 +9,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from comfyui_tacit import RouteError
+from comfyui_tacit.benchmarks.harness.measure import error_against
 from comfyui_tacit.kernels.conv import box_upsampling
-from comfyui_tacit.kernels.conv.arithmetic import Arithmetic
+from comfyui_tacit.kernels.conv.arithmetic import DIRECT, Arithmetic
 from comfyui_tacit.kernels.conv.box_upsampling import BoxUpsampling
-from comfyui_tacit.kernels.conv.kernel_route import method_of
+from comfyui_tacit.kernels.conv.kernel_route import KernelMethod, KernelRoute, method_of
 from comfyui_tacit.kernels.conv.layer import ConvLayer, new_output
 from comfyui_tacit.kernels.conv.method import ConvCall
 from comfyui_tacit.kernels.runtime.launch import launch_counts
 from comfyui_tacit.kernels.self_test import check_known_answer
+from comfyui_tacit.vae.families import wan22
 
 from support.checks import assert_within_rounding, on_route, poisoned_allocations
 from support.fused_conv import expected_frames, in_kernel_layout, random_problem
+from support.models import latent_for, seeded_model
+from support.plans import Layout, cuts_of, planned_as
 from support.routes import CPU_WAYS, GPU_WAYS, opened
 
 BOX_SUMS = Arithmetic(box_sums=True)
@@ -33,7 +37,8 @@ def upsampled(route, layer, weights, frames, shortcuts, part):
     with on_route(route.name), poisoned_allocations():
         output = new_output(layer, [frame[: len(rows), : len(columns)] for frame in frames])
         packed = method_of(BoxUpsampling, route, layer, BOX_SUMS).pack(weights)
-        packed.convolve(ConvCall([], frames, shortcuts, output, (rows.start, columns.start)))
+        workspace = frames[0].new_empty(packed.method.workspace_bytes(len(rows), len(columns)) // 2).view(torch.uint8)
+        packed.convolve(ConvCall([], frames, shortcuts, output, (rows.start, columns.start), workspace))
     assert launch_counts["box_sums"] >= before + len(frames)
     return output
 
@@ -92,6 +97,24 @@ def test_a_flat_frame_stays_exactly_flat_and_any_part_has_the_same_bits(way, mon
         assert of_flat.float().std() > 0.1
         assert torch.equal(of_flat, of_flat[:1, :1].expand_as(of_flat))
         assert torch.equal(of_part, of_whole[2:, 6:10])
+
+
+@pytest.mark.parametrize("way", [CPU_WAYS[1]], indirect=True)
+def test_a_decode_agrees_with_fp32_and_has_the_same_bits_in_tiles(way, monkeypatch):
+    def method(route, layer, arithmetic=DIRECT):
+        return method_of(BoxUpsampling if arithmetic.box_sums else KernelMethod, route, layer, arithmetic)
+
+    monkeypatch.setattr(KernelRoute, "fastest_upsampling", lambda *_: BOX_SUMS)
+    monkeypatch.setattr(KernelRoute, "method", method)
+    family, before = wan22.describe(3), launch_counts["box_sums"]
+    vae = seeded_model(family, way.device, way.dtype)
+    latent = latent_for(vae, 1, 2, 2)
+    with poisoned_allocations():
+        whole = vae.decode(latent, route=way.name)
+        assert launch_counts["box_sums"] == before + 3
+        with planned_as(Layout((cuts_of(family)[-1],), ((1, 1), (2, 2)))):
+            assert torch.equal(vae.decode(latent, route=way.name), whole)
+    assert error_against(seeded_model(family).decode(latent), whole).whole < 0.02
 
 
 @ON_HOPPER

@@ -19,6 +19,7 @@ from comfyui_tacit.files.latent_file import load_latent
 from comfyui_tacit.kernels.conv import attention, winograd
 from comfyui_tacit.kernels.conv.layer import MAX_FRAMES, ConvLayer, new_output
 from comfyui_tacit.kernels.conv.method import ConvCall
+from comfyui_tacit.kernels.conv.torch_route import TorchMethod
 from comfyui_tacit.kernels.conv.winograd import Winograd, WinogradMethod
 from comfyui_tacit.kernels.gemm.routes import GEMM_ROUTES
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES, trusted_route, trusted_winograd
@@ -44,7 +45,7 @@ from support.models import (
     model_of,
     seeded_model,
 )
-from support.plans import Layout, cuts_of, planned_as
+from support.plans import Layout, compute_nothing, cuts_of, planned_as
 from support.routes import BF16, FP16, GPU, GPU_WAYS, WAYS, opened
 
 
@@ -144,7 +145,7 @@ def test_a_flat_frame_stays_exactly_flat(way, request, length):
     scratch = torch.empty(fast.method(layer).winograd_bytes(7, 9, length, 3), dtype=torch.uint8, device=way.device)
     with poisoned_allocations():
         output = new_output(layer, frames)
-    fast.method(layer).pack(weights).convolve(ConvCall(history, frames, [], output, winograd_scratch=scratch))
+    fast.method(layer).pack(weights).convolve(ConvCall(history, frames, [], output, workspace=scratch))
     for frame in output.raw + output.normed:
         assert frame.float().std() > 0.1
         assert torch.equal(frame, frame[:1, :1].expand_as(frame))
@@ -157,7 +158,7 @@ def test_a_picture_that_stands_still_does_not_flicker_within_a_tile_along_time(w
     scratch = torch.empty(fast.method(layer).winograd_bytes(3, 6, 4, 3), dtype=torch.uint8, device=way.device)
     with poisoned_allocations():
         output = new_output(layer, still * 4)
-    fast.method(layer).pack(weights).convolve(ConvCall(still * 2, still * 4, [], output, winograd_scratch=scratch))
+    fast.method(layer).pack(weights).convolve(ConvCall(still * 2, still * 4, [], output, workspace=scratch))
     assert output.raw[0].float().std() > 0.1
     assert all(torch.equal(frame, output.raw[0]) for frame in output.raw)
 
@@ -236,7 +237,7 @@ def test_the_planner_takes_it_for_wide_layers_and_counts_its_memory(monkeypatch,
     assert min(description.stages[index].layer.out_channels for index in whole.winograd_stages) >= 128
     assert allowed.unlimited.cost < auto.unlimited.cost
     assert not auto.unlimited.winograd_layers
-    assert whole.working_bytes >= whole.pool_bytes + whole.winograd_bytes > whole.pool_bytes
+    assert whole.working_bytes >= whole.pool_bytes + whole.workspace_bytes > whole.pool_bytes
 
     budget = (auto.least_budget + auto.unlimited.peak_bytes) / 2
     assert allowed.least_budget <= auto.least_budget
@@ -257,6 +258,16 @@ def test_layers_that_are_too_narrow_for_it_take_pairs_as_under_auto(name, card, 
         if fast.serves(method.layer) and method.layer.in_channels == method.layer.out_channels:
             is_wide = method.layer.out_channels >= narrowest
             assert (isinstance(method, WinogradMethod), method.arithmetic.has_pairs) == (is_wide, not is_wide)
+
+
+def test_after_a_clips_first_frame_wans_layers_get_frames_in_fours(monkeypatch):
+    model, lengths = seeded_model(wan22.describe(2)), []
+    compute_nothing(monkeypatch)
+    monkeypatch.setattr(TorchMethod, "convolve", lambda method, _, call: lengths.append((method, len(call.frames))))
+    monkeypatch.setattr(cost.StageCost, "price", lambda *_: cost.Price(1, winograd_bytes=1))
+    with planned_as(Layout((), ((1, 1),), chunk_elements=1, winograd_frames=4)):
+        model.decode(latent_for(model, 7, 1, 1))
+    assert [length for method, length in lengths if method.layer.float_output] == [1] + [4] * 6
 
 
 @ON_GPU_IN_BF16

@@ -85,6 +85,13 @@ def test_what_each_card_gets(card, route, dtype, family, expected):
     assert len(fp16_writers) == sum(method.arithmetic.fp16_operands for method in methods)
 
 
+def test_a_level_takes_its_frames_in_chunks_of_one_length():
+    route, family = KERNEL_ROUTES["sm90"](Card("H100", (9, 0), 132), GPU, BF16), wan22.describe()
+    [section] = Planner(fastest_program(family, route, lambda _: True), (31, 44, 80)).unlimited.sections
+    # By themselves its first two stages would take eight.
+    assert set(section.chunk_lengths[:16]) == {6}
+
+
 def test_which_layers_of_encoders_have_room_for_frame_pairs():
     route = KERNEL_ROUTES["sm90"](Card("H100", (9, 0), 132), GPU, FP16)
     encoders = (

@@ -276,25 +276,26 @@ def test_a_nodes_budget():
 @pytest.mark.gpu("sm80")
 @pytest.mark.parametrize("capped", [True, False], ids=["capped", "left to itself"])
 @pytest.mark.parametrize(
-    ("seeded", "width", "size", "budget"),
+    ("route", "seeded", "width", "size", "budget"),
     [
-        (seeded_wan21, 96, (5, 60, 104), 0.75),
-        (seeded_wan21, 96, (50, 30, 52), 0.35),
-        (seeded_wan21, 96, (1, 166, 166), 1),
-        (seeded_wan22, 128, (30, 22, 36), 0.6),
+        ("sm80", seeded_wan21, 96, (5, 60, 104), 0.75),
+        ("sm80", seeded_wan21, 96, (50, 30, 52), 0.35),
+        ("sm80", seeded_wan21, 96, (1, 166, 166), 1),
+        ("sm80", seeded_wan22, 128, (30, 22, 36), 0.6),
+        pytest.param("sm90", seeded_wan22, 128, (3, 44, 80), 2, marks=pytest.mark.gpu("sm90")),
     ],
 )
-def test_on_the_gpu_the_allocator_stays_within_the_budget(monkeypatch, seeded, width, size, budget, capped):
+def test_on_the_gpu_the_allocator_stays_within_the_budget(monkeypatch, route, seeded, width, size, budget, capped):
     monkeypatch.setattr(job, "HOST_BYTES", 100 * MIB)
     weights, budget = seeded(width), int(budget * GIB)
     model = model_of(weights, GPU, torch.bfloat16)
     latent = latent_for(model, *size)
-    expected = job_of(model, latent, "sm80").collect(CPU)[0]
-    decode = job_of(model_of(weights, GPU, torch.bfloat16), latent, "sm80", budget)
+    expected = job_of(model, latent, route).collect(CPU)[0]
+    decode = job_of(model_of(weights, GPU, torch.bfloat16), latent, route, budget)
     del model
     empty_the_gpu()
     before = torch.cuda.memory_reserved()
-    with on_route("sm80"), allocator_capped_at(before + budget if capped else None, GPU):
+    with on_route(route), allocator_capped_at(before + budget if capped else None, GPU):
         frames = torch.cat(list(decode.stream(CPU)))
     peak = torch.cuda.max_memory_reserved() - before
     assert decode.plan.sections[-1].tiles > 1

@@ -17,7 +17,7 @@ from comfyui_tacit.vae.autoencoder import Autoencoder
 from comfyui_tacit.vae.budget import GIB
 from comfyui_tacit.vae.checkpoint import Checkpoint
 from comfyui_tacit.vae.engine import fp16_range
-from comfyui_tacit.vae.families import autoencoder_kl, seedvr2, wan21, wan_encoder
+from comfyui_tacit.vae.families import autoencoder_kl, seedvr2, wan21, wan22, wan_encoder
 from comfyui_tacit.vae.options import Options
 
 from support.accuracy import assert_no_worse
@@ -134,7 +134,11 @@ def test_a_budget_is_never_exceeded_and_changes_no_bit(way, describe, size, capl
 
 
 @pytest.mark.gpu("sm80")
-@pytest.mark.parametrize("description", [wan21.describe(), wan_encoder.describe_22(32)], ids=["decode", "encode"])
+@pytest.mark.parametrize(
+    "description",
+    [wan21.describe(), wan22.describe(128), wan_encoder.describe_22(32)],
+    ids=["Wan 2.1", "Wan 2.2", "encode"],
+)
 def test_a_still_has_the_same_bits_alone_in_a_batch_and_as_a_clips_first_frame(description):
     vae = _published(description)
     if description.encodes:

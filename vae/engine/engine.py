@@ -75,7 +75,7 @@ class _Memory(NamedTuple):
 
     layers: Layers
     pool: Pool
-    winograd_scratch: torch.Tensor
+    workspace: torch.Tensor
     bands: dict[int, Band]
     """For the GroupNorms of a section in several tiles, by their stage."""
 
@@ -84,7 +84,7 @@ def _chunks_of(frames: int, section: Section, shortfall: int, first_is_single: b
     """The lengths in which frames enter a section, as even as whole pairs allow."""
     longest = section.chunk_lengths[0]
     if first_is_single and section.winograd_stages:
-        # All but the first frame multiply into fours, which fill Winograd's tiles along time.
+        # Every later frame grows into four, which fill Winograd's tiles along time.
         return [1, *(min(longest, frames - start) for start in range(1, frames, longest))]
     unit = 2 if section.in_pairs and longest % 2 == 0 else 1
     units = ceil_div(frames + shortfall, unit)
@@ -148,7 +148,7 @@ class Engine:
         memory = _Memory(
             self._packed or self._model.fetched(self._program, section.stages),
             Pool(dict(section.slot_counts), device),
-            plain_empty((section.winograd_bytes,), torch.uint8, device),
+            plain_empty((section.workspace_bytes,), torch.uint8, device),
             {},
         )
         self._lasting = memory if len(self._plan.sections) == 1 else None
@@ -202,7 +202,7 @@ class Engine:
         unstarted = (self._start_stage(section, memory, index, *pair) for index, pair in places)
         running = [next(unstarted)]
         fetched, count = self._fetched(section, source, regions[0], memory.pool), len(regions[0].frames)
-        first_is_single = self._description.first_frame_is_single and 0 in regions[0].frames
+        first_is_single = self._description.first_frame_passes and 0 in regions[0].frames
         for part in _chunks_of(count, section, running[0].shortfall(section.chunk_lengths[0]), first_is_single):
             waiting = [(0, running[0].admitted(list(itertools.islice(fetched, part))))]
             self.queued_frames += work * part / count
@@ -237,8 +237,8 @@ class Engine:
         if stage.layer is None:
             return running_without_layer(place, self._program.attentions.get(index))
         noise = self._noise(stage.noise, self._extents[index + 1][1:], outgoing) if stage.noise else None
-        scratch = memory.winograd_scratch if index in section.winograd_stages else None
-        return RunningConv(place, self._route, memory.layers(index), scratch, noise)
+        has_workspace = index in section.winograd_stages or self._program.methods[index][0].workspace_bytes(1, 1)
+        return RunningConv(place, self._route, memory.layers(index), memory.workspace if has_workspace else None, noise)
 
     def _noise(self, key: str, size: tuple[int, int], held: Region) -> Pair:
         _, rows, columns = held

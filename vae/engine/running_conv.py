@@ -63,7 +63,7 @@ class RunningConv(RunningStage):
         place: Place,
         route: ConvRoute,
         layers: Sequence[PackedLayer],
-        winograd_scratch: torch.Tensor | None,
+        workspace: torch.Tensor | None,
         noise: Pair | None,
     ) -> None:
         """`noise` is an (H, W, 1) plane over the outgoing region, and each channel's strength."""
@@ -71,7 +71,7 @@ class RunningConv(RunningStage):
         stage, incoming, outgoing, *_ = place
         step = stage.step
         assert isinstance(step, Conv)
-        self._step, self._route, self._noise, self._winograd_scratch = step, route, noise, winograd_scratch
+        self._step, self._route, self._noise, self._workspace = step, route, noise, workspace
         packed = dict(zip(stage.layers, layers, strict=True))
         self._readers = [_Reader(stage, step.source, step, packed)]
         if step.shortcut and step.residual:
@@ -158,7 +158,7 @@ class RunningConv(RunningStage):
         if band := self._band:
             band = band._replace(totals=band.totals[stage.frames_after(due[0]) - self._wanted.start :])
         place = self._first_row, band, self._ends_pair(due[0] + stage.look_ahead)
-        packed.convolve(ConvCall(*inputs, output, self._corner, self._winograd_scratch, *place))
+        packed.convolve(ConvCall(*inputs, output, self._corner, self._workspace, *place))
         results = list(map(self._carried, origins))
         for name, frames in zip(stage.outputs, outputs, strict=True):
             for index, frame in enumerate(frames):

@@ -152,9 +152,9 @@ class Description:
         return tuple(starts)
 
     @functools.cached_property
-    def first_frame_is_single(self) -> bool:
-        """Whether it makes several frames of each but a clip's first."""
-        return any(stage.frame_split > 1 and stage.first_frame is not None for stage in self.stages)
+    def first_frame_passes(self) -> bool:
+        """Whether a clip's first frame goes past the stages that split frames."""
+        return any(stage.skipped_frames for stage in self.stages)
 
     def starts_level(self, index: int) -> bool:
         """Whether a stage is the first at its size in an encoder. It gathers frames, since smaller ones fill less."""

@@ -96,7 +96,7 @@ def fastest_program(
     def arithmetic_of(index: int) -> Arithmetic:
         if (layer := stages[index].layer) is None:
             return DIRECT
-        if layer.upsample:
+        if layer.upsample and not (stages[index].noise or len(stages[index].layers) > 1):
             return route.fastest_upsampling(layer)
         fastest = route.fastest_arithmetic(problem_of(layer), fits_fp16=index in norm_readers)
         if index == max(norm_readers, default=None):

@@ -63,8 +63,8 @@ class Section:
     frame_costs: tuple[float, ...]
     """For each stage, the time that one input frame takes in all tiles."""
     winograd_stages: frozenset[int]
-    winograd_bytes: int
-    """The scratch memory that they share."""
+    workspace_bytes: int
+    """One block for those stages and for box sums, since torch would keep a block of each size that they asked for."""
     upload_elements: int
     """In the largest tile of a picture. It is 0 unless this is an encoder's first section."""
     summed_stages: tuple[int, ...]
@@ -96,7 +96,7 @@ class Section:
     @property
     def working_bytes(self) -> int:
         uploads = (self.upload_buffers + _PICTURE_COPIES) * self.upload_elements * bytes_of(torch.float32)
-        return self.pool_bytes + self.output_buffer_bytes + self.scratch_bytes + self.winograd_bytes + uploads
+        return self.pool_bytes + self.output_buffer_bytes + self.scratch_bytes + self.workspace_bytes + uploads
 
 
 def output_dtype(stage: Stage, route: ConvRoute) -> torch.dtype:
@@ -142,7 +142,7 @@ class Sections:
             int(_SCRATCH_SLACK * scratch),
             tuple(runs[index] * price.frame_cost for index, price in prices.items()),
             frozenset(index for index, price in prices.items() if price.winograd_bytes),
-            max(price.winograd_bytes for price in prices.values()),
+            max(*(price.winograd_bytes for price in prices.values()), *map(self._workspace_bytes, stages, sizes)),
             self._upload_elements(sizes[0]) if stages.start == 0 and self._description.encodes else 0,
             tuple(norms),
             chunking.in_pairs,
@@ -188,7 +188,7 @@ class Sections:
             lengths.append(min(arriving, MAX_FRAMES, self.lengths[index], filling))
             arriving = ceil_div(lengths[-1] * stage.frame_split, stage.time_stride)
         for own, index in reversed(list(enumerate(stages[:-1]))):
-            # A pair that the next stage left over would be too little to fill the card.
+            # Cut to a multiple of the next stage's chunk, since a pair that is left over would not fill the card.
             is_level = sizes[own + 1] == sizes[own + 2] and self.lengths[index] == self.lengths[index + 1]
             if is_level and index + 1 in feeds_pairs and lengths[own] > lengths[own + 1]:
                 lengths[own] -= lengths[own] % lengths[own + 1]
@@ -263,6 +263,9 @@ class Sections:
         if stage.look_ahead == WHOLE_CLIP:
             return self.lengths[index] * 3 * stage.out_channels * pixel_bytes
         return pixel_bytes if stage.noise else 0
+
+    def _workspace_bytes(self, index: int, size: Size) -> int:
+        return max((own.workspace_bytes(*size) for own in self._methods[index]), default=0)
 
     def _scratch_bytes(self, index: int, size: Size) -> int:
         stage, route = self._stages[index], self._route
