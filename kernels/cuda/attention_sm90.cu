@@ -63,7 +63,8 @@ struct Consumer {
     for (int line = 0; line < LINES; line++)
 #pragma unroll
       for (int k = 0; k < LINE_BYTES; k += MMA_K * sizeof(Element))
-        wgmma(scores, queries.shifted_by(line * QUERIES * LINE_BYTES + k), keys.shifted_by(line * KEYS * LINE_BYTES + k));
+        wgmma(scores, queries.shifted_by(line * QUERIES * LINE_BYTES + k),
+              keys.shifted_by(line * KEYS * LINE_BYTES + k));
     finish_products(ring);
     pin_registers(scores);
   }
