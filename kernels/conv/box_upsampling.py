@@ -24,6 +24,7 @@ from ..runtime.target import Target
 from .kernel_route import KernelMethod
 from .layer import ConvOutput, ConvWeights
 from .method import ConvCall
+from .pack_weights import four_phases
 
 _THREADS, _LANES = 128, 32
 # A larger frame's terms are made in bands of rows.
@@ -68,9 +69,8 @@ class BoxUpsampling(KernelMethod):
         return min((height + 1) * row, max(_BAND_BYTES, 2 * row))
 
     def _in_phases(self, weight: torch.Tensor, bias: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        kernels = [kernel for rows in _by_parity(weight, -2) for kernel in _by_parity(rows, -1)]
         # Every box holds one term of each phase.
-        return torch.cat(kernels), F.pad(bias, (3 * len(bias), 0))
+        return four_phases(weight, _by_parity), F.pad(bias, (3 * len(bias), 0))
 
     def convolve(self, weights: ConvWeights, call: ConvCall) -> None:
         layer, (top, left), (raws, normeds) = self.layer, call.corner, call.output
@@ -86,9 +86,11 @@ class BoxUpsampling(KernelMethod):
                 rows = min(step, height - first)
                 terms = ConvOutput([scratch[: 2 * rows + 2]], [])
                 self._launch(weights, ConvCall([], [frame], [], terms, (top + first, left)), terms)
-                shortcuts = (small_frame(own[top + first :, left:], channels) for own in call.residuals[index:])
+                shortcut = SmallFrame()
+                if call.residuals:
+                    shortcut = small_frame(call.residuals[index][top + first :, left:], channels)
                 params = _Params(
-                    next(shortcuts, SmallFrame()), *addresses((scratch, raw[2 * first], normed[2 * first])), *affine,
+                    shortcut, *addresses((scratch, raw[2 * first], normed[2 * first])), *affine,
                     ceil_div(channels, RUN), rows, width, layer.silu, layer.fp16_normed, layer.epsilon,
                 )  # fmt: skip
                 kernel.launch((ceil_div(rows * width * _LANES, _THREADS), 1), _THREADS, params)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -53,22 +54,26 @@ def pack_variant(target: Target) -> Variant:
     return target.variant("pack_weights", {"THREADS": _THREADS, "PARAMS_BYTES": ctypes.sizeof(_Params)})
 
 
+def four_phases(weight: torch.Tensor, by_parity: Callable[[torch.Tensor, int], list[torch.Tensor]]) -> torch.Tensor:
+    """The kernels for (row, column) parities (0, 0), (0, 1), (1, 0) and (1, 1), given the two along any one axis."""
+    return torch.cat([kernel for rows in by_parity(weight, -2) for kernel in by_parity(rows, -1)])
+
+
 def fold_upsampling(weight: torch.Tensor) -> torch.Tensor:
     """(O, I, T, 3, 3) on a 2x nearest-upsampled image -> (4 * O, I, T, 2, 2) on the image itself.
 
     Two of three neighbouring taps always land on the same small pixel; which two depends on the output's parity.
-    The four kernels are for (row, column) parities (0, 0), (0, 1), (1, 0) and (1, 1).
     """
 
     def by_parity(kernel: torch.Tensor, dim: int) -> list[torch.Tensor]:
         before, centre, after = kernel.unbind(dim)
         return [torch.stack([before, centre + after], dim), torch.stack([before + centre, after], dim)]
 
-    return torch.cat([kernel for rows in by_parity(weight, -2) for kernel in by_parity(rows, -1)])
+    return four_phases(weight, by_parity)
 
 
 def near_taps_of(weight: torch.Tensor) -> torch.Tensor:
-    """(4 * O, I, T, 3, 3) -> (4 * O, I, T, 2, 2), in the order of `fold_upsampling`."""
+    """(4 * O, I, T, 3, 3) -> (4 * O, I, T, 2, 2), in the order of `four_phases`."""
     phases = enumerate(weight.chunk(4))
     return torch.cat([own.narrow(3, phase // 2, 2).narrow(4, phase % 2, 2) for phase, own in phases])
 

@@ -11,7 +11,7 @@ from ..layout.frames import addresses, bytes_of, ceil_div
 from ..runtime.compiler import Variant
 from ..runtime.launch import fields, load_kernel
 from ..runtime.tensor_map import BoxedTensor, TensorMap, tensor_map_of
-from ..runtime.wgmma import wgmma_from_registers_header, wgmma_header
+from ..runtime.wgmma import ALIGNMENT_AND_BARRIER_BYTES, wgmma_from_registers_header, wgmma_header
 from .fused_attention import FusedAttention
 from .layer import MAX_FRAMES
 
@@ -19,7 +19,6 @@ SM90_HEAD_WIDTH = 384
 """A wider head's sums do not fit one warpgroup's registers."""
 
 _QUERIES, _KEYS, _LINE, _THREADS = 128, 32, 64, 384
-_ALIGNMENT_AND_BARRIER_BYTES = 2048
 
 
 class _Params(ctypes.Structure):
@@ -45,7 +44,7 @@ class Sm90Attention(FusedAttention):
     @functools.cached_property
     def variant(self) -> Variant:
         dtype = self.target.dtype
-        pixels = (self.most_shared_bytes - _ALIGNMENT_AND_BARRIER_BYTES) // (self.channels * bytes_of(dtype))
+        pixels = (self.most_shared_bytes - ALIGNMENT_AND_BARRIER_BYTES) // (self.channels * bytes_of(dtype))
         defines = {
             "CHANNELS": self.channels,
             "QUERIES": _QUERIES,

@@ -3,6 +3,7 @@
 from ...errors import UnsuitedRouteError
 from ..layout.frames import round_up
 from ..runtime.card import Card
+from ..runtime.wgmma import ALIGNMENT_AND_BARRIER_BYTES
 from .problem import Problem, Storage, Tile, cheapest_channels
 
 HOPPER_SHARED_BYTES = 227 * 1024
@@ -17,7 +18,6 @@ _MAX_STRIDE = 4
 _MULTIPLY_ADDS_OF_A_LONG_TILE = 3e8  # about 0.1 ms
 _ROW_BYTES = _BLOCK_K * 2
 _ALIGNMENT = 1024
-_ALIGNMENT_AND_BARRIER_BYTES = 2048
 _MIN_PATCH_STAGES, _MAX_WEIGHT_STAGES = 3, 12
 
 
@@ -25,7 +25,7 @@ def ring_stages(tile: Tile) -> tuple[int, int]:
     """Depths of the patch and weight rings, which run equally far ahead."""
     patch_bytes = round_up(tile.patch_pixels * _ROW_BYTES, _ALIGNMENT) * (1 + tile.arithmetic.frame_pairs)
     tap_row_bytes = tile.taps * tile.channels * _ROW_BYTES
-    room = HOPPER_SHARED_BYTES - _ALIGNMENT_AND_BARRIER_BYTES
+    room = HOPPER_SHARED_BYTES - ALIGNMENT_AND_BARRIER_BYTES
     # Half of the phases of box sums have a single row of taps.
     step_bytes = patch_bytes + (2 * tile.taps - tile.arithmetic.box_sums) * tap_row_bytes // 2
     patches = max(_MIN_PATCH_STAGES, room // step_bytes)

@@ -11,13 +11,13 @@ from ..runtime.hardware import Sm90
 from ..runtime.launch import fields, load_kernel
 from ..runtime.target import Target
 from ..runtime.tensor_map import BoxedTensor, TensorMap, tensor_map_of
-from ..runtime.wgmma import wgmma_header
+from ..runtime.wgmma import ALIGNMENT_AND_BARRIER_BYTES, wgmma_header
 from .route import GemmRoute, GemmTile, ProductParams, is_aligned
 
 _TILE, _THREADS = GemmTile(128, 256, 64), 384
 # Winograd's layers come in a few widths, and 320 or 384 would leave much of a second tile of 256 empty.
 _SLAB_COLUMNS = (256, 192, 160)
-_RING_BYTES, _ALIGNMENT_AND_BARRIER_BYTES = 224 * 1024, 2048
+_RING_BYTES = 224 * 1024
 
 
 class _Params(ctypes.Structure):
@@ -34,7 +34,7 @@ class _Params(ctypes.Structure):
 def _variant(target: Target, b_by_rows: bool, tile: GemmTile, /) -> Variant:
     stage_bytes = (tile.rows + tile.columns) * tile.block_k * bytes_of(target.dtype)
     stages = _RING_BYTES // stage_bytes
-    shared_bytes = stages * stage_bytes + _ALIGNMENT_AND_BARRIER_BYTES
+    shared_bytes = stages * stage_bytes + ALIGNMENT_AND_BARRIER_BYTES
     defines = tile.defines(_Params) | {
         "B_BY_ROWS": int(b_by_rows),
         "RING_STAGES": stages,

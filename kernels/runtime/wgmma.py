@@ -2,6 +2,9 @@
 
 import torch
 
+ALIGNMENT_AND_BARRIER_BYTES = 2048
+"""The shared memory that a kernel with hopper.cuh's rings needs beside their buffers."""
+
 _PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
 
