@@ -15,7 +15,8 @@ from .conv.method import ConvRoute
 from .conv.pipeline import SimtRoute, Sm75Route, Sm80Route
 from .conv.sm90 import Sm90Route
 from .conv.torch_route import TorchRoute, has_cudnn
-from .conv.winograd import TRANSFORMED_DTYPE, Winograd
+from .conv.winograd import Winograd
+from .conv.winograd_sizes import TRANSFORMED_DTYPE
 from .gemm.routes import trusted_gemm
 from .runtime.card import Card, card_of
 from .runtime.fallback import Outcome, first_working, forced_route_error
@@ -57,8 +58,8 @@ def trusted_winograd(route: ConvRoute) -> Winograd:
     """Once it has passed its self-test. A RouteError says why not, as a clause."""
     if not isinstance(route, KernelRoute) or not route.tensor_cores:
         raise UnsuitedRouteError(f"it needs 16-bit weights and a tensor-core route, and this is route {route.name}")
-    winograd = Winograd(route, trusted_gemm(route.name, route.device, TRANSFORMED_DTYPE))
-    winograd.prepare()
+    trusted_gemm(route.name, route.device, TRANSFORMED_DTYPE)
+    winograd = Winograd(route)
     self_test.check_winograd(winograd)
     return winograd
 

@@ -14,19 +14,20 @@ from .runtime.trust import check_none_wrong, trit_source
 # Frames that overhang the tiles in every direction.
 FRAMES, HEIGHT, WIDTH = 2, 19, 35
 _NORM_TOLERANCE = 0.02
+# Of the sums and of the norm. Winograd's rounding stays below the 1 by which a single wrong term would change a sum.
+_EXACT, _BY_WINOGRAD = (0, _NORM_TOLERANCE), (0.9, 3 * _NORM_TOLERANCE)
 
 
 def check_known_answer(route: KernelRoute, arithmetic: Arithmetic = DIRECT) -> None:
     """Raise RouteError unless `route` convolves correctly. The answer comes from the CPU, not from cuDNN or cuBLAS."""
     method = route.self_test_method(arithmetic)
-    _check_convolution(method, method.workspace_bytes(HEIGHT, WIDTH), raw_tolerance=0, norm_tolerance=_NORM_TOLERANCE)
+    _check_convolution(method, method.workspace_bytes(HEIGHT, WIDTH), *(_BY_WINOGRAD if arithmetic.squares else _EXACT))
 
 
 def check_winograd(winograd: Winograd) -> None:
-    """Its rounding stays below the 1 by which a single wrong term would change a sum."""
     method = winograd.method(SELF_TEST_LAYER)
-    size = method.winograd_bytes(HEIGHT, WIDTH, FRAMES, SELF_TEST_LAYER.time_taps)
-    _check_convolution(method, size, raw_tolerance=0.9, norm_tolerance=3 * _NORM_TOLERANCE)
+    winograd.route.prepare_methods([method])
+    _check_convolution(method, method.winograd_bytes(HEIGHT, WIDTH, FRAMES, SELF_TEST_LAYER.time_taps), *_BY_WINOGRAD)
 
 
 def check_attention(route: KernelRoute, attention: FusedAttention) -> None:

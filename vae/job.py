@@ -144,13 +144,12 @@ class Job(abc.ABC):
     def __str__(self) -> str:
         frames = f"{self.frame_count} frames" if self.frame_count > 1 else "1 frame"
         tiles = max(section.tiles for section in self.plan.sections)
-        row_pairs = sum(method.arithmetic.row_pairs for method in self._program.all_methods)
+        counts = collections.Counter(str(method.arithmetic).partition(",")[0] for method in self._program.all_methods)
         return (
             f"{self._model.description.family}, {self._size_text}, {frames}, "
             f"route {self.route.name} in {dtype_name(self.route.dtype)} on {self.route.device}"
             + (f", {self.plan.winograd_layers} layers by Winograd" if self._program.allows_winograd else "")
-            + (f", {row_pairs} layers by row pairs" if row_pairs else "")
-            + (f", {paired} layers by frame pairs" if (paired := len(self._program.pairing_stages)) else "")
+            + "".join(f", {count} layers by {name}" for name, count in counts.items() if name != "direct")
             + (f", as {tiles} exact tiles in {size_text(self.plan.peak_bytes)}" if tiles > 1 else "")
         )
 

@@ -18,10 +18,14 @@ class Arithmetic(NamedTuple):
     """Winograd F(2,3) along time, for three time taps."""
     box_sums: bool = False
     """An upsampling as in box_upsampling.py."""
+    squares: bool = False
+    """Winograd F(4x4), as in winograd_squares.py."""
 
     def __str__(self) -> str:
         if self.row_pairs:
             return f"row pairs, {'fp16 chains' if self.half_sums else 'fp32 sums'}"
+        if self.squares:
+            return "squares"
         return "frame pairs" if self.frame_pairs else "box sums" if self.box_sums else "direct"
 
     @property
@@ -63,7 +67,7 @@ def fits_fp16(pixels: Magnitudes, filters: Magnitudes, time_taps: int) -> bool:
     # A product reads the sum of two pixels for each tap across and in time. Its taps are no longer than the filter, so
     # by Cauchy and Schwarz this bounds any part of its sum.
     chain = 2 * pixels.longest * (3 * time_taps) ** 0.5 * filters.longest
-    # Half the range is left for rounding.
+    # Winograd's squares stay within that bound too. Half the range is left for rounding.
     has_room = all(value < _FP16_MAX / 2 for value in (2 * pixels.longest, filters.longest, chain))
     return has_room and all(
         value >= FAINT for value in (pixels.typical, filters.typical, pixels.typical * filters.typical)

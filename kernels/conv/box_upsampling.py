@@ -54,7 +54,7 @@ def _by_parity(kernel: torch.Tensor, dim: int) -> list[torch.Tensor]:
 class BoxUpsampling(KernelMethod):
     """For a layer with one time tap and a channel norm."""
 
-    enlarges_residuals = True
+    enlarges_residuals = needs_workspace = True
 
     @property
     def variants(self) -> tuple[Variant, ...]:

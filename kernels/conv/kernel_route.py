@@ -31,6 +31,7 @@ Launcher = Callable[[tuple[int, ...], ProblemParams], None]
 SELF_TEST_LAYER = ConvLayer(in_channels=40, out_channels=96, time_taps=3, space_taps=3, norm=True)
 """It takes Wan 2.1's main kernel."""
 _SELF_TEST_UPSAMPLING = ConvLayer(40, 256, 1, 3, upsample=True, norm=True)
+_SELF_TEST_SQUARES = replace(SELF_TEST_LAYER, out_channels=256)
 
 # The kernels count tiles, positions and one column's weights in 32 bits, with room for a tile's overhang.
 _MAX_COUNT = 2**30
@@ -62,6 +63,8 @@ class KernelRoute(Hardware):
     self_test_layer: ClassVar[ConvLayer] = SELF_TEST_LAYER
     attention_shared_bytes: ClassVar[int] = 0
     """What the attention kernel may take. With 0, the route has none."""
+    has_squares: ClassVar[bool] = False
+    """Whether `method` takes that arithmetic."""
 
     @abc.abstractmethod
     def choose_tile(self, problem: Problem) -> Tile:
@@ -99,8 +102,9 @@ class KernelRoute(Hardware):
         return FusedAttention(self.target, channels, self.attention_shared_bytes) if serves else None
 
     def self_test_method(self, arithmetic: Arithmetic) -> "KernelMethod":
-        # Row pairs have a kernel without the shift, which is the one that Wan takes.
         layer = _SELF_TEST_UPSAMPLING if arithmetic.box_sums else self.self_test_layer
+        layer = _SELF_TEST_SQUARES if arithmetic.squares else layer
+        # Row pairs have a kernel without the shift, which is the one that Wan takes.
         return self.method(replace(layer, zero_shift=True) if arithmetic.row_pairs else layer, arithmetic)
 
     def variants_for(self, methods: Iterable[Method]) -> frozenset[Variant]:

@@ -34,6 +34,7 @@ class Method(abc.ABC):
     layer: ConvLayer
     enlarges_residuals = False
     """Whether a call's residuals are the small frames around an upsampling, as enlarge.py reads them."""
+    needs_workspace = False
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -88,6 +89,8 @@ class ConvCall(NamedTuple):
     """For a GroupNorm, unless the outputs are whole frames."""
     ends_pair: bool = False
     """Whether the first of `frames` is the second of a pair."""
+    square: tuple[int, int] = (0, 0)
+    """A row and column of the input, or outside it, at which one of the squares of winograd_squares.py starts."""
 
 
 class PackedLayer(NamedTuple):

@@ -1,7 +1,7 @@
 """Which tile the sm80, sm75 and simt convolutions use on a card."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...errors import UnsuitedRouteError
 from ..layout.frames import RUN, round_up
@@ -56,7 +56,8 @@ class Pipeline:
     def choose_tile(self, problem: Problem, card: Card) -> Tile:
         channels = cheapest_channels(problem.out_channels, self._channel_choices(problem, card))
         if not problem.arithmetic.row_pairs:
-            return _fitting_tile(self, channels, problem.patch_taps, problem.storage, card)
+            tile = _fitting_tile(self, channels, problem.patch_taps, problem.storage, card)
+            return replace(tile, arithmetic=problem.arithmetic)
         with_shift = problem.shifts and problem.out_channels <= channels
         return Tile(
             channels, _TILE_WIDTH, 2 * _ROW_PAIR_WARPS, 3, 2 * RUN, problem.storage, with_shift, problem.arithmetic

@@ -24,6 +24,7 @@ from .pipeline import Sm80Route
 from .problem import Problem, Tile
 from .sm90_attention import SM90_HEAD_WIDTH, Sm90Attention
 from .sm90_tiles import HOPPER_SHARED_BYTES, block_count, choose_tile, is_wide, ring_stages
+from .winograd_squares import WinogradSquares
 
 _WARPGROUP, _ROWS_PER_CONSUMER = 128, 8
 
@@ -71,6 +72,7 @@ class Sm90Route(Sm90, KernelRoute):
     # With a shift it would test another kernel than Wan's.
     self_test_layer = dataclasses.replace(SELF_TEST_LAYER, zero_shift=True)
     attention_shared_bytes = HOPPER_SHARED_BYTES
+    has_squares = True
 
     @functools.cached_property
     def _sm80(self) -> Sm80Route:
@@ -89,8 +91,8 @@ class Sm90Route(Sm90, KernelRoute):
         return Arithmetic(box_sums=has_pass and layer.time_taps == 1)
 
     def method(self, layer: ConvLayer, arithmetic: Arithmetic = DIRECT) -> KernelMethod:
-        if arithmetic.box_sums:
-            return method_of(BoxUpsampling, self, layer, arithmetic)
+        if arithmetic.box_sums or arithmetic.squares:
+            return method_of(BoxUpsampling if arithmetic.box_sums else WinogradSquares, self, layer, arithmetic)
         # The copy engine pads with zeros, and a strided layer's patches cannot be mended.
         is_beyond_it = layer.stride > 1 and layer.space_taps > layer.stride and layer.padding_mode != "zeros"
         return self._sm80.method(layer, arithmetic) if is_beyond_it else super().method(layer, arithmetic)

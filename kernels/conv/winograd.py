@@ -7,108 +7,47 @@ Nothing transformed outlives the call. Kept, the weights would take four times t
 
 import functools
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 
-from ..gemm.route import SLAB_UNIT, GemmRoute
-from ..layout.frames import RUN, addresses, bytes_of, ceil_div, round_up
-from ..runtime.launch import MAX_GRID_HEIGHT, load_all, load_kernel
-from .kernel_route import KernelMethod, KernelRoute
+from ..gemm.route import GemmRoute
+from ..gemm.routes import GEMM_ROUTES
+from ..layout.frames import RUN, addresses, ceil_div, round_up
+from ..runtime.compiler import Variant
+from ..runtime.launch import MAX_GRID_HEIGHT, load_kernel
+from .arithmetic import DIRECT, Arithmetic
+from .kernel_route import KernelMethod, KernelRoute, method_of
 from .layer import ConvLayer, ConvOutput, ConvWeights
 from .method import ConvCall
 from .pack_weights import PackedLayout, packed_layout
 from .problem import PADDING_MODES, problem_of, streaming_problem
+from .winograd_sizes import ELEMENT_BYTES, MOST_BAND_BYTES, TRANSFORMED_DTYPE, Sizes
 from .winograd_transforms import (
+    ALONG_TIME,
+    IN_SPACE,
     KERNEL,
+    LINES,
     MOST_OUTPUT_THREADS,
-    PRODUCTS,
     THREADS,
-    TILE,
+    WIDE_ALONG_TIME,
     Band,
     InputParams,
     OutputParams,
+    TileShape,
+    Transforms,
     WeightsParams,
     transform_variants,
 )
 
-# Of everything that is transformed. bf16 has too few digits for what the transforms amplify.
-TRANSFORMED_DTYPE = torch.float16
-_ELEMENT_BYTES = bytes_of(TRANSFORMED_DTYPE)
-
-# Tiles go in bands of this much scratch memory. One product's share of it stays in the L2 cache for its slabs.
-_BAND_BYTES = 512 * 2**20
 # What an H100 multiplies in the time that it moves a byte, and our product's speed beside our direct convolution's.
 _MULTIPLY_ADDS_PER_BYTE = {"sm90": 125, "sm80": 90, "sm75": 60}
 _PRODUCT_SPEED = 0.8
 
 
-@dataclass(frozen=True)
-class _Sizes:
-    """Of one call, in elements."""
-
-    layer: ConvLayer
-    height: int
-    width: int
-    frames: int
-    time_taps: int
-    along_time: bool
-    """Whether a tile's lines are frames, and its sheets rows. Otherwise it is the other way round."""
-
-    @property
-    def lines(self) -> int:
-        return self.frames if self.along_time else self.height
-
-    @property
-    def sheets(self) -> int:
-        return self.height if self.along_time else self.frames
-
-    @property
-    def slabs(self) -> int:
-        return KERNEL if self.along_time else self.time_taps
-
-    @functools.cached_property
-    def tiles(self) -> int:
-        """In one sheet."""
-        return ceil_div(self.lines, TILE) * ceil_div(self.width, TILE)
-
-    @functools.cached_property
-    def slab(self) -> int:
-        return round_up(self.layer.in_channels, SLAB_UNIT)
-
-    @functools.cached_property
-    def channels(self) -> int:
-        return round_up(self.layer.out_channels, RUN)
-
-    @functools.cached_property
-    def columns(self) -> int:
-        return self.layer.filters // self.layer.out_channels * self.channels
-
-    @property
-    def input_sheets(self) -> int:
-        return self.sheets + self.slabs - 1
-
-    @property
-    def weights(self) -> int:
-        return PRODUCTS * self.columns * self.slabs * self.slab
-
-    @property
-    def per_tile(self) -> int:
-        return PRODUCTS * (self.input_sheets * self.slab + self.sheets * self.columns)
-
-    @property
-    def most_tiles_per_band(self) -> int:
-        return min(self.tiles, max(1, _BAND_BYTES // _ELEMENT_BYTES // self.per_tile))
-
-    @property
-    def scratch(self) -> int:
-        """Enough for any smaller call too."""
-        return self.weights + min(self.tiles * self.per_tile, max(_BAND_BYTES // _ELEMENT_BYTES, self.per_tile))
-
-
-def _ways(layer: ConvLayer, height: int, width: int, frames: int, time_taps: int) -> list[_Sizes]:
-    """By tiles in space, and where it could pay also by tiles along time."""
-    has_tiles_in_time = time_taps == KERNEL and frames >= TILE - 1 and height + KERNEL <= MAX_GRID_HEIGHT
-    return [_Sizes(layer, height, width, frames, time_taps, along) for along in {False, has_tiles_in_time}]
+def serves(layer: ConvLayer) -> bool:
+    plain = layer.space_taps == 3 and not (layer.has_four_phases or layer.is_strided or layer.float_output)
+    return plain and layer.out_channels <= 2 * MOST_OUTPUT_THREADS
 
 
 @dataclass(frozen=True)
@@ -116,39 +55,62 @@ class Winograd:
     """The algorithm on one route."""
 
     route: KernelRoute
-    gemm: GemmRoute
 
-    def prepare(self) -> None:
-        transforms = (own for along in (False, True) for own in transform_variants(self.route.target, along))
-        load_all(frozenset({*transforms, *self.gemm.slab_variants()}), self.route.device)
-
-    def serves(self, layer: ConvLayer) -> bool:
-        plain = layer.space_taps == 3 and not (layer.has_four_phases or layer.is_strided or layer.float_output)
-        return plain and layer.out_channels <= 2 * MOST_OUTPUT_THREADS
-
-    def method(self, layer: ConvLayer) -> "WinogradMethod":
-        return WinogradMethod(self.route, layer, self.route.method(layer).tile, self.gemm)
+    def method(self, layer: ConvLayer, arithmetic: Arithmetic = DIRECT) -> "WinogradMethod":
+        """`arithmetic` is that of the calls that run directly."""
+        return cast(WinogradMethod, method_of(WinogradMethod, self.route, layer, arithmetic))
 
 
 @dataclass(frozen=True, eq=False)
 class WinogradMethod(KernelMethod):
-    """It reads the direct kernel's packed weights, and runs that kernel for a call that has no scratch memory."""
+    """It reads the direct kernel's packed weights, and runs that kernel for a call that has no workspace."""
 
-    gemm: GemmRoute
+    @functools.cached_property
+    def shapes(self) -> tuple[TileShape, ...]:
+        # Wide tiles err up to twice as much. Only a bf16 network that hands over fp16 operands has room for that.
+        has_room = self.arithmetic.operand_dtype(self.route.dtype) != self.route.dtype
+        return (IN_SPACE, ALONG_TIME, WIDE_ALONG_TIME)[: 2 + has_room if self.layer.time_taps == KERNEL else 1]
 
-    def winograd_bytes(self, height: int, width: int, frames: int, time_taps: int) -> int:
-        """Scratch memory for up to `frames` new frames of up to this size, before they are split."""
-        return max(sizes.scratch for sizes in _ways(self.layer, height, width, frames, time_taps)) * _ELEMENT_BYTES
+    @property
+    def variants(self) -> tuple[Variant, ...]:
+        return self.variant, *self._winograd_variants
+
+    @property
+    def _winograd_variants(self) -> tuple[Variant, ...]:
+        columns = Sizes(self.layer, 1, 1, 1, 1, IN_SPACE).columns
+        return self._gemm.slab_variant(columns), *(own for shape in self.shapes for own in self._transforms(shape))
+
+    @functools.cached_property
+    def _gemm(self) -> GemmRoute:
+        return GEMM_ROUTES[self.route.name](self.route.card, self.route.device, TRANSFORMED_DTYPE)
+
+    def _transforms(self, shape: TileShape) -> Transforms:
+        return transform_variants(self.route.target, shape, self.arithmetic.operand_dtype(self.route.dtype))
+
+    def _ways(self, height: int, width: int, frames: int, time_taps: int) -> list[Sizes]:
+        """By tiles in space, and where it could pay also by tiles along time."""
+        has_tiles_in_time = time_taps == KERNEL and frames >= LINES - 1 and height + KERNEL <= MAX_GRID_HEIGHT
+        shapes = (shape for shape in self.shapes if has_tiles_in_time or not shape.along_time)
+        return [Sizes(self.layer, height, width, frames, time_taps, shape) for shape in shapes]
+
+    def winograd_bytes(
+        self, height: int, width: int, frames: int, time_taps: int, band_bytes: int = MOST_BAND_BYTES
+    ) -> int:
+        """A workspace for up to `frames` new frames of up to this size, before they are split."""
+        return max(sizes.workspace_bytes(band_bytes) for sizes in self._ways(height, width, frames, time_taps))
 
     def winograd_cost(self, height: int, width: int, frames: int, time_taps: int) -> float:
         """The time of one call without its launches, in the multiply-adds that the direct kernel does meanwhile."""
-        return min(map(self._cost, _ways(self.layer, height, width, frames, time_taps)))
+        return self._cost(_cheapest(self, height, width, frames, time_taps))
 
-    def _cost(self, sizes: _Sizes) -> float:
-        layer, tile = self.layer, self.gemm.slab_tile(sizes.columns)
+    def band_count(self, height: int, width: int, frames: int, time_taps: int, workspace_bytes: int) -> int:
+        return len(_cheapest(self, height, width, frames, time_taps).bands(workspace_bytes))
+
+    def _cost(self, sizes: Sizes) -> float:
+        layer, tile = self.layer, self._gemm.slab_tile(sizes.columns)
         padded = round_up(sizes.sheets * sizes.tiles, tile.rows) * round_up(sizes.columns, tile.columns)
-        multiplying = PRODUCTS * padded * sizes.slabs * sizes.slab / _PRODUCT_SPEED
-        per_element = _MULTIPLY_ADDS_PER_BYTE[self.route.name] * _ELEMENT_BYTES
+        multiplying = sizes.shape.products * padded * sizes.slabs * sizes.slab / _PRODUCT_SPEED
+        per_element = _MULTIPLY_ADDS_PER_BYTE[self.route.name] * ELEMENT_BYTES
         # Each is moved once by a transform, and once by the products.
         transformed = (sizes.weights + sizes.tiles * sizes.per_tile) * per_element
         channels = (sizes.frames + sizes.time_taps - 1) * layer.in_channels + 2 * sizes.frames * layer.filters
@@ -162,50 +124,50 @@ class WinogradMethod(KernelMethod):
         if call.workspace is None:
             super()._launch(weights, call, output)
         else:
-            self._convolve_transformed(weights, call._replace(output=output), call.workspace)
+            self._convolve_transformed(weights, call._replace(output=output))
 
-    def _convolve_transformed(self, packed: ConvWeights, call: ConvCall, scratch: torch.Tensor) -> None:
-        """Rounding depends on where the output starts."""
-        layer, (history, frames, residuals, output, corner, *_) = self.layer, call
+    def _convolve_transformed(self, packed: ConvWeights, call: ConvCall, overhang: tuple[int, int] = (0, 0)) -> None:
+        """The first tile starts `overhang` rows and columns before the output. Rounding depends on that place."""
+        layer, (history, frames, residuals, output, corner, workspace, *_) = self.layer, call
+        assert workspace is not None
         made = (output.raw or output.normed)[0].shape
         problem = streaming_problem(layer, frames[0].shape, made, corner, len(history), len(frames))
         # Taps that would read only zeros are left out.
         time_taps = min(layer.time_taps, len(history) + len(frames))
-        sizes = min(_ways(layer, problem.y.output, problem.x.output, len(frames), time_taps), key=self._cost)
+        sizes = _cheapest(self, problem.y.output + overhang[0], problem.x.output + overhang[1], len(frames), time_taps)
         inputs = (0,) * (time_taps - 1 - len(history)) + addresses(history + frames)
         outputs = addresses(residuals), addresses(output.raw), addresses(output.normed)
-        variants = transform_variants(self.route.target, sizes.along_time)
-        transform_input, transform_output = (load_kernel(v, scratch.device) for v in (variants.input, variants.output))
+        variants, device = self._transforms(sizes.shape), workspace.device
+        transform_input, transform_output = load_kernel(variants.input, device), load_kernel(variants.output, device)
 
-        scratch = scratch.view(TRANSFORMED_DTYPE)
-        weights = self._transformed_weights(scratch, packed, sizes)
-        bands = ceil_div(sizes.tiles, sizes.most_tiles_per_band)
-        for first in range(0, sizes.tiles, step := ceil_div(sizes.tiles, bands)):
-            tiles = min(step, sizes.tiles - first)
-            band = Band(tuple(problem.y), tuple(problem.x), first, tiles)
-            transformed = _carved(scratch, sizes.weights, sizes.input_sheets * tiles, sizes.slab)
-            products = _carved(scratch, sizes.weights + transformed.numel(), sizes.sheets * tiles, sizes.columns)
+        scratch, bands = workspace.view(TRANSFORMED_DTYPE), sizes.bands(len(workspace))
+        weights = self._transformed_weights(scratch, packed, sizes).mT
+        for first in bands:
+            tiles = min(bands.step, sizes.tiles - first)
+            band = Band(tuple(problem.y), tuple(problem.x), *overhang, sizes.tiles_across, first, tiles)
+            transformed = _carved(scratch, sizes.weights, sizes.shape, sizes.input_sheets * tiles, sizes.slab)
+            start = sizes.weights + transformed.numel()
+            products = _carved(scratch, start, sizes.shape, sizes.sheets * tiles, sizes.columns)
 
             words = round_up(layer.in_channels, RUN) // 2, sizes.slab // 2
             reading = InputParams(inputs, transformed.data_ptr(), band, *words, PADDING_MODES.index(layer.padding_mode))
             transform_input.launch((ceil_div(tiles * words[1], THREADS), sizes.input_sheets), THREADS, reading)
-            self.gemm.product_in_slabs(transformed, weights.mT, products, slab_rows=tiles)
+            self._gemm.product_in_slabs(transformed, weights, products, slab_rows=tiles)
             writing = OutputParams(
                 *outputs, *addresses((products, packed.bias, packed.affine)), band, sizes.channels // 2,
-                packed.bias.stride(0) // 2, layer.frame_split, layer.scale, sizes.lines,
+                packed.bias.stride(0) // 2, layer.frame_split, layer.scale, sizes.lines - overhang[0],
                 layer.silu, layer.fp16_normed, layer.epsilon,
             )  # fmt: skip
             transform_output.launch((tiles * problem.phases, sizes.sheets), round_up(writing.words, 32), writing)
 
-    def _transformed_weights(self, scratch: torch.Tensor, packed: ConvWeights, sizes: _Sizes) -> torch.Tensor:
+    def _transformed_weights(self, scratch: torch.Tensor, packed: ConvWeights, sizes: Sizes) -> torch.Tensor:
         layout, phases, filters = self._packed_layout
         params = WeightsParams(
             packed.weight.data_ptr(), scratch.data_ptr(), layout,
             phases, sizes.channels, sizes.slab // 2, sizes.layer.time_taps - sizes.time_taps, sizes.slabs,
         )  # fmt: skip
-        variant = transform_variants(self.route.target, sizes.along_time).weights
-        load_kernel(variant, scratch.device).launch((filters, 1), THREADS, params)
-        return _carved(scratch, 0, sizes.columns, sizes.slabs * sizes.slab)
+        load_kernel(self._transforms(sizes.shape).weights, scratch.device).launch((filters, 1), THREADS, params)
+        return _carved(scratch, 0, sizes.shape, sizes.columns, sizes.slabs * sizes.slab)
 
     @functools.cached_property
     def _packed_layout(self) -> tuple[PackedLayout, int, int]:
@@ -215,6 +177,12 @@ class WinogradMethod(KernelMethod):
         return layout, problem.phases, tile.weight_tiles(problem) * tile.channels
 
 
-def _carved(scratch: torch.Tensor, start: int, rows: int, columns: int) -> torch.Tensor:
+# A decode repeats the same few calls, and LTX's are short enough for the host to bound them.
+@functools.lru_cache(maxsize=4096)
+def _cheapest(method: WinogradMethod, height: int, width: int, frames: int, time_taps: int) -> Sizes:
+    return min(method._ways(height, width, frames, time_taps), key=method._cost)
+
+
+def _carved(scratch: torch.Tensor, start: int, shape: TileShape, rows: int, columns: int) -> torch.Tensor:
     """A matrix for each product."""
-    return scratch[start : start + PRODUCTS * rows * columns].view(PRODUCTS, rows, columns)
+    return scratch[start : start + shape.products * rows * columns].view(shape.products, rows, columns)

@@ -4,20 +4,38 @@ import ctypes
 import functools
 from typing import NamedTuple
 
+import torch
+
 from ..runtime.compiler import Variant
 from ..runtime.launch import fields
-from ..runtime.target import Target
+from ..runtime.target import ELEMENTS, Target
 from .pack_weights import PackedLayout
 from .params import MAX_INPUTS, MAX_OUTPUTS
 from .problem import Axis
 
-TILE, KERNEL, PRODUCTS = 4, 3, 36
-"""A tile's side in pixels, the taps along each side, and the products that it takes."""
+LINES, KERNEL = 4, 3
+"""A tile's lines, and the taps along each side."""
 THREADS, MOST_OUTPUT_THREADS = 128, 512
 
 
+class TileShape(NamedTuple):
+    along_time: bool
+    """Whether its lines are frames, and its sheets rows. Otherwise it is the other way round."""
+    width: int = LINES
+
+    @property
+    def products(self) -> int:
+        return (LINES + KERNEL - 1) * (self.width + KERNEL - 1)
+
+
+IN_SPACE, ALONG_TIME, WIDE_ALONG_TIME = TileShape(False), TileShape(True), TileShape(True, 6)
+
+
 class Band(ctypes.Structure):
-    _fields_ = (*fields(ctypes.c_int * len(Axis._fields), "y x"), *fields(ctypes.c_uint32, "first_tile tiles"))
+    _fields_ = (
+        *fields(ctypes.c_int * len(Axis._fields), "y x"),
+        *fields(ctypes.c_uint32, "lines_before columns_before tiles_across first_tile tiles"),
+    )
 
 
 class WeightsParams(ctypes.Structure):
@@ -54,14 +72,18 @@ class Transforms(NamedTuple):
 
 
 @functools.cache
-def transform_variants(target: Target, along_time: bool) -> Transforms:
+def transform_variants(target: Target, shape: TileShape, operands: torch.dtype) -> Transforms:
     def variant(name: str, params: type[ctypes.Structure], **defines: int) -> Variant:
-        defines |= {"ALONG_TIME": int(along_time), "PARAMS_BYTES": ctypes.sizeof(params)}
+        defines |= {
+            "ALONG_TIME": int(shape.along_time),
+            "TILE_WIDTH": shape.width,
+            "PARAMS_BYTES": ctypes.sizeof(params),
+        }
         return target.variant(f"winograd_{name}", defines, shared_bytes=defines.get("SHARED_BYTES", 0))
 
-    sums = MOST_OUTPUT_THREADS // 32 * TILE**2 * ctypes.sizeof(ctypes.c_float)
+    sums = MOST_OUTPUT_THREADS * ctypes.sizeof(ctypes.c_float)
     return Transforms(
-        variant("weights", WeightsParams, THREADS=THREADS),
-        variant("input", InputParams, THREADS=THREADS, MAX_INPUTS=MAX_INPUTS),
+        variant("weights", WeightsParams, THREADS=THREADS, OPERANDS=ELEMENTS[operands]),
+        variant("input", InputParams, THREADS=THREADS, MAX_INPUTS=MAX_INPUTS, OPERANDS=ELEMENTS[operands]),
         variant("output", OutputParams, MAX_THREADS=MOST_OUTPUT_THREADS, MAX_OUTPUTS=MAX_OUTPUTS, SHARED_BYTES=sums),
     )

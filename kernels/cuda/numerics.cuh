@@ -21,8 +21,9 @@ DEVICE u32 pack_pair(float low, float high) {
   return BEFORE_AMPERE ? float_to_bfloat(low) | float_to_bfloat(high) << 16 : floats_to_bfloats(low, high);
 }
 
+template <int TYPE = ELEMENT>
 DEVICE float2 unpack_pair(u32 bits) {
-  if (ELEMENT == FP16) return halves_to_floats(bits);
+  if (TYPE == FP16) return halves_to_floats(bits);
   return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000u)};
 }
 

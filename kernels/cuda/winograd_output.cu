@@ -1,6 +1,6 @@
 // [product][sheet][tile][phase][channel] -> frames, with the bias, residual, norm and SiLU of the direct kernel.
-// A block takes all the channels of one tile and phase. The host defines ALONG_TIME, MAX_THREADS, MAX_OUTPUTS,
-// SHARED_BYTES and PARAMS_BYTES.
+// A block takes all the channels of one tile and phase. The host defines ALONG_TIME, TILE_WIDTH, MAX_THREADS,
+// MAX_OUTPUTS, SHARED_BYTES and PARAMS_BYTES.
 #include "winograd.cuh"
 
 struct Params {
@@ -17,36 +17,36 @@ struct Params {
 };
 static_assert(sizeof(Params) == PARAMS_BYTES, "the host lays out Params differently");
 
-constexpr int PIXELS = TILE * TILE;
-static_assert(SHARED_BYTES == MAX_THREADS / 32 * PIXELS * sizeof(float), "a sum for each warp and pixel");
+constexpr int PIXELS = TILE_LINES * TILE_WIDTH, PRODUCTS = PATCH_LINES * PATCH_WIDTH;
+constexpr int SUMS = PIXELS <= 16 ? 16 : 32;
+static_assert(SHARED_BYTES == MAX_THREADS * sizeof(float), "a sum for each thread");
 extern __shared__ float4 shared[];
 
-// Lane i gets the warp's sum of values[i % PIXELS]. At each distance, two lanes trade half of what they have left.
-DEVICE float sum_across_warp(float (&values)[PIXELS]) {
+// Lane i gets the warp's sum of values[i % SUMS]. At each distance, two lanes trade half of what they have left.
+DEVICE float sum_across_warp(float (&values)[SUMS]) {
 #pragma unroll
-  for (int distance = PIXELS / 2; distance > 0; distance /= 2) {
+  for (int distance = SUMS / 2; distance > 0; distance /= 2) {
     const bool upper = threadIdx.x & distance;
 #pragma unroll
-    for (int i = 0; i < PIXELS / 2; i++) {
+    for (int i = 0; i < SUMS / 2; i++) {
       if (i >= distance) continue;
       const float kept = upper ? values[i + distance] : values[i], given = upper ? values[i] : values[i + distance];
       values[i] = kept + __shfl_xor_sync(~0u, given, distance);
     }
   }
-  return values[0] + __shfl_xor_sync(~0u, values[0], PIXELS);
+  return SUMS == 32 ? values[0] : values[0] + __shfl_xor_sync(~0u, values[0], SUMS);
 }
 
-// Lane i gets that of pixel i % PIXELS.
+// Lane i gets that of pixel i % SUMS.
 DEVICE float inverse_lengths(const float2 (&sums)[PIXELS], bool has_channels, int warps, float epsilon) {
-  float squares[PIXELS];
+  float squares[SUMS] = {};
 #pragma unroll
   for (int i = 0; i < PIXELS; i++) squares[i] = has_channels ? fmaf(sums[i].x, sums[i].x, sums[i].y * sums[i].y) : 0;
-  const float of_warp = sum_across_warp(squares);
-  float* by_warp = reinterpret_cast<float*>(shared) + threadIdx.x % PIXELS;
-  if (threadIdx.x % 32 < PIXELS) by_warp[threadIdx.x / 32 * PIXELS] = of_warp;
+  float* by_thread = reinterpret_cast<float*>(shared);
+  by_thread[threadIdx.x] = sum_across_warp(squares);
   __syncthreads();
   float total = 0;
-  for (int warp = 0; warp < warps; warp++) total += by_warp[warp * PIXELS];
+  for (int warp = 0; warp < warps; warp++) total += by_thread[warp * 32 + threadIdx.x % 32];
   return inverse_length<1>(total, epsilon);
 }
 
@@ -60,21 +60,25 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) winograd_output(const 
 
   const u32* first = p.products + (blockIdx.y * gridDim.x + blockIdx.x) * p.words + word;
   const u32 stride = gridDim.y * gridDim.x * p.words;
-  u32 products[PATCH * PATCH];
+  u32 products[PRODUCTS];
 #pragma unroll
-  for (int i = 0; i < PATCH * PATCH; i++) products[i] = __ldg(first + u64(i) * stride);
+  for (int i = 0; i < PRODUCTS; i++) products[i] = __ldg(first + u64(i) * stride);
 
   const int first_line = band.first_line(tile), left = band.left(tile), width = band.x.output * p.scale;
-  const int lines = has_channels ? p.lines - first_line : 0, columns = band.x.output - left;
+  const u32 lines = has_channels ? p.lines : 0, columns = band.x.output;
   const Line corner(blockIdx.y, first_line);
-  const int first_y = corner.y * p.scale + phase / p.scale % p.scale, first_x = left * p.scale + phase % p.scale;
-  const u64 origin = (u64(first_y) * width + first_x) * p.words + word;
+  const int scale = p.scale, place_in_square = phase % square;
+  const int first_y = corner.y * scale + place_in_square / scale, first_x = left * scale + place_in_square % scale;
+  const i64 origin = (i64(first_y) * width + first_x) * p.words + word;
   const u32 column_stride = p.scale * p.words, row_stride = column_stride * width;
   const u32 first_frame = corner.frame * p.frame_split + phase / square;
-  const auto holds = [&](int pixel) { return pixel / TILE < lines && pixel % TILE < columns; };
+  const auto holds = [&](int pixel) {
+    return u32(first_line + pixel / TILE_WIDTH) < lines && u32(left + pixel % TILE_WIDTH) < columns;
+  };
   const auto place = [&](u32* const* frames, int pixel) {
-    const Line line(0, pixel / TILE);
-    return frames[first_frame + line.frame * p.frame_split] + origin + (line.y * row_stride + pixel % TILE * column_stride);
+    const Line line(0, pixel / TILE_WIDTH);
+    const u32 offset = line.y * row_stride + pixel % TILE_WIDTH * column_stride;
+    return frames[first_frame + line.frame * p.frame_split] + origin + offset;
   };
 
   u32 added[PIXELS];
@@ -86,10 +90,10 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) winograd_output(const 
 
   const float2 bias = __ldg(p.bias + phase * p.constant_words + word);
   float2 sums[PIXELS];
-  transform<OutputTransform>([&](int line, int x) { return halves_to_floats(products[line * PATCH + x]); },
+  transform<OutputTransform>([&](int line, int x) { return halves_to_floats(products[line * PATCH_WIDTH + x]); },
                              [&](int line, int x, float2 sum) {
-                               const float2 own = unpack_pair(added[line * TILE + x]);
-                               sums[line * TILE + x] = {sum.x + bias.x + own.x, sum.y + bias.y + own.y};
+                               const float2 own = unpack_pair(added[line * TILE_WIDTH + x]);
+                               sums[line * TILE_WIDTH + x] = {sum.x + bias.x + own.x, sum.y + bias.y + own.y};
                              });
 
   if (p.raw[0]) {

@@ -1,5 +1,5 @@
 // Weights as packed for the direct kernel -> [product][phase][output channel][slab][input channel], with a slab for
-// each tap across sheets. A block takes one filter. The host defines ALONG_TIME, THREADS and PARAMS_BYTES.
+// each tap across sheets. A block takes one filter. The host defines ALONG_TIME, TILE_WIDTH, THREADS and PARAMS_BYTES.
 #include "packed_weights.cuh"
 #include "winograd.cuh"
 
@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) winograd_weights(const Par
         const i64 place = column.place(tap.frame, tap.y, x, k_block, run % layout.block_runs);
         taps[i][x] = k_block < layout.k_blocks ? __ldg(p.packed + place * RUN_WORDS + index % RUN_WORDS) : 0;
       }
-    transform<WeightTransform>([&](int line, int x) { return unpack_pair(taps[line][x]); },
+    transform<WeightTransform>([&](int line, int x) { return unpack_pair<OPERANDS>(taps[line][x]); },
                                Scatter{filter + index, p.phases * p.out_channels * filter_words});
   }
 }

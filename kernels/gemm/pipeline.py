@@ -61,8 +61,8 @@ class _PipelineGemm(GemmRoute):
     def variants(self) -> set[Variant]:
         return set(self._variants.values())
 
-    def slab_variants(self) -> set[Variant]:
-        return {self._slab_variant}
+    def slab_variant(self, columns: int) -> Variant:
+        return self._slab_variant
 
     def launch(self, a: torch.Tensor, b: torch.Tensor, params: ProductParams) -> None:
         b_by_rows = self.tensor_cores and is_aligned(b)

@@ -44,6 +44,11 @@ def _variant(target: Target, b_by_rows: bool, tile: GemmTile, /) -> Variant:
     return target.variant("gemm_sm90", defines, headers=(header,), shared_bytes=shared_bytes)
 
 
+@functools.cache
+def _slab_tile(columns: int) -> GemmTile:
+    return _TILE._replace(columns=min(_SLAB_COLUMNS, key=lambda own: round_up(columns, own)))
+
+
 def _map_of(lines: torch.Tensor, lines_in_box: int) -> ctypes.Array[ctypes.c_uint64]:
     (items, count, length), (item_stride, line_stride, _) = lines.shape, lines.stride()
     # An axis of one may have any stride in torch, but not in a tensor map.
@@ -60,13 +65,13 @@ class Sm90Gemm(Sm90, GemmRoute):
         return _TILE
 
     def slab_tile(self, columns: int) -> GemmTile:
-        return _TILE._replace(columns=min(_SLAB_COLUMNS, key=lambda own: round_up(columns, own)))
+        return _slab_tile(columns)
 
     def variants(self) -> set[Variant]:
         return {_variant(self.target, b_by_rows, _TILE) for b_by_rows in (False, True)}
 
-    def slab_variants(self) -> set[Variant]:
-        return {_variant(self.target, False, self.slab_tile(columns)) for columns in _SLAB_COLUMNS}
+    def slab_variant(self, columns: int) -> Variant:
+        return _variant(self.target, False, self.slab_tile(columns))
 
     def launch(self, a: torch.Tensor, b: torch.Tensor, params: ProductParams) -> None:
         b_by_rows = is_aligned(b)

@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 
+from comfyui_tacit.kernels.conv import winograd
 from comfyui_tacit.kernels.runtime.launch import launch_counts
 from comfyui_tacit.vae.job import Job
 
@@ -50,6 +51,22 @@ def by_winograd(route):
     before = launch_counts.copy()
     yield
     assert {"winograd_weights", "winograd_input", f"gemm_{route}", "winograd_output"} <= set(launch_counts - before)
+
+
+@contextlib.contextmanager
+def in_tiles_of(shape):
+    """Has Winograd take that shape, and fails unless it does. In frames as small as a test's another may be cheaper."""
+    launched, load = [], winograd.load_kernel
+    winograd._cheapest.cache_clear()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(winograd.WinogradMethod, "_cost", lambda self, sizes: sizes.shape != shape)
+        patch.setattr(winograd, "load_kernel", lambda variant, on: launched.append(variant) or load(variant, on))
+        try:
+            yield
+        finally:
+            winograd._cheapest.cache_clear()
+    defines = [dict(variant.defines) for variant in launched[-3:]]
+    assert {(own["ALONG_TIME"], own["TILE_WIDTH"]) for own in defines} == {shape}
 
 
 def assert_within_rounding(result, expected, dtype, roundings=1):

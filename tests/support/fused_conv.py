@@ -75,6 +75,7 @@ def check(
     arithmetic=DIRECT,
     first_row=0,
     ends_pair=False,
+    square=(0, 0),
 ):
     """`part` is the rows and columns of the output that are made, before any upsampling."""
     weights, earlier, inputs, residuals = random_problem(route, layer, size, history, frames, with_residual)
@@ -82,7 +83,8 @@ def check(
     rows, columns = part or (range(side // layer.stride) for side in size)
     crop = (..., *(slice(span.start * layer.scale, span.stop * layer.scale) for span in (rows, columns)), slice(None))
     raw, normed = raw[crop], normed[crop]
-    method = (winograd or route).method(layer) if arithmetic == DIRECT else route.method(layer, arithmetic)
+    chooser = winograd or route
+    method = chooser.method(layer) if arithmetic == DIRECT else chooser.method(layer, arithmetic)
     if arithmetic.fp16_operands:
         earlier, inputs = ([in_kernel_layout(x.half()).view(route.dtype) for x in part] for part in (earlier, inputs))
     packed = method.pack(weights)
@@ -99,7 +101,8 @@ def check(
             size = method.winograd_bytes(len(rows), len(columns), frames, layer.time_taps)
             scratch = torch.empty(size // 2, dtype=torch.float16, device=route.device).view(torch.uint8)
         corner = rows.start * layer.stride, columns.start * layer.stride
-        packed.convolve(ConvCall(earlier, inputs, residuals, output, corner, scratch, first_row, None, ends_pair))
+        place = first_row, None, ends_pair, square
+        packed.convolve(ConvCall(earlier, inputs, residuals, output, corner, scratch, *place))
 
     assert (len(output.raw), len(output.normed)) == (len(raw) * layer.keeps_raw, len(raw) * layer.norm)
     # Winograd amplifies three roundings to fp16 tenfold in a tile's corners, and the worst of millions is at 6 sigma.

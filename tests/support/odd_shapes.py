@@ -3,16 +3,18 @@
 import itertools
 import time
 from dataclasses import replace
-from unittest import mock
 
 import torch
 
 from comfyui_tacit import conv3d
 from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21, seeded_wan22
+from comfyui_tacit.kernels.conv.arithmetic import Arithmetic
 from comfyui_tacit.kernels.conv.layer import ConvLayer, ConvWeights, new_output
 from comfyui_tacit.kernels.conv.method import ConvCall
 from comfyui_tacit.kernels.conv.pixel_patches import Patches
 from comfyui_tacit.kernels.conv.problem import Axis, problem_of
+from comfyui_tacit.kernels.conv.winograd import serves
+from comfyui_tacit.kernels.conv.winograd_transforms import ALONG_TIME, WIDE_ALONG_TIME
 from comfyui_tacit.kernels.gemm.routes import GEMM_ROUTES, trusted_gemm
 from comfyui_tacit.kernels.layout.frames import RUN, round_up
 from comfyui_tacit.kernels.routes import open_route, trusted_winograd
@@ -21,6 +23,7 @@ from comfyui_tacit.vae.engine.pool import Pool
 from comfyui_tacit.vae.families import wan21
 from comfyui_tacit.vae.planner.slots import slot_size
 
+from .checks import in_tiles_of
 from .encoders import GROUP_NORM_ENCODERS, NARROW_ENCODERS, pixels_for
 from .models import EVERY_LTX_BLOCK, NARROW_DECODERS, NARROW_HUNYUAN_15, latent_for, latent_of, model_of, seeded_model
 from .plans import Layout, cuts_of, planned_as
@@ -89,8 +92,8 @@ def run_each_kind_of_layer(route, dtype, noise):
         frames = [noise(3, 5, layer.in_channels)]
         call = ConvCall(frames * (layer.time_taps - 1), frames, [], new_output(layer, frames))
         kernels.method(layer).pack(weights).convolve(call)
-        if kernels.tensor_cores and (winograd := trusted_winograd(kernels)).serves(layer):
-            method = winograd.method(layer)
+        if kernels.tensor_cores and serves(layer):
+            method = trusted_winograd(kernels).method(layer)
             scratch = torch.empty(method.winograd_bytes(3, 5, 1, layer.time_taps), dtype=torch.uint8, device=GPU)
             method.pack(weights).convolve(call._replace(workspace=scratch))
     if kernels.tensor_cores:
@@ -98,13 +101,16 @@ def run_each_kind_of_layer(route, dtype, noise):
 
 
 def run_winograd_along_time(winograd, noise):
-    for channels, length in (36, 3), (176, 8), (200, 4):
+    # Only sm90 has wide tiles.
+    for (channels, length), wide in itertools.product(
+        [(36, 3), (176, 8), (200, 4)], {False, winograd.route.has_squares}
+    ):
         layer, frames = ConvLayer(8, channels, 3, 3, norm=True), [noise(13, 7, 8)] * length
         weights = ConvWeights(noise(channels, 8, 3, 3, 3), noise(channels).float(), noise(2, channels).float())
-        method = winograd.method(layer)
+        method = winograd.method(layer, Arithmetic(fp16_operands=wide))
         scratch = torch.empty(method.winograd_bytes(13, 7, length, 3), dtype=torch.uint8, device=GPU)
         call = ConvCall(frames[:1], frames, [], new_output(layer, frames), workspace=scratch)
-        with mock.patch.object(type(method), "_cost", lambda _, sizes: not sizes.along_time):
+        with in_tiles_of(WIDE_ALONG_TIME if wide else ALONG_TIME):
             method.pack(weights).convolve(call)
 
 
@@ -162,6 +168,16 @@ def run_box_sums(dtype, noise):
     packed.convolve(ConvCall([], frames, [noise(9, 5, 400)], new_output(layer, frames), workspace=workspace))
 
 
+def run_squares(dtype, noise):
+    """They overhang the frame on all four sides."""
+    kernels, layer = open_route("sm90", GPU, dtype, []), ConvLayer(72, 200, 3, 3, norm=True, padding_mode="reflect")
+    weights = noise(200, 72, 3, 3, 3), noise(200), noise(2, 200)
+    method = kernels.method(layer, Arithmetic(fp16_operands=True, squares=True))
+    frames, workspace = [noise(7, 4, 72)] * 2, torch.empty(method.workspace_bytes(7, 4), dtype=torch.uint8, device=GPU)
+    call = ConvCall(frames, frames, [noise(7, 4, 200)] * 2, new_output(layer, frames), workspace=workspace)
+    method.pack(ConvWeights(*(x.float() for x in weights))).convolve(call._replace(square=(1, 2)))
+
+
 def run(route, tool):
     dtype = GEMM_ROUTES[route].dtypes[0]
 
@@ -197,7 +213,8 @@ def run(route, tool):
     if route == "sm90":
         run_frame_pairs(dtype, noise)
         run_box_sums(dtype, noise)
-        stage("frame pairs and box sums")
+        run_squares(dtype, noise)
+        stage("frame pairs, box sums and squares")
     if route in GEFORCES:
         with as_card(GEFORCES[route]):
             run_row_pairs(route, dtype, noise, with_decodes=tool == "memcheck")

@@ -25,7 +25,7 @@ from comfyui_tacit.kernels.conv.layer import ConvLayer
 from comfyui_tacit.kernels.conv.pack_weights import pack_variant
 from comfyui_tacit.kernels.conv.pixel_patches import patches_variant
 from comfyui_tacit.kernels.conv.problem import Axis, Problem, Storage
-from comfyui_tacit.kernels.conv.winograd_transforms import transform_variants
+from comfyui_tacit.kernels.conv.winograd_transforms import ALONG_TIME, IN_SPACE, WIDE_ALONG_TIME, transform_variants
 from comfyui_tacit.kernels.gemm.routes import GEMM_ROUTES
 from comfyui_tacit.kernels.layout.channels_last import channels_last_variant
 from comfyui_tacit.kernels.layout.enlarge import enlarge_variant
@@ -102,8 +102,11 @@ def variants_of(routes):
         gemm = GEMM_ROUTES[route.name](route.card, GPU, route.dtype)
         variants += gemm.variants()
         if route.tensor_cores:
-            variants += [*transform_variants(route.target, False), *transform_variants(route.target, True)]
-            variants += list(gemm.slab_variants()) * (route.dtype == torch.float16)
+            kinds = [(IN_SPACE, route.dtype), (ALONG_TIME, route.dtype)]
+            if route.has_squares and route.dtype == torch.bfloat16:
+                kinds += [(shape, torch.float16) for shape in (IN_SPACE, ALONG_TIME, WIDE_ALONG_TIME)]
+            variants += [own for kind in kinds for own in transform_variants(route.target, *kind)]
+            variants += list({*map(gemm.slab_variant, range(8, 800, 8))}) * (route.dtype == torch.float16)
     if routes[0].name == "simt":
         variants += [resize_variant(routes[0].target.architecture, size) for size in (1, 2, 4)]
     return variants

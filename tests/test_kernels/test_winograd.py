@@ -16,12 +16,13 @@ from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21, seeded_wan22, 
 from comfyui_tacit.demo.files import LATENT_FILE, VAE_FILE
 from comfyui_tacit.errors import InputError, RouteError
 from comfyui_tacit.files.latent_file import load_latent
-from comfyui_tacit.kernels.conv import attention, winograd
+from comfyui_tacit.kernels.conv import attention, winograd, winograd_sizes
+from comfyui_tacit.kernels.conv.arithmetic import DIRECT, Arithmetic
 from comfyui_tacit.kernels.conv.layer import MAX_FRAMES, ConvLayer, new_output
 from comfyui_tacit.kernels.conv.method import ConvCall
 from comfyui_tacit.kernels.conv.torch_route import TorchMethod
 from comfyui_tacit.kernels.conv.winograd import Winograd, WinogradMethod
-from comfyui_tacit.kernels.gemm.routes import GEMM_ROUTES
+from comfyui_tacit.kernels.conv.winograd_transforms import ALONG_TIME, IN_SPACE, WIDE_ALONG_TIME
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES, trusted_route, trusted_winograd
 from comfyui_tacit.kernels.runtime.card import Card
 from comfyui_tacit.vae.budget import GIB
@@ -32,7 +33,7 @@ from comfyui_tacit.vae.planner.plan import Planner, planner_for
 from comfyui_tacit.vae.planner.program import fastest_program, program_of
 
 from support.accuracy import assert_no_worse_than_stock
-from support.checks import by_winograd, poisoned_allocations, tacit_warnings
+from support.checks import by_winograd, in_tiles_of, poisoned_allocations, tacit_warnings
 from support.emulator import RTX_4090, emulating
 from support.fused_conv import check, layers, random_problem
 from support.models import (
@@ -46,7 +47,7 @@ from support.models import (
     seeded_model,
 )
 from support.plans import Layout, compute_nothing, cuts_of, planned_as
-from support.routes import BF16, FP16, GPU, GPU_WAYS, WAYS, opened
+from support.routes import BF16, GPU, GPU_WAYS, WAYS, opened
 
 
 def on_tensor_cores(ways):
@@ -75,27 +76,26 @@ def test_random_layers_in_several_bands(way, monkeypatch):
     fast = trusted_winograd(opened(way, []))
 
     @settings(max_examples=examples)
-    @given(layers(in_channels, out_channels).filter(fast.serves), st.tuples(*[st.integers(1, side)] * 2), st.data())
+    @given(layers(in_channels, out_channels).filter(winograd.serves), st.tuples(*[st.integers(1, side)] * 2), st.data())
     def run(layer, size, data):
         history, frames = layer.time_taps - 1, data.draw(st.integers(1, most_frames))
         history = data.draw(st.integers(0, history)) if layer.padding_mode == "zeros" else history
         edges = [sorted(data.draw(st.sets(st.integers(0, side), min_size=2, max_size=2))) for side in size]
         part = data.draw(st.sampled_from([None, [range(*pair) for pair in edges]]))
-        monkeypatch.setattr(winograd, "_BAND_BYTES", data.draw(st.sampled_from([2**29, 2**17 * frames])))
+        monkeypatch.setattr(winograd_sizes, "MOST_BAND_BYTES", data.draw(st.sampled_from([2**29, 2**17 * frames])))
         options = data.draw(st.booleans()), data.draw(st.booleans())
         check(fast.route, layer, size, history, frames, *options, part, fast)
 
     run()
 
 
-@pytest.fixture
-def along_time(monkeypatch):
-    """In frames as small as a test's, tiles in space might be cheaper."""
-    monkeypatch.setattr(WinogradMethod, "_cost", lambda self, sizes: not sizes.along_time)
-    launched, load = [], winograd.load_kernel
-    monkeypatch.setattr(winograd, "load_kernel", lambda variant, on: launched.append(variant) or load(variant, on))
-    yield
-    assert {dict(variant.defines)["ALONG_TIME"] for variant in launched[-3:]} == {1}
+@pytest.fixture(params=[ALONG_TIME, WIDE_ALONG_TIME], ids=["4x4", "4x6"])
+def along_time(request, way):
+    """The arithmetic with which a layer takes those tiles."""
+    if (is_wide := request.param == WIDE_ALONG_TIME) and way.dtype != BF16:
+        pytest.skip("only a bf16 network takes wide tiles")
+    with in_tiles_of(request.param):
+        yield Arithmetic(fp16_operands=is_wide)
 
 
 @EVERYWHERE
@@ -109,22 +109,22 @@ def along_time(monkeypatch):
 )
 def test_tiles_along_time_in_several_bands(way, along_time, monkeypatch, layer, history, frames, part):
     fast = trusted_winograd(opened(way, []))
-    monkeypatch.setattr(winograd, "_BAND_BYTES", 2**17)
-    check(fast.route, layer, (5, 10), history, frames, with_residual=True, in_place=True, part=part, winograd=fast)
+    monkeypatch.setattr(winograd_sizes, "MOST_BAND_BYTES", 2**17)
+    check(fast.route, layer, (5, 10), history, frames, True, True, part, fast, along_time)
 
 
 @pytest.mark.parametrize("way", on_tensor_cores(GPU_WAYS), indirect=True)
 @pytest.mark.parametrize("channels", [(64, 256), (136, 320), (64, 376)], ids=str)
 def test_every_width_of_the_product_through_many_tiles(way, along_time, channels):
     fast = trusted_winograd(opened(way, []))
-    check(fast.route, ConvLayer(*channels, 3, 3, norm=True), (51, 70), 2, 4, with_residual=True, winograd=fast)
+    check(fast.route, ConvLayer(*channels, 3, 3, norm=True), (51, 70), 2, 4, True, False, None, fast, along_time)
 
 
 @pytest.mark.parametrize("way", on_tensor_cores(GPU_WAYS), indirect=True)
 def test_the_widest_layer_that_it_serves(way):
     layer, fast = ConvLayer(256, 1024, 3, 3, norm=True), trusted_winograd(opened(way, []))
-    assert fast.serves(layer)
-    assert not fast.serves(dataclasses.replace(layer, out_channels=1032))
+    assert winograd.serves(layer)
+    assert not winograd.serves(dataclasses.replace(layer, out_channels=1032))
     check(fast.route, layer, (45, 70), history=1, frames=4, with_residual=True, in_place=True, winograd=fast)
 
 
@@ -134,31 +134,40 @@ def test_zeros_come_before_a_clip_that_reflects_at_its_sides(way):
     check(fast.route, layer, (5, 6), history=0, frames=3, with_residual=False, winograd=fast)
 
 
-@EVERYWHERE
-@pytest.mark.parametrize("length", [1, 4])
-def test_a_flat_frame_stays_exactly_flat(way, request, length):
-    if length > 1:
-        request.getfixturevalue("along_time")
+def assert_stays_flat(way, length, arithmetic):
     layer, fast = ConvLayer(24, 16, 3, 3, norm=True, padding_mode="replicate"), trusted_winograd(opened(way, []))
+    method = fast.method(layer, arithmetic)
     weights, history, frames, _ = random_problem(fast.route, layer, (1, 1), 2, length, with_residual=False)
     history, frames = ([pixel.repeat(7, 9, 1) for pixel in part] for part in (history, frames))
-    scratch = torch.empty(fast.method(layer).winograd_bytes(7, 9, length, 3), dtype=torch.uint8, device=way.device)
+    scratch = torch.empty(method.winograd_bytes(7, 9, length, 3), dtype=torch.uint8, device=way.device)
     with poisoned_allocations():
         output = new_output(layer, frames)
-    fast.method(layer).pack(weights).convolve(ConvCall(history, frames, [], output, workspace=scratch))
+    method.pack(weights).convolve(ConvCall(history, frames, [], output, workspace=scratch))
     for frame in output.raw + output.normed:
         assert frame.float().std() > 0.1
         assert torch.equal(frame, frame[:1, :1].expand_as(frame))
 
 
 @EVERYWHERE
+def test_a_flat_frame_stays_exactly_flat(way):
+    with in_tiles_of(IN_SPACE):
+        assert_stays_flat(way, 1, DIRECT)
+
+
+@EVERYWHERE
+def test_so_do_flat_frames_in_tiles_along_time(way, along_time):
+    assert_stays_flat(way, 4, along_time)
+
+
+@EVERYWHERE
 def test_a_picture_that_stands_still_does_not_flicker_within_a_tile_along_time(way, along_time):
     layer, fast = ConvLayer(24, 16, 3, 3), trusted_winograd(opened(way, []))
     weights, _, still, _ = random_problem(fast.route, layer, (3, 6), 0, 1, with_residual=False)
-    scratch = torch.empty(fast.method(layer).winograd_bytes(3, 6, 4, 3), dtype=torch.uint8, device=way.device)
+    method = fast.method(layer, along_time)
+    scratch = torch.empty(method.winograd_bytes(3, 6, 4, 3), dtype=torch.uint8, device=way.device)
     with poisoned_allocations():
         output = new_output(layer, still * 4)
-    fast.method(layer).pack(weights).convolve(ConvCall(still * 2, still * 4, [], output, workspace=scratch))
+    method.pack(weights).convolve(ConvCall(still * 2, still * 4, [], output, workspace=scratch))
     assert output.raw[0].float().std() > 0.1
     assert all(torch.equal(frame, output.raw[0]) for frame in output.raw)
 
@@ -231,7 +240,7 @@ def test_the_planner_takes_it_for_wide_layers_and_counts_its_memory(monkeypatch,
     monkeypatch.setattr(attention, "card_of", lambda _: card)
     description, route = family.describe(), KERNEL_ROUTES[name](card, GPU, BF16)
     auto = Planner(fastest_program(description, route, lambda _: True), size)
-    fast = Winograd(route, GEMM_ROUTES[name](card, GPU, FP16))
+    fast = Winograd(route)
     allowed = Planner(fastest_program(description, route, lambda _: True, fast), size)
     [whole] = allowed.unlimited.sections
     assert min(description.stages[index].layer.out_channels for index in whole.winograd_stages) >= 128
@@ -250,12 +259,12 @@ def test_the_planner_takes_it_for_wide_layers_and_counts_its_memory(monkeypatch,
 )
 def test_layers_that_are_too_narrow_for_it_take_pairs_as_under_auto(name, card, narrowest):
     route = KERNEL_ROUTES[name](card, GPU, BF16)
-    fast, description = Winograd(route, GEMM_ROUTES[name](card, GPU, FP16)), hunyuan15.describe()
+    fast, description = Winograd(route), hunyuan15.describe()
     program = fastest_program(description, route, lambda _: True, fast)
     for reader, writer in description.norm_readers.items():
         method = program.methods[reader][0]
         assert program.methods[writer][0].layer.fp16_normed == method.arithmetic.fp16_operands
-        if fast.serves(method.layer) and method.layer.in_channels == method.layer.out_channels:
+        if winograd.serves(method.layer) and method.layer.in_channels == method.layer.out_channels:
             is_wide = method.layer.out_channels >= narrowest
             assert (isinstance(method, WinogradMethod), method.arithmetic.has_pairs) == (is_wide, not is_wide)
 

@@ -159,7 +159,7 @@ class Engine:
     ) -> Iterator[_Chunk]:
         """`work` is its share of `queued_frames`."""
         first, end = section.stages.start, section.stages.stop
-        stages, memory, tiles = self._description.stages[first:end], self._memory_for(section), []
+        stages, memory, tiles = self._program.stages[first:end], self._memory_for(section), []
         for rows, columns in itertools.product(*map(tile_parts, [stages] * 2, size, section.grid)):
             spans = held_pixels(stages, rows, size[0]), held_pixels(stages, columns, size[1])
             tiles.append((Region(frames[end], rows, columns), list(map(Region, frames[first : end + 1], *spans))))
@@ -228,7 +228,7 @@ class Engine:
     def _start_stage(
         self, section: Section, memory: _Memory, index: int, incoming: Region, outgoing: Region
     ) -> RunningStage:
-        stage, own = self._description.stages[index], index - section.stages.start
+        stage, own = self._program.stages[index], index - section.stages.start
         shape, dtype = (len(outgoing.rows), len(outgoing.columns), stage.out_channels), output_dtype(stage, self._route)
         take = functools.partial(memory.pool.take, section.output_slots[own], shape, dtype, stage.float_output)
         gathers = section.chunk_lengths[own] if own and self._description.starts_level(index) else 1
@@ -237,7 +237,7 @@ class Engine:
         if stage.layer is None:
             return running_without_layer(place, self._program.attentions.get(index))
         noise = self._noise(stage.noise, self._extents[index + 1][1:], outgoing) if stage.noise else None
-        has_workspace = index in section.winograd_stages or self._program.methods[index][0].workspace_bytes(1, 1)
+        has_workspace = index in section.winograd_stages or self._program.methods[index][0].needs_workspace
         return RunningConv(place, self._route, memory.layers(index), memory.workspace if has_workspace else None, noise)
 
     def _noise(self, key: str, size: tuple[int, int], held: Region) -> Pair:

@@ -81,6 +81,8 @@ class RunningConv(RunningStage):
             outgoing.columns.start * stage.stride // stage.scale - incoming.columns.start,
         )
         self._first_row, self._band = incoming.rows.start, place.band
+        square = stage.square_start or 0
+        self._square = square - incoming.rows.start, square - incoming.columns.start
 
     def _compute(self, arriving: range, frames: list[Values], due: range, origins: list[Values]) -> list[Values]:
         step, results, is_first = self._step, [], 0 in due
@@ -158,7 +160,7 @@ class RunningConv(RunningStage):
         if band := self._band:
             band = band._replace(totals=band.totals[stage.frames_after(due[0]) - self._wanted.start :])
         place = self._first_row, band, self._ends_pair(due[0] + stage.look_ahead)
-        packed.convolve(ConvCall(*inputs, output, self._corner, self._workspace, *place))
+        packed.convolve(ConvCall(*inputs, output, self._corner, self._workspace, *place, square=self._square))
         results = list(map(self._carried, origins))
         for name, frames in zip(stage.outputs, outputs, strict=True):
             for index, frame in enumerate(frames):

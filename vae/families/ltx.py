@@ -143,7 +143,8 @@ class Steps:
 
 def describe(config: Config = VERSION_0_9_5, width: int = 128) -> Description:
     scaling = LatentScaling(DEVIATION, MEAN, config.noise_share)
-    return Description(FAMILY, LATENT_CHANNELS, tuple(Steps(config).at_width(width)), config.patch, scaling)
+    steps = tuple(Steps(config).at_width(width))
+    return Description(FAMILY, LATENT_CHANNELS, steps, config.patch, scaling, narrowest_squares=256)
 
 
 def check_layer_count(config: Config, shapes: Mapping[str, Shape]) -> None:

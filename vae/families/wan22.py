@@ -62,7 +62,8 @@ def level_member(level: int, index: int) -> str:
 
 
 def describe(width: int = 256) -> Description:
-    return Description(FAMILY, LATENT_CHANNELS, tuple(_steps(width)), PATCH, statistics=STATISTICS)
+    steps = tuple(_steps(width))
+    return Description(FAMILY, LATENT_CHANNELS, steps, PATCH, statistics=STATISTICS, narrowest_squares=512)
 
 
 def describe_like(shapes: Mapping[str, Shape], config: Mapping[str, Any] | None) -> Description | None:

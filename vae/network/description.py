@@ -39,6 +39,8 @@ class Description:
     mosaic: Mosaic | None = None
     narrowest_frame_pairs: int = 0
     """In channels. Before that width, two frames at a time would take more memory than ComfyUI does."""
+    narrowest_squares: float = math.inf
+    """In channels. From that width, Winograd's squares are worth their memory and their wider halos."""
 
     @functools.cached_property
     def direction(self) -> Direction:

@@ -7,6 +7,7 @@ stage, and a last one for the output of the last.
 import itertools
 from collections.abc import Sequence
 
+from ...kernels.conv.winograd_squares import SQUARE
 from ...kernels.layout.frames import ceil_div, round_up
 from .stage import Stage
 
@@ -32,6 +33,8 @@ def _needed_pixels(stages: Sequence[Stage], wanted: range, side: int) -> list[ra
             start, stop = (first * stage.stride - stage.layer.leading_padding for first in (start, stop - 1))
             stop += stage.layer.space_taps
         else:
+            if stage.square_start is not None:
+                start, stop = start - (start - stage.square_start) % SQUARE, stop + (stage.square_start - stop) % SQUARE
             reach = side if stage.reach_in_space is None else stage.reach_in_space
             start, stop = start - reach, stop + reach
         needed.append(range(max(0, start) // stage.scale, ceil_div(min(side, stop), stage.scale)))

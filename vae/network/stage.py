@@ -31,6 +31,8 @@ class Stage:
     is_last: bool
     reuses_frames: bool
     """Where all that it reads is as for the frame before, it hands on that frame's outputs again."""
+    square_start: int | None = None
+    """If it computes Winograd's squares, a row and column of the picture at which one starts. A Program sets it."""
 
     @functools.cached_property
     def layer(self) -> ConvLayer | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ...kernels.conv.arithmetic import Arithmetic
 from ...kernels.conv.method import Blocks, Method
 from ...kernels.conv.winograd import WinogradMethod
+from ...kernels.conv.winograd_squares import SQUARE
 from ...kernels.layout.frames import ceil_div, round_up
 from ..network.stage import Stage
 from ..network.steps import Attention, Conv
@@ -14,8 +15,8 @@ Size = tuple[int, int]
 
 # For each block of an H100: the time that it idles around a launch, and that small launches wait for the host.
 _LAUNCH = 2e8
-# Its three launches share the host's work on one call.
-_WINOGRAD_LAUNCHES = 2
+# Winograd's launches share the host's work on one call, and each further band has three short ones.
+_WINOGRAD_LAUNCHES, _BAND_LAUNCHES = 2, 0.5
 # For a smaller gain, Winograd is not worth its error.
 _WINOGRAD_SHARE = 0.8
 # Pairs have most of the same error, so a smaller gain over them will do.
@@ -51,17 +52,24 @@ class StageCost:
     def attended_pixels(self, size: Size) -> int:
         return size[0] * size[1] * (self._length if self._stage.look_ahead else 1)
 
-    def price(self, output_size: Size, chunk: int, may_use_winograd: bool) -> Price:
+    def price(self, output_size: Size, chunk: int, may_use_winograd: bool, band_bytes: int) -> Price:
         """By the better algorithm, for `chunk` frames per call."""
         height, width = output_size[0] // self._stage.scale, output_size[1] // self._stage.scale
         chunk = min(chunk, self._length)
+        if isinstance(method := self.method, WinogradMethod) and method.arithmetic.squares:
+            return self._by_winograd(method, (height + SQUARE - 1, width + SQUARE - 1), chunk, band_bytes)
         direct = self._direct(height, width, chunk)
-        if may_use_winograd and isinstance(method := self.method, WinogradMethod):
-            call = height, width, chunk, self.time_taps
-            cost = (method.winograd_cost(*call) + _WINOGRAD_LAUNCHES * self._launch_cost(method.blocks)) / chunk
-            if cost < _WINOGRAD_SHARE * direct:
-                return Price(cost, method.winograd_bytes(*call))
+        if may_use_winograd and isinstance(method, WinogradMethod):
+            price = self._by_winograd(method, (height, width), chunk, band_bytes)
+            if price.frame_cost < _WINOGRAD_SHARE * direct:
+                return price
         return Price(direct)
+
+    def _by_winograd(self, method: WinogradMethod, size: Size, chunk: int, band_bytes: int) -> Price:
+        call = *size, chunk, self.time_taps
+        workspace = method.winograd_bytes(*call, band_bytes)
+        launches = _WINOGRAD_LAUNCHES + _BAND_LAUNCHES * (method.band_count(*call, workspace) - 1)
+        return Price((method.winograd_cost(*call) + launches * self._launch_cost(method.blocks)) / chunk, workspace)
 
     def _launch_cost(self, blocks: Blocks) -> float:
         return _LAUNCH * blocks.relative_speed * blocks.at_once

@@ -1,6 +1,7 @@
 """A description on one route, with the method of every layer. The planner and the engine both work from it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Container, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -12,9 +13,11 @@ from ...kernels.conv.kernel_route import KernelRoute
 from ...kernels.conv.layer import ConvLayer
 from ...kernels.conv.method import ConvRoute, Method
 from ...kernels.conv.problem import problem_of
-from ...kernels.conv.winograd import Winograd
+from ...kernels.conv.winograd import Winograd, serves
+from ...kernels.conv.winograd_squares import SQUARE
 from ...kernels.layout.frames import round_up
 from ..network.description import Description
+from ..network.stage import Stage
 from ..network.steps import Attention
 from .cost import may_outrun
 from .slots import ALIGNMENT
@@ -41,6 +44,18 @@ class Program:
         return self.route.device.type != "cpu"
 
     @functools.cached_property
+    def stages(self) -> tuple[Stage, ...]:
+        """The description's, with the grids of those that take squares.
+
+        Each grid lies half a square off the last, so a halo grows by two pixels a layer instead of four.
+        """
+        starts = itertools.cycle((0, SQUARE // 2))
+        return tuple(
+            replace(stage, square_start=next(starts)) if own and own[0].arithmetic.squares else stage
+            for stage, own in zip(self.description.stages, self.methods, strict=True)
+        )
+
+    @functools.cached_property
     def all_methods(self) -> tuple[Method, ...]:
         return tuple(method for stage in self.methods for method in stage)
 
@@ -51,8 +66,11 @@ class Program:
 
     @functools.cached_property
     def pairing_stages(self) -> frozenset[int]:
-        """Those that are quicker with frames in pairs."""
-        return frozenset(index for index, own in enumerate(self.methods) if own and own[0].arithmetic.frame_pairs)
+        """Those that are quicker with frames in pairs. Squares are, since each call transforms the history again."""
+        arithmetics = ((index, own[0].arithmetic, own[0].layer) for index, own in enumerate(self.methods) if own)
+        return frozenset(
+            index for index, own, layer in arithmetics if own.frame_pairs or (own.squares and layer.time_taps > 1)
+        )
 
     @functools.cached_property
     def weight_bytes(self) -> int:
@@ -115,20 +133,30 @@ def fastest_program(
 
     def takes_winograd(index: int) -> bool:
         layer = stages[index].layer
-        if not (winograd and layer and winograd.serves(layer)) or index in faint_stages:
+        if not (winograd and layer and serves(layer)) or index in faint_stages:
             return False
         return may_outrun(winograd.method(layer), arithmetic_of(index))
 
     winograd_stages = set(filter(takes_winograd, range(len(stages))))
-    arithmetics = [DIRECT if index in winograd_stages else arithmetic_of(index) for index in range(len(stages))]
+
+    def with_winograd(index: int) -> Arithmetic:
+        own, layer = arithmetic_of(index), stages[index].layer
+        # Only a bf16 network has room for more rounding, and more still with fp16 operands.
+        has_room = route.has_squares and route.dtype == torch.bfloat16 and own.fp16_operands
+        if index in winograd_stages:
+            return Arithmetic(fp16_operands=has_room)
+        is_wide = layer and serves(layer) and min(layer.in_channels, layer.filters) >= description.narrowest_squares
+        return Arithmetic(fp16_operands=True, squares=True) if has_room and is_wide else own
+
+    arithmetics = list(map(with_winograd, range(len(stages))))
     fp16_writers = {writer for reader, writer in norm_readers.items() if arithmetics[reader].fp16_operands}
 
     def method(index: int, layer: ConvLayer) -> Method:
         # A stage's other layers, for its shortcut or the clip's first frame, have too few time taps to pair.
         own = arithmetics[index] if layer == stages[index].layer else arithmetics[index]._replace(frame_pairs=False)
         layer = replace(layer, fp16_normed=index in fp16_writers)
-        if winograd and index in winograd_stages and winograd.serves(layer):
-            return winograd.method(layer)
+        if winograd and index in winograd_stages and serves(layer):
+            return winograd.method(layer, own)
         return route.method(layer, own)
 
     methods = tuple(

@@ -30,6 +30,7 @@ OUTPUT_BUFFERS = 4
 _SCRATCH_SLACK = 1.25
 # Those that torch makes as it scales and pads a picture.
 _PICTURE_COPIES = 2
+_BAND_BYTES_PER_ELEMENT, _LEAST_BAND_BYTES = 32, 32 * 2**20
 
 
 class Chunking(NamedTuple):
@@ -41,6 +42,11 @@ class Chunking(NamedTuple):
     """Winograd's stages get a multiple of this many frames per call. With 0 it is not used."""
     in_pairs: bool = False
     """Stages that pair frames get whole pairs. Alone, a frame has the same bits but takes longer."""
+
+    @property
+    def band_bytes(self) -> int:
+        """For Winograd's tiles. Shorter chunks are chosen to save memory, so their bands shrink too."""
+        return max(_BAND_BYTES_PER_ELEMENT * self.chunk_elements, _LEAST_BAND_BYTES)
 
 
 @dataclass(frozen=True)
@@ -63,8 +69,9 @@ class Section:
     frame_costs: tuple[float, ...]
     """For each stage, the time that one input frame takes in all tiles."""
     winograd_stages: frozenset[int]
+    """Those that take Winograd because of this plan, and whose rounding depends on it."""
     workspace_bytes: int
-    """One block for those stages and for box sums, since torch would keep a block of each size that they asked for."""
+    """One block for those, squares and box sums, since torch would keep a block of each size that they asked for."""
     upload_elements: int
     """In the largest tile of a picture. It is 0 unless this is an encoder's first section."""
     summed_stages: tuple[int, ...]
@@ -107,7 +114,7 @@ class Sections:
     """Works out the sections of one job."""
 
     def __init__(self, program: Program, input_size: Extent) -> None:
-        self._description, self._stages, self._route = program.description, program.description.stages, program.route
+        self._description, self._stages, self._route = program.description, program.stages, program.route
         self._methods, self._attentions, self._pairing = program.methods, program.attentions, program.pairing_stages
         extents = program.description.extents(input_size)
         self.lengths, self.sizes = [extent[0] for extent in extents], [extent[1:] for extent in extents]
@@ -141,7 +148,7 @@ class Sections:
             output_buffer if stages.stop == len(self._stages) else 0,
             int(_SCRATCH_SLACK * scratch),
             tuple(runs[index] * price.frame_cost for index, price in prices.items()),
-            frozenset(index for index, price in prices.items() if price.winograd_bytes),
+            self._winograd_stages(prices),
             max(*(price.winograd_bytes for price in prices.values()), *map(self._workspace_bytes, stages, sizes)),
             self._upload_elements(sizes[0]) if stages.start == 0 and self._description.encodes else 0,
             tuple(norms),
@@ -166,14 +173,17 @@ class Sections:
         self, stages: range, sizes: Sequence[Size], chunks: Sequence[int], chunking: Chunking
     ) -> dict[int, Price]:
         calls = zip(stages, sizes[1:], chunks, strict=True)
-        return {
-            index: self._costs[index].price(size, chunk, chunking.winograd_frames > 0) for index, size, chunk in calls
-        }
+        choices = chunking.winograd_frames > 0, chunking.band_bytes
+        return {index: self._costs[index].price(size, chunk, *choices) for index, size, chunk in calls}
+
+    def _winograd_stages(self, prices: dict[int, Price]) -> frozenset[int]:
+        with_workspace = (index for index, price in prices.items() if price.winograd_bytes)
+        return frozenset(index for index in with_workspace if self._stages[index].square_start is None)
 
     def _chunk_lengths(self, stages: range, sizes: Sequence[Size], chunking: Chunking) -> list[int]:
         frames = chunking.winograd_frames
         prices = self._prices(stages, sizes, [frames] * len(stages), chunking) if frames else {}
-        feeds_winograd = self._feeding(stages, {index for index, price in prices.items() if price.winograd_bytes})
+        feeds_winograd = self._feeding(stages, self._winograd_stages(prices))
         feeds_pairs = self._feeding(stages, self._pairing if chunking.in_pairs else ())
         lengths, arriving = [], MAX_FRAMES
         for index, (height, width) in zip(stages, sizes[1:], strict=True):
