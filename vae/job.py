@@ -15,6 +15,7 @@ from ..log import decode_logger, warn
 from .budget import check_budget, size_text
 from .devices import dtype_name, wider_dtype
 from .engine.copy_out import FinishedPart, copied_out
+from .engine.destination import Destination, part_of
 from .engine.engine import Engine, ResultPart, Source
 from .engine.memory import CPU, free_bytes, new_buffer, new_result, release_cache_beyond
 from .engine.model import Model
@@ -36,12 +37,6 @@ _MORE_HOST_BYTES = 4
 
 class _NotFiniteError(Exception):
     """A chunk came out with NaN or infinity in it."""
-
-
-def _part_of(frames: torch.Tensor, first: int, part: ResultPart) -> torch.Tensor:
-    """Where a part belongs in (F, H, W, C) frames that start with frame `first`."""
-    own, rows, columns = part.place
-    return frames[own.start - first : own.stop - first, rows.start : rows.stop, columns.start : columns.stop]
 
 
 def model_for(model: Model, frames: int) -> Model:
@@ -144,7 +139,7 @@ class Job(abc.ABC):
     def __str__(self) -> str:
         frames = f"{self.frame_count} frames" if self.frame_count > 1 else "1 frame"
         tiles = max(section.tiles for section in self.plan.sections)
-        counts = collections.Counter(str(method.arithmetic).partition(",")[0] for method in self._program.all_methods)
+        counts = collections.Counter(method.arithmetic.name for method in self._program.all_methods)
         return (
             f"{self._model.description.family}, {self._size_text}, {frames}, "
             f"route {self.route.name} in {dtype_name(self.route.dtype)} on {self.route.device}"
@@ -165,7 +160,7 @@ class Job(abc.ABC):
                 return part.pixels.to(output_device, copy=True)
             if len(unfinished) < len(part.window):
                 unfinished = new_buffer((len(part.window), *self.shape[2:]), torch.float32)
-            _part_of(unfinished, part.window.start, part).copy_(part.pixels)
+            part_of(unfinished, part.window.start, part).copy_(part.pixels)
             if part.tile < part.tiles - 1:
                 return None
             return unfinished[within(part.place.frames, part.window)].to(output_device, copy=True)
@@ -185,18 +180,11 @@ class Job(abc.ABC):
         if result.shape != self.shape:
             raise InputError(f"The output has shape {tuple(result.shape)}, but the frames have {self.shape}.")
 
-        clips = result.transpose(0, 1) if self._joins_stills else result
-
-        def place(item: int, part: ResultPart) -> None:
-            _part_of(clips[item], 0, part).copy_(part.pixels)
-
-        def touch(item: int, part: ResultPart) -> None:
-            _part_of(clips[item], 0, part).zero_()
-
-        # The system gives RAM its pages only as they are first written, which takes longer than the copy.
+        destination = Destination(result.transpose(0, 1) if self._joins_stills else result)
         in_ram = result.device.type == "cpu"
         frame_bytes = math.prod(self.shape[2:]) * bytes_of(result.dtype) * in_ram
-        parts = self._run(place, result.device, progress, ram_per_frame=frame_bytes, prepare=touch if in_ram else None)
+        chore = destination.touch_next_frame if in_ram else None
+        parts = self._run(destination.place, result.device, progress, ram_per_frame=frame_bytes, meanwhile=chore)
         collections.deque(parts, maxlen=0)
         return result
 
@@ -207,11 +195,11 @@ class Job(abc.ABC):
         progress: Progress | None,
         streaming: bool = False,
         ram_per_frame: int = 0,
-        prepare: Callable[[int, ResultPart], None] | None = None,
+        meanwhile: Callable[[], bool] | None = None,
     ) -> Generator[torch.Tensor, None, None]:
         """Give every part to `take`, and yield what that returns. After a failure, go on from the last whole frame.
 
-        `prepare` gets a part first, if the host has time to spare.
+        `meanwhile` is as for `copied_out`.
         """
         whole = shown = 0
         to_host, reporting = output_device.type == "cpu", False
@@ -220,7 +208,7 @@ class Job(abc.ABC):
             try:
                 with (
                     contextlib.closing(self._queued(whole, spare)) as queued,
-                    contextlib.closing(copied_out(queued, self.route.device, to_host, prepare)) as arriving,
+                    contextlib.closing(copied_out(queued, self.route.device, to_host, meanwhile)) as arriving,
                 ):
                     for finished in arriving:
                         frames = None

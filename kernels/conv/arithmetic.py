@@ -22,11 +22,13 @@ class Arithmetic(NamedTuple):
     """Winograd F(4x4), as in winograd_squares.py."""
 
     def __str__(self) -> str:
-        if self.row_pairs:
-            return f"row pairs, {'fp16 chains' if self.half_sums else 'fp32 sums'}"
-        if self.squares:
-            return "squares"
-        return "frame pairs" if self.frame_pairs else "box sums" if self.box_sums else "direct"
+        return f"{self.name}, {'fp16 chains' if self.half_sums else 'fp32 sums'}" if self.row_pairs else self.name
+
+    @property
+    def name(self) -> str:
+        if self.has_pairs:
+            return "row pairs" if self.row_pairs else "frame pairs"
+        return "box sums" if self.box_sums else "squares" if self.squares else "direct"
 
     @property
     def has_pairs(self) -> bool:

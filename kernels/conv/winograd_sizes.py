@@ -13,8 +13,10 @@ from .winograd_transforms import KERNEL, LINES, TileShape
 # Of everything that is transformed. bf16 has too few digits for what the transforms amplify.
 TRANSFORMED_DTYPE = torch.float16
 ELEMENT_BYTES = bytes_of(TRANSFORMED_DTYPE)
-MOST_BAND_BYTES = 512 * 2**20
-"""Tiles go in bands. One product's share of this much stays in the L2 cache for its slabs."""
+MOST_BAND_BYTES = 2 * 2**30
+"""Tiles go in bands, and each band reads all the weights again."""
+# Slabs in space lie a whole frame apart, so one product's share of a band has to stay in the L2 cache.
+_MOST_BAND_BYTES_IN_SPACE = 512 * 2**20
 
 
 @dataclass(frozen=True)
@@ -74,11 +76,16 @@ class Sizes:
         return self.shape.products * (self.input_sheets * self.slab + self.sheets * self.columns)
 
     def workspace_bytes(self, band_bytes: int) -> int:
-        """Enough for any smaller call too. A band has one tile at least."""
-        band = max(min(band_bytes, MOST_BAND_BYTES) // ELEMENT_BYTES, self.per_tile)
-        return (self.weights + min(self.tiles * self.per_tile, band)) * ELEMENT_BYTES
+        """Enough for any smaller call too."""
+        return (self.weights + self._tiles_in_band(band_bytes) * self.per_tile) * ELEMENT_BYTES
 
     def bands(self, workspace_bytes: int) -> range:
-        """The first tile of each. They are as even as they can be."""
-        room = min(workspace_bytes, self.workspace_bytes(MOST_BAND_BYTES)) // ELEMENT_BYTES - self.weights
-        return range(0, self.tiles, ceil_div(self.tiles, ceil_div(self.tiles, room // self.per_tile)))
+        """The first tile of each."""
+        band_bytes = workspace_bytes - self.weights * ELEMENT_BYTES
+        assert band_bytes >= self.per_tile * ELEMENT_BYTES
+        return range(0, self.tiles, self._tiles_in_band(band_bytes))
+
+    def _tiles_in_band(self, band_bytes: int) -> int:
+        """One at least, and the bands are as even as they can be."""
+        limit = min(band_bytes, MOST_BAND_BYTES if self.shape.along_time else _MOST_BAND_BYTES_IN_SPACE)
+        return ceil_div(self.tiles, ceil_div(self.tiles, max(1, limit // ELEMENT_BYTES // self.per_tile)))

@@ -76,8 +76,12 @@ def check(
     first_row=0,
     ends_pair=False,
     square=(0, 0),
+    band_bytes=2**29,
 ):
-    """`part` is the rows and columns of the output that are made, before any upsampling."""
+    """`part` is the rows and columns of the output that are made, before any upsampling.
+
+    `winograd` is what gives the method of a layer that takes Winograd in either form.
+    """
     weights, earlier, inputs, residuals = random_problem(route, layer, size, history, frames, with_residual)
     raw, normed = expected_frames(layer, weights, earlier, inputs, residuals)
     rows, columns = part or (range(side // layer.stride) for side in size)
@@ -98,7 +102,7 @@ def check(
             output = ConvOutput(residuals, output.normed) if layer.keeps_raw else ConvOutput([], residuals)
         scratch = None
         if winograd:
-            size = method.winograd_bytes(len(rows), len(columns), frames, layer.time_taps)
+            size = method.winograd_bytes(len(rows), len(columns), frames, layer.time_taps, band_bytes)
             scratch = torch.empty(size // 2, dtype=torch.float16, device=route.device).view(torch.uint8)
         corner = rows.start * layer.stride, columns.start * layer.stride
         place = first_row, None, ends_pair, square

@@ -1,7 +1,6 @@
 """Winograd's squares, which `auto` takes on Hopper: right sums, and the same bits in any plan."""
 
 import dataclasses
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from hypothesis import strategies as st
 
 from comfyui_tacit.benchmarks.budget import allocator_capped_at
 from comfyui_tacit.benchmarks.harness.measure import empty_the_gpu, error_against
-from comfyui_tacit.kernels.conv.arithmetic import Arithmetic
+from comfyui_tacit.kernels.conv.arithmetic import DIRECT, Arithmetic
 from comfyui_tacit.kernels.conv.kernel_route import KernelRoute, method_of
 from comfyui_tacit.kernels.conv.layer import ConvLayer
 from comfyui_tacit.kernels.conv.pipeline import Sm80Route
@@ -38,7 +37,7 @@ EMULATED_AND_ON_HOPPER = pytest.mark.parametrize("way", [CPU_WAYS[1], GPU_WAYS[0
 def on_sm80_too(monkeypatch):
     """The emulator cannot run sm90. Only the product's kernel differs."""
 
-    def method(route, layer, arithmetic=Arithmetic()):  # noqa: B008
+    def method(route, layer, arithmetic=DIRECT):
         if arithmetic.squares:
             return method_of(WinogradSquares, route, layer, arithmetic)
         return KernelRoute.method(route, layer, arithmetic)
@@ -55,7 +54,6 @@ def in_every_layer(family):
 def test_random_layers_on_any_grid(way):
     examples, channels, side, most_frames = (6, 40, 7, 2) if way.is_emulated else (40, 300, 40, 8)
     route = opened(way, [])
-    squares = SimpleNamespace(method=route.method)
 
     @settings(max_examples=examples)
     @given(st.tuples(*[st.integers(1, side)] * 2), st.tuples(*[st.integers(-9, 9)] * 2), st.data())
@@ -66,7 +64,7 @@ def test_random_layers_on_any_grid(way):
         lengths = data.draw(st.integers(0, layer.time_taps - 1)), data.draw(st.integers(1, most_frames))
         edges = [sorted(data.draw(st.sets(st.integers(0, side), min_size=2, max_size=2))) for side in size]
         part = data.draw(st.sampled_from([None, [range(*pair) for pair in edges]]))
-        check(route, layer, size, *lengths, True, data.draw(st.booleans()), part, squares, SQUARES, square=square)
+        check(route, layer, size, *lengths, True, data.draw(st.booleans()), part, route, SQUARES, square=square)
 
     run()
 

@@ -16,7 +16,7 @@ from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21, seeded_wan22, 
 from comfyui_tacit.demo.files import LATENT_FILE, VAE_FILE
 from comfyui_tacit.errors import InputError, RouteError
 from comfyui_tacit.files.latent_file import load_latent
-from comfyui_tacit.kernels.conv import attention, winograd, winograd_sizes
+from comfyui_tacit.kernels.conv import attention, winograd
 from comfyui_tacit.kernels.conv.arithmetic import DIRECT, Arithmetic
 from comfyui_tacit.kernels.conv.layer import MAX_FRAMES, ConvLayer, new_output
 from comfyui_tacit.kernels.conv.method import ConvCall
@@ -69,7 +69,7 @@ def in_every_layer(monkeypatch):
 
 
 @EVERYWHERE
-def test_random_layers_in_several_bands(way, monkeypatch):
+def test_random_layers_in_several_bands(way):
     examples, in_channels, out_channels, side, most_frames = (
         (8, 70, 70, 9, 2) if way.is_emulated else (50, 200, 400, 40, MAX_FRAMES)
     )
@@ -82,9 +82,9 @@ def test_random_layers_in_several_bands(way, monkeypatch):
         history = data.draw(st.integers(0, history)) if layer.padding_mode == "zeros" else history
         edges = [sorted(data.draw(st.sets(st.integers(0, side), min_size=2, max_size=2))) for side in size]
         part = data.draw(st.sampled_from([None, [range(*pair) for pair in edges]]))
-        monkeypatch.setattr(winograd_sizes, "MOST_BAND_BYTES", data.draw(st.sampled_from([2**29, 2**17 * frames])))
+        band_bytes = data.draw(st.sampled_from([2**29, 2**17 * frames]))
         options = data.draw(st.booleans()), data.draw(st.booleans())
-        check(fast.route, layer, size, history, frames, *options, part, fast)
+        check(fast.route, layer, size, history, frames, *options, part, fast, band_bytes=band_bytes)
 
     run()
 
@@ -107,10 +107,9 @@ def along_time(request, way):
         (ConvLayer(9, 20, 3, 3, frame_split=2, pixel_split=2), 2, 8, (range(1, 4), range(2, 9))),
     ],
 )
-def test_tiles_along_time_in_several_bands(way, along_time, monkeypatch, layer, history, frames, part):
+def test_tiles_along_time_in_several_bands(way, along_time, layer, history, frames, part):
     fast = trusted_winograd(opened(way, []))
-    monkeypatch.setattr(winograd_sizes, "MOST_BAND_BYTES", 2**17)
-    check(fast.route, layer, (5, 10), history, frames, True, True, part, fast, along_time)
+    check(fast.route, layer, (5, 10), history, frames, True, True, part, fast, along_time, band_bytes=2**17)
 
 
 @pytest.mark.parametrize("way", on_tensor_cores(GPU_WAYS), indirect=True)

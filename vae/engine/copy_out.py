@@ -24,9 +24,9 @@ class _Transfer(NamedTuple):
     copy: FinishedPart
     done: torch.cuda.Event
 
-    def wait(self, meanwhile: Callable[[int, ResultPart], object] | None) -> FinishedPart:
-        if meanwhile and not self.done.query():
-            meanwhile(self.source.item, self.source.part)
+    def wait(self, meanwhile: Callable[[], bool] | None) -> FinishedPart:
+        while meanwhile and not self.done.query() and meanwhile():
+            pass
         self.done.synchronize()
         return self.copy
 
@@ -35,12 +35,12 @@ def copied_out(
     queued: Iterable[FinishedPart | None],
     device: torch.device,
     to_host: bool,
-    meanwhile: Callable[[int, ResultPart], object] | None = None,
+    meanwhile: Callable[[], bool] | None = None,
 ) -> Generator[FinishedPart | None, None, None]:
     """Yield each part once it is complete, and each None after all that came before it.
 
     With `to_host`, a GPU's pixels arrive in pinned memory. Copy them out and drop them: torch then reuses the same few
-    buffers as a ring. `meanwhile` is given each item and part for which the host would have to wait.
+    buffers as a ring. While the host would have to wait, it calls `meanwhile` until that returns False.
     """
     if device.type != "cuda":
         yield from queued

@@ -90,7 +90,10 @@ def _chunkings(program: Program, input_size: Extent) -> tuple[Chunking, ...]:
     elements = min(_MOST_CHUNK_ELEMENTS, int(_most_chunk_elements(program, input_size) * program.route.relative_speed))
     is_larger = elements > 1.5 * _DIRECT_CHUNKINGS[0].chunk_elements
     chunkings = (Chunking(elements),) * is_larger + _DIRECT_CHUNKINGS
-    chunkings = _WINOGRAD_CHUNKINGS * program.allows_winograd + chunkings
+    if program.allows_winograd:
+        # Only on a card as fast as an H100 are the longest bands worth their memory.
+        longest = (_WINOGRAD_CHUNKINGS[0]._replace(longest_bands=True),) * (program.route.relative_speed >= 1)
+        chunkings = longest + _WINOGRAD_CHUNKINGS + chunkings
     if program.pairing_stages:
         return (*(chunking._replace(in_pairs=True) for chunking in chunkings), chunkings[-1])
     return chunkings

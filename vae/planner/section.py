@@ -14,6 +14,7 @@ from ...kernels.conv.attention import attention_scratch_bytes
 from ...kernels.conv.group_norm import totals_bytes
 from ...kernels.conv.layer import MAX_FRAMES
 from ...kernels.conv.method import ConvRoute
+from ...kernels.conv.winograd_sizes import MOST_BAND_BYTES
 from ...kernels.layout.frames import bytes_of, ceil_div, round_up
 from ..network.description import Extent
 from ..network.reach import held_pixels, tile_parts
@@ -42,11 +43,13 @@ class Chunking(NamedTuple):
     """Winograd's stages get a multiple of this many frames per call. With 0 it is not used."""
     in_pairs: bool = False
     """Stages that pair frames get whole pairs. Alone, a frame has the same bits but takes longer."""
+    longest_bands: bool = False
 
     @property
     def band_bytes(self) -> int:
         """For Winograd's tiles. Shorter chunks are chosen to save memory, so their bands shrink too."""
-        return max(_BAND_BYTES_PER_ELEMENT * self.chunk_elements, _LEAST_BAND_BYTES)
+        usual = max(_BAND_BYTES_PER_ELEMENT * self.chunk_elements, _LEAST_BAND_BYTES)
+        return MOST_BAND_BYTES if self.longest_bands else usual
 
 
 @dataclass(frozen=True)
@@ -193,6 +196,9 @@ class Sections:
             if self._description.starts_level(index):
                 channels, arriving = stage.out_channels, MAX_FRAMES
             filling = ceil_div(chunking.chunk_elements, height * width * channels)
+            if stage.square_start is not None and stage.reach_in_time:
+                # Each call transforms the history again. A power of two leaves no short one at the end of what arrives.
+                filling = 1 << (filling - 1).bit_length()
             filling = max(filling // frames * frames, frames) if index in feeds_winograd else filling
             filling = round_up(filling, 2) if index in feeds_pairs else filling
             lengths.append(min(arriving, MAX_FRAMES, self.lengths[index], filling))
