@@ -9,7 +9,6 @@ from collections.abc import Callable, Generator
 import torch
 
 from ..errors import DecodeError, InputError, OutOfMemoryError, RouteError
-from ..kernels.layout.frames import bytes_of
 from ..kernels.runtime.out_of_memory import is_out_of_memory
 from ..log import decode_logger, warn
 from .budget import check_budget, size_text
@@ -165,7 +164,7 @@ class Job(abc.ABC):
                 return None
             return unfinished[within(part.place.frames, part.window)].to(output_device, copy=True)
 
-        with contextlib.closing(self._run(finished_by, output_device, progress, streaming=True)) as chunks:
+        with contextlib.closing(self._run(finished_by, output_device, progress)) as chunks:
             for chunk in chunks:
                 yield from chunk.split(1) if self._joins_stills else [chunk]
 
@@ -181,11 +180,7 @@ class Job(abc.ABC):
             raise InputError(f"The output has shape {tuple(result.shape)}, but the frames have {self.shape}.")
 
         destination = Destination(result.transpose(0, 1) if self._joins_stills else result)
-        in_ram = result.device.type == "cpu"
-        frame_bytes = math.prod(self.shape[2:]) * bytes_of(result.dtype) * in_ram
-        chore = destination.touch_next_frame if in_ram else None
-        parts = self._run(destination.place, result.device, progress, ram_per_frame=frame_bytes, meanwhile=chore)
-        collections.deque(parts, maxlen=0)
+        collections.deque(self._run(destination.place, result.device, progress, destination), maxlen=0)
         return result
 
     def _run(
@@ -193,18 +188,19 @@ class Job(abc.ABC):
         take: Callable[[int, ResultPart], torch.Tensor | None],
         output_device: torch.device,
         progress: Progress | None,
-        streaming: bool = False,
-        ram_per_frame: int = 0,
-        meanwhile: Callable[[], bool] | None = None,
+        destination: Destination | None = None,
     ) -> Generator[torch.Tensor, None, None]:
         """Give every part to `take`, and yield what that returns. After a failure, go on from the last whole frame.
 
-        `meanwhile` is as for `copied_out`.
+        Without a `destination`, the job is a stream.
         """
         whole = shown = 0
         to_host, reporting = output_device.type == "cpu", False
+        meanwhile = destination.touch_next_frame if destination else None
         while True:
-            spare = self._make_plan(streaming, unwritten=(math.prod(self.shape[:2]) - whole) * ram_per_frame)
+            spare = self._make_plan(
+                streaming=not destination, unwritten=destination.untouched_bytes if destination else 0
+            )
             try:
                 with (
                     contextlib.closing(self._queued(whole, spare)) as queued,

@@ -57,6 +57,7 @@ class Pipeline:
         channels = cheapest_channels(problem.out_channels, self._channel_choices(problem, card))
         if not problem.arithmetic.row_pairs:
             tile = _fitting_tile(self, channels, problem.patch_taps, problem.storage, card)
+            # Winograd packs its weights by this tile, in the operands' type.
             return replace(tile, arithmetic=problem.arithmetic)
         with_shift = problem.shifts and problem.out_channels <= channels
         return Tile(

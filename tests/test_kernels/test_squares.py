@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from comfyui_tacit.benchmarks.budget import allocator_capped_at
 from comfyui_tacit.benchmarks.harness.measure import empty_the_gpu, error_against
+from comfyui_tacit.benchmarks.seeded.weights import seeded_wan22
 from comfyui_tacit.kernels.conv.arithmetic import DIRECT, Arithmetic
 from comfyui_tacit.kernels.conv.kernel_route import KernelRoute, method_of
 from comfyui_tacit.kernels.conv.layer import ConvLayer
@@ -23,9 +24,10 @@ from comfyui_tacit.vae.families.ltx_config import Block, Config
 from comfyui_tacit.vae.network import reach
 from comfyui_tacit.vae.planner.program import fastest_program
 
+from support.accuracy import assert_no_worse_than_stock
 from support.checks import by_winograd, poisoned_allocations, tacit_warnings
 from support.fused_conv import check
-from support.models import CPU, LTX_BLOCKS, job_of, latent_for, seeded_model
+from support.models import CPU, LTX_BLOCKS, job_of, latent_for, latent_of, seeded_model
 from support.plans import Layout, layouts, planned_as
 from support.routes import BF16, CPU_WAYS, GPU, GPU_WAYS, opened
 
@@ -117,6 +119,12 @@ def test_the_same_bits_in_any_layout(family):
         assert torch.equal(tiled, vae.decode(latent, output_device=GPU))
 
     run()
+
+
+@pytest.mark.parametrize("way", GPU_WAYS[:1], indirect=True)
+def test_no_further_from_fp32_than_stock(way):
+    with by_winograd(way.name):
+        assert_no_worse_than_stock(seeded_wan22(), latent_of(3, 13, 18, channels=48), way)
 
 
 @pytest.mark.gpu("sm90")

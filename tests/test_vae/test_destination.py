@@ -29,7 +29,8 @@ def test_touches_between_the_parts_of_clips_windows_and_tiles_overwrite_nothing(
     assert torch.equal(result, expected)
 
 
-def test_every_frame_is_touched_once():
+def test_every_frame_is_touched_once_and_then_no_longer_counts_as_ram_to_come():
     result = torch.full((2, 3, 1, 1, 1), torch.nan)
-    assert len(list(iter(Destination(result).touch_next_frame, False))) == 6
+    destination = Destination(result)
+    assert [destination.untouched_bytes for _ in iter(destination.touch_next_frame, False)] == [20, 16, 12, 8, 4, 0]
     assert not result.any()

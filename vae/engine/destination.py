@@ -1,5 +1,7 @@
 """The tensor that collects a job's parts."""
 
+import math
+
 import torch
 
 from .engine import ResultPart
@@ -18,6 +20,14 @@ class Destination:
         self._first_untouched = 0
         """Counted through all clips. Nothing has been written to this frame or to any later one."""
 
+    @property
+    def untouched_bytes(self) -> int:
+        """The RAM that the system has yet to give it."""
+        if self._clips.device.type != "cpu":
+            return 0
+        frames = math.prod(self._clips.shape[:2]) - self._first_untouched
+        return frames * math.prod(self._clips.shape[2:]) * self._clips.element_size()
+
     def place(self, item: int, part: ResultPart) -> None:
         part_of(self._clips[item], 0, part).copy_(part.pixels)
         self._first_untouched = max(self._first_untouched, item * self._clips.shape[1] + part.place.frames.stop)
@@ -27,9 +37,8 @@ class Destination:
 
         Returns whether there was a frame left to touch.
         """
-        item, frame = divmod(self._first_untouched, self._clips.shape[1])
-        if item == len(self._clips):
+        if not self.untouched_bytes:
             return False
-        self._clips[item, frame].zero_()
+        self._clips[divmod(self._first_untouched, self._clips.shape[1])].zero_()
         self._first_untouched += 1
         return True

@@ -145,7 +145,8 @@ def fastest_program(
         has_room = route.has_squares and route.dtype == torch.bfloat16 and own.fp16_operands
         if index in winograd_stages:
             return Arithmetic(fp16_operands=has_room)
-        is_wide = layer and serves(layer) and min(layer.in_channels, layer.filters) >= description.narrowest_squares
+        is_plain = layer and serves(layer) and layer.scale == len(stages[index].layers) == 1
+        is_wide = layer and is_plain and min(layer.in_channels, layer.filters) >= description.narrowest_squares
         return Arithmetic(fp16_operands=True, squares=True) if has_room and is_wide else own
 
     arithmetics = list(map(with_winograd, range(len(stages))))
