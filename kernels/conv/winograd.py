@@ -87,24 +87,18 @@ class WinogradMethod(KernelMethod):
     def _transforms(self, shape: TileShape) -> Transforms:
         return transform_variants(self.route.target, shape, self.arithmetic.operand_dtype(self.route.dtype))
 
-    def _ways(self, height: int, width: int, frames: int, time_taps: int) -> list[Sizes]:
-        """By tiles in space, and where it could pay also by tiles along time."""
-        has_tiles_in_time = time_taps == KERNEL and frames >= LINES - 1 and height + KERNEL <= MAX_GRID_HEIGHT
-        shapes = (shape for shape in self.shapes if has_tiles_in_time or not shape.along_time)
-        return [Sizes(self.layer, height, width, frames, time_taps, shape) for shape in shapes]
-
     def winograd_bytes(
         self, height: int, width: int, frames: int, time_taps: int, band_bytes: int = MOST_BAND_BYTES
     ) -> int:
         """A workspace for up to `frames` new frames of up to this size, before they are split."""
-        return max(sizes.workspace_bytes(band_bytes) for sizes in self._ways(height, width, frames, time_taps))
+        return max(sizes.workspace_bytes(band_bytes) for sizes in _ways(self, height, width, frames, time_taps))
 
     def winograd_cost(self, height: int, width: int, frames: int, time_taps: int) -> float:
         """The time of one call without its launches, in the multiply-adds that the direct kernel does meanwhile."""
-        return self._cost(_cheapest(self, height, width, frames, time_taps))
+        return self._cost(_ways(self, height, width, frames, time_taps)[0])
 
     def band_count(self, height: int, width: int, frames: int, time_taps: int, workspace_bytes: int) -> int:
-        return len(_cheapest(self, height, width, frames, time_taps).bands(workspace_bytes))
+        return len(_ways(self, height, width, frames, time_taps)[0].bands(workspace_bytes))
 
     def _cost(self, sizes: Sizes) -> float:
         layer, tile = self.layer, self._gemm.slab_tile(sizes.columns)
@@ -134,7 +128,7 @@ class WinogradMethod(KernelMethod):
         problem = streaming_problem(layer, frames[0].shape, made, corner, len(history), len(frames))
         # Taps that would read only zeros are left out.
         time_taps = min(layer.time_taps, len(history) + len(frames))
-        sizes = _cheapest(self, problem.y.output + overhang[0], problem.x.output + overhang[1], len(frames), time_taps)
+        sizes = _ways(self, problem.y.output + overhang[0], problem.x.output + overhang[1], len(frames), time_taps)[0]
         inputs = (0,) * (time_taps - 1 - len(history)) + addresses(history + frames)
         outputs = addresses(residuals), addresses(output.raw), addresses(output.normed)
         variants, device = self._transforms(sizes.shape), workspace.device
@@ -177,10 +171,13 @@ class WinogradMethod(KernelMethod):
         return layout, problem.phases, tile.weight_tiles(problem) * tile.channels
 
 
-# A decode repeats the same few calls, and LTX's are short enough for the host to bound them.
+# A plan and a decode both repeat the same few calls, and LTX's are short enough for the host to bound them.
 @functools.lru_cache(maxsize=4096)
-def _cheapest(method: WinogradMethod, height: int, width: int, frames: int, time_taps: int) -> Sizes:
-    return min(method._ways(height, width, frames, time_taps), key=method._cost)
+def _ways(method: WinogradMethod, height: int, width: int, frames: int, time_taps: int) -> list[Sizes]:
+    """By tiles in space, and where it could pay also by tiles along time. The cheapest comes first."""
+    has_tiles_in_time = time_taps == KERNEL and frames >= LINES - 1 and height + KERNEL <= MAX_GRID_HEIGHT
+    shapes = (shape for shape in method.shapes if has_tiles_in_time or not shape.along_time)
+    return sorted((Sizes(method.layer, height, width, frames, time_taps, shape) for shape in shapes), key=method._cost)
 
 
 def _carved(scratch: torch.Tensor, start: int, shape: TileShape, rows: int, columns: int) -> torch.Tensor:

@@ -57,14 +57,14 @@ def by_winograd(route):
 def in_tiles_of(shape):
     """Has Winograd take that shape, and fails unless it does. In frames as small as a test's another may be cheaper."""
     launched, load = [], winograd.load_kernel
-    winograd._cheapest.cache_clear()
+    winograd._ways.cache_clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(winograd.WinogradMethod, "_cost", lambda self, sizes: sizes.shape != shape)
         patch.setattr(winograd, "load_kernel", lambda variant, on: launched.append(variant) or load(variant, on))
         try:
             yield
         finally:
-            winograd._cheapest.cache_clear()
+            winograd._ways.cache_clear()
     defines = [dict(variant.defines) for variant in launched[-3:]]
     assert {(own["ALONG_TIME"], own["TILE_WIDTH"]) for own in defines} == {shape}
 
