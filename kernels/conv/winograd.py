@@ -67,9 +67,11 @@ class WinogradMethod(KernelMethod):
 
     @functools.cached_property
     def shapes(self) -> tuple[TileShape, ...]:
+        if self.layer.time_taps != KERNEL:
+            return (IN_SPACE,)
         # Wide tiles err up to twice as much. Only a bf16 network that hands over fp16 operands has room for that.
         has_room = self.arithmetic.operand_dtype(self.route.dtype) != self.route.dtype
-        return (IN_SPACE, ALONG_TIME, WIDE_ALONG_TIME)[: 2 + has_room if self.layer.time_taps == KERNEL else 1]
+        return (IN_SPACE, ALONG_TIME, WIDE_ALONG_TIME) if has_room else (IN_SPACE, ALONG_TIME)
 
     @property
     def variants(self) -> tuple[Variant, ...]:
