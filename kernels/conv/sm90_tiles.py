@@ -14,6 +14,8 @@ _TILE_WIDTHS = {32: 32, 64: 32, 96: 32, 128: 24, 160: 16, 192: 16}
 # Width and height by tile channels, for the sums of two frames. 128 channels leave registers for a third consumer.
 _PAIR_SHAPES = {96: (16, 16), 128: (8, 24), 160: (8, 16), 192: (8, 16)}
 _NARROW_CHANNELS, _NARROW_WIDTH = 8, 32
+# Only a network's last layer, which has few channels, stores floats. LTX's has 48.
+_HEAD_CHANNELS = 48, 64
 _MAX_STRIDE = 4
 _MULTIPLY_ADDS_OF_A_LONG_TILE = 3e8  # about 0.1 ms
 _ROW_BYTES = _BLOCK_K * 2
@@ -65,9 +67,10 @@ def choose_tile(problem: Problem) -> Tile:
     floats = problem.storage == Storage.FLOATS
     if problem.storage != Storage.RUNS and problem.out_channels <= _NARROW_CHANNELS * (1 + floats):
         channels, width = round_up(problem.out_channels, _NARROW_CHANNELS), _NARROW_WIDTH
+    elif floats:
+        channels, width = cheapest_channels(problem.out_channels, _HEAD_CHANNELS), _NARROW_WIDTH
     else:
-        # Only a network's last layer, which has few channels, stores floats.
-        channels = 64 if floats else cheapest_channels(problem.out_channels, tuple(_TILE_WIDTHS))
+        channels = cheapest_channels(problem.out_channels, tuple(_TILE_WIDTHS))
         width = _TILE_WIDTHS[channels]
     # The tensor cores wait for this kernel's epilogue, so it pays to compile one without what the norm does not need.
     shifts, in_fp16 = (needs and problem.out_channels <= channels for needs in (problem.shifts, problem.fp16_normed))

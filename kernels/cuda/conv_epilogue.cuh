@@ -11,9 +11,8 @@ template <class Pixels>
 struct Fragment {
   static constexpr int LANES = 4, CHANNELS = TILE_CHANNELS / LANES;
   static constexpr int RUN_STRIDE = LANES * RUN, RUNS = TILE_CHANNELS / RUN_STRIDE;
-  static constexpr int NEIGHBOURS = RUNS ? RUN : 2;
-  static_assert(TILE_CHANNELS % RUN_STRIDE == 0 || (TILE_CHANNELS <= 16 && STORAGE != AS_RUNS),
-                "a lane owns whole runs, or a pair or two");
+  static constexpr int NEIGHBOURS = TILE_CHANNELS % RUN_STRIDE ? 2 : RUN;
+  static_assert(NEIGHBOURS == RUN || STORAGE != AS_RUNS, "a lane that owns only pairs cannot store runs");
 
   float sums[Pixels::COUNT / 2][TILE_CHANNELS / 2];
 

@@ -22,10 +22,10 @@ struct PackedColumn {
   // A group or a phase.
   DEVICE u32 set() const { return weight_tile / layout.channel_tiles; }
 
-  // Gives each lane's columns a run of 8 channels; see Fragment. A narrower tile keeps the natural order.
+  // Gives each lane's columns a run of 8 channels; see Fragment. A tile that 32 does not divide keeps its order.
   DEVICE u32 channel() const {
     const u32 in_runs = column / 32 * 32 + column / 2 % 4 * RUN + column / 8 % 4 * 2 + column % 2;
-    return weight_tile % layout.channel_tiles * layout.tile_channels + (layout.tile_channels < 32 ? column : in_runs);
+    return weight_tile % layout.channel_tiles * layout.tile_channels + (layout.tile_channels % 32 ? column : in_runs);
   }
 
   DEVICE u32 runs() const { return layout.k_blocks * layout.taps * layout.block_runs; }
