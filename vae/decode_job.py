@@ -38,11 +38,14 @@ class DecodeJob(Job):
             frames = frames.float() / description.latent_gain
         if scaling := description.latent_scaling:
             frames = scaled_latent(frames, scaling, self._model.weights, self._options.seed)
+        if self.plan.sheds_weights:
+            # Frame by frame, it would wait for the copy engine behind all the weights, and the card with it.
+            frames = frames.to(self.route.device, self.route.dtype)
         return lambda: HostFrames({LATENT: frames}, range(len(frames)))
 
     def _convert(self, result: torch.Tensor) -> None:
         if self._unit_range:
-            result.add_(1).mul_(0.5).clamp_(0, 1)
+            torch.add(0.5, result, alpha=0.5, out=result).clamp_(0, 1)
 
     def _frames_done(self, finished: FinishedPart | None, queued_frames: float) -> int:
         return finished.item * self._clips_and_frames[1] + finished.part.progress if finished else 0

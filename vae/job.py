@@ -104,7 +104,9 @@ class Job(abc.ABC):
     def _overflow_advice(self) -> str: ...
 
     def _use(self, program: Program) -> None:
-        self._program, self.route, self._planner = program, program.route, planner_for(program, self._input_size)
+        may_shed = not self._model.is_resident and self._clips_and_frames[0] == 1
+        self._program, self.route = program, program.route
+        self._planner = planner_for(program, self._input_size, may_shed)
 
     def _go_on_directly(self, dtype: torch.dtype) -> None:
         self._use(self._model.programs.ready(self._options.route, dtype, "direct"))

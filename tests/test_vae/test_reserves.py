@@ -53,7 +53,7 @@ def test_frames_that_leave_no_ram_to_pin_are_refused(job, monkeypatch):
 
 def test_weights_count_as_pinned_until_they_are_parked(job):
     without = job.pinned_bytes
-    job._model._resident = False
+    job._model.is_resident = False
     assert job.pinned_bytes >= without + job._program.weight_bytes
     job._model.park(job._program)
     assert job.pinned_bytes == without

@@ -95,9 +95,13 @@ def _chunks_of(frames: int, section: Section, shortfall: int, first_is_single: b
 class Engine:
     def __init__(self, model: Model, program: Program, plan: Plan, spare: float, seed: int) -> None:
         """`spare` is the memory beyond the plan's peak that torch may keep in its cache."""
-        if plan.parks_weights:
+        self._packed = None if plan.parks_weights or plan.sheds_weights else model.packed_for(program)
+        if self._packed is None:
             model.park(program)
-        self._packed = None if plan.parks_weights else model.packed_for(program)
+            release_cache_beyond(spare, program.route.device)
+        # With their room set aside now, a later section's weights go up while the one before it still runs.
+        shed = plan.sections if plan.sheds_weights else ()
+        self._to_shed = {section.stages: model.fetched(program, section.stages) for section in shed}
         self._model, self._description, self._program = model, model.description, program
         self._route, self._plan, self._spare, self._seed = program.route, plan, spare, seed
         self._extents = self._description.extents(plan.input_size)
@@ -145,8 +149,9 @@ class Engine:
             return self._lasting._replace(bands={})
         device = self._route.device
         release_cache_beyond(self._spare, device)
+        layers = self._packed or self._to_shed.pop(section.stages, None)
         memory = _Memory(
-            self._packed or self._model.fetched(self._program, section.stages),
+            layers or self._model.fetched(self._program, section.stages),
             Pool(dict(section.slot_counts), device),
             plain_empty((section.workspace_bytes,), torch.uint8, device),
             {},

@@ -43,7 +43,7 @@ class Model:
         """
         self.auto_dtype = auto_dtype or dtype
         self.description, self.weights, self.device, self.dtype = description, weights, device, dtype
-        self._resident = resident or device.type == "cpu"
+        self.is_resident = resident or device.type == "cpu"
         self.programs = Programs(description, weights, device)
         self._packing: Hashable = None
         self._packed: _Weights = []
@@ -56,7 +56,7 @@ class Model:
         """One that gives the same bits for a clip of one frame, from fewer weights."""
         if not has_form_for_stills(self.description):
             return None
-        settings = self.device, self.dtype, self._resident, self.auto_dtype, self._siblings
+        settings = self.device, self.dtype, self.is_resident, self.auto_dtype, self._siblings
         return Model(for_stills(self.description), self.weights, *settings)
 
     def resident_bytes(self) -> int:
@@ -65,7 +65,7 @@ class Model:
 
     def will_park(self, program: Program, plan_parks: bool) -> bool:
         """Whether running `program` puts packed weights on the host that are not there yet."""
-        return (plan_parks or not self._resident) and not (self._is_parked and self._packing == program.packing)
+        return (plan_parks or not self.is_resident) and not (self._is_parked and self._packing == program.packing)
 
     def make_way(self, spare: float) -> float:
         """Park its siblings' weights unless they fit in `spare` bytes. Returns how many are left."""
@@ -86,7 +86,7 @@ class Model:
 
     def packed_for(self, program: Program) -> Layers:
         """All on the device. Only the latest packing is kept."""
-        if not self._resident:
+        if not self.is_resident:
             return self.fetched(program, range(len(program.methods)))
         if self._packing != program.packing or self._is_parked:
             stages = self._packed if self._packing == program.packing else self._packed_anew(program)

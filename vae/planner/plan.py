@@ -64,6 +64,8 @@ class Plan:
     """Only the running section's weights are on the device."""
     frames_stay: bool = False
     """Between its sections, frames wait on the device and not on the host."""
+    sheds_weights: bool = False
+    """The latent and room for all weights are on the device from the start. A section that is done frees its own."""
 
     @property
     def winograd_layers(self) -> int:
@@ -109,8 +111,11 @@ def _cuts(stages: Sequence[Stage]) -> Iterator[int]:
 
 
 class Planner:
-    def __init__(self, program: Program, input_size: Extent) -> None:
-        """For one batch item, whose frames and sides at the first stage are `input_size`."""
+    def __init__(self, program: Program, input_size: Extent, may_shed: bool = False) -> None:
+        """For one batch item, whose frames and sides at the first stage are `input_size`.
+
+        It `may_shed` weights that nothing needs on the device after this item.
+        """
         description, route = program.description, program.route
         self._stages, self._input_size, self._dtype = description.stages, input_size, route.dtype
         self._sections = Sections(program, input_size)
@@ -122,26 +127,32 @@ class Planner:
         self._program, self._reserve = program, _CUDA_RESERVE * (route.device.type == "cuda")
         self._parking_choices = (False, True) if program.may_park_weights else (False,)
         self._packing_bytes = max(_packing_bytes(method, route.dtype) for method in program.all_methods)
-        self._byte_cost = _BYTE_COST * route.relative_speed
+        self._byte_cost, self._may_shed = _BYTE_COST * route.relative_speed, may_shed
 
     @functools.cached_property
     def unlimited(self) -> Plan:
         """One section, unless two take clearly less memory with all the frames between them on the device."""
         whole, description = self.plan_of([self._largest(range(len(self._stages)))]), self._program.description
+        enough, cuts = _CLEARLY_LESS * whole.peak_bytes, list(_cuts(self._stages))
+        plans: list[Plan] = []
         # Only a still's slots stand idle for long, and only a GroupNorm makes tiles costly. A mosaic's are small.
-        pays = (description.frames_are_independent or description.has_group_norms) and not description.mosaic
-        if not pays:
-            return whole
-        leanest = min(
-            map(self._cut_on_the_device, _cuts(self._stages)), key=lambda plan: plan.peak_bytes, default=whole
-        )
-        return leanest if leanest.peak_bytes < _CLEARLY_LESS * whole.peak_bytes else whole
+        if (description.frames_are_independent or description.has_group_norms) and not description.mosaic:
+            plans += map(self._cut_on_the_device, cuts)
+        if self._may_shed and not description.encodes:
+            heavy = (cut for cut in cuts if whole.peak_bytes - self._program.weight_bytes_of(range(cut)) < enough)
+            plans += (self._cut_on_the_device(cut, sheds=True) for cut in heavy)
+        leanest = min(plans, key=lambda plan: plan.peak_bytes, default=whole)
+        return leanest if leanest.peak_bytes < enough else whole
 
-    def _cut_on_the_device(self, cut: int) -> Plan:
-        sections = self._largest(range(cut)), self._largest(range(cut, len(self._stages)))
-        peak_bytes = self._peak_bytes(sections, False) + self._host_frame_bytes(sections, self._sections.lengths)
+    def _cut_on_the_device(self, cut: int, sheds: bool = False) -> Plan:
+        first, second = sections = self._largest(range(cut)), self._largest(range(cut, len(self._stages)))
+        latent = math.prod(self._input_size) * self._program.description.input_channels * bytes_of(self._dtype)
+        staying = self._host_frame_bytes(sections, self._sections.lengths) + latent * sheds
+        peak_bytes = staying + max(self._peak_bytes([first], False), self._peak_bytes([second], sheds))
         cost = sum(section.cost_of(self._sections.lengths[section.stages.start :]) for section in sections)
-        return Plan(self._input_size, sections, self._frames, peak_bytes, 0, cost, frames_stay=True)
+        return Plan(
+            self._input_size, sections, self._frames, peak_bytes, 0, cost, frames_stay=True, sheds_weights=sheds
+        )
 
     @functools.cached_property
     def least_budget(self) -> int:
@@ -272,5 +283,5 @@ class Planner:
 
 
 @functools.lru_cache(maxsize=8)
-def planner_for(program: Program, input_size: Extent) -> Planner:
-    return Planner(program, input_size)
+def planner_for(program: Program, input_size: Extent, may_shed: bool = False) -> Planner:
+    return Planner(program, input_size, may_shed)
