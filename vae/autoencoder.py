@@ -17,7 +17,7 @@ from .devices import choose_device, choose_dtype
 from .encode_job import EncodeJob
 from .engine.model import Model
 from .engine.pixel_frames import Clip
-from .job import Progress, model_for, program_within_budget
+from .job import Progress, may_shed, model_for, program_within_budget
 from .mosaic_job import MosaicJob
 from .network.direction import DECODE, ENCODE, Direction
 from .options import Options
@@ -166,15 +166,17 @@ class Autoencoder:
         if description.encodes:
             sides = [max(1, side // description.scale) * description.scale // description.pixel_patch for side in sides]
         size, model = (frames, sides[0], sides[1]), model_for(model, frames)
+        shedding = may_shed(model, shape[0], frames)
         try:
-            program = program_within_budget(model, options, size, "")
+            program = program_within_budget(model, options, size, shedding, "")
         except BudgetError:  # The job itself deals with that.
-            program = program_within_budget(model, options._replace(budget=None), size, "")
-        return planner_for(program, size).plan(options.budget or math.inf).peak_bytes
+            program = program_within_budget(model, options._replace(budget=None), size, shedding, "")
+        return planner_for(program, size, shedding).plan(options.budget or math.inf).peak_bytes
 
     def check_options(self, options: Options) -> None:
         """Raise if the route cannot decode, or if the budget is too small for any latent."""
-        program_within_budget(self._model(DECODE), options, (1, 1, 1), f"any {self.description.family} latent")
+        task = f"any {self.description.family} latent"
+        program_within_budget(self._model(DECODE), options, (1, 1, 1), shedding=False, task=task)
 
 
 Decoder = Autoencoder

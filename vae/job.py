@@ -46,11 +46,16 @@ def joins_stills(model: Model, frames: int) -> bool:
     return frames == 1 and model.description.frames_are_independent
 
 
-def program_within_budget(model: Model, options: Options, input_size: Extent, task: str) -> Program:
+def may_shed(model: Model, items: int, frames: int) -> bool:
+    """A batch's next clip would have to wait for the weights again. An encoder's heavy ones come last."""
+    return not (model.is_resident or model.description.encodes) and (items == 1 or joins_stills(model, frames))
+
+
+def program_within_budget(model: Model, options: Options, input_size: Extent, shedding: bool, task: str) -> Program:
     """Raises BudgetError if there is none."""
     dtype = model.auto_dtype if options.algorithm == "auto" else model.dtype
     program = model.programs.ready(options.route, dtype, options.algorithm)
-    check_budget(options.budget, planner_for(program, input_size), task, options.budget_widget)
+    check_budget(options.budget, planner_for(program, input_size, shedding), task, options.budget_widget)
     return program
 
 
@@ -64,6 +69,7 @@ class Job(abc.ABC):
         self._joins_stills = joins_stills(model, batch_size[1])
         """The engine takes the batch as one clip, so that its pictures share launches."""
         items, frames, height, width = batch_size
+        self._may_shed = may_shed(model, items, frames)
         items, frames = (frames, items) if self._joins_stills else (items, frames)
         self._input_size = frames, height, width
         self._clips_and_frames = items, model.description.output_shape(self._input_size)[0]
@@ -73,7 +79,7 @@ class Job(abc.ABC):
         """Of pictures, whichever way it goes."""
         self._size_text = f"{width}x{height}"
         task = f"{'encoding ' * model.description.encodes}{model.description.family} at {self._size_text}"
-        self._use(program_within_budget(model, options, self._input_size, task))
+        self._use(program_within_budget(model, options, self._input_size, self._may_shed, task))
         self._budget = math.inf if options.budget is None else options.budget
         self.plan = self._planner.unlimited
         """Once the job has started, the plan that it follows."""
@@ -104,9 +110,8 @@ class Job(abc.ABC):
     def _overflow_advice(self) -> str: ...
 
     def _use(self, program: Program) -> None:
-        may_shed = not self._model.is_resident and self._clips_and_frames[0] == 1
         self._program, self.route = program, program.route
-        self._planner = planner_for(program, self._input_size, may_shed)
+        self._planner = planner_for(program, self._input_size, self._may_shed)
 
     def _go_on_directly(self, dtype: torch.dtype) -> None:
         self._use(self._model.programs.ready(self._options.route, dtype, "direct"))

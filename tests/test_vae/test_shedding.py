@@ -8,12 +8,15 @@ from comfyui_tacit.benchmarks.harness.measure import empty_the_gpu
 from comfyui_tacit.kernels.conv import attention
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES
 from comfyui_tacit.kernels.runtime.card import Card
+from comfyui_tacit.vae.engine.model import Model
 from comfyui_tacit.vae.families import ltx, wan21
-from comfyui_tacit.vae.job import Job
+from comfyui_tacit.vae.job import Job, may_shed
+from comfyui_tacit.vae.options import Options
 from comfyui_tacit.vae.planner import plan
 from comfyui_tacit.vae.planner.program import program_of
 
 from support.checks import on_route
+from support.encoders import NARROW_ENCODERS
 from support.models import CPU, job_of, latent_for, seeded_model
 from support.plans import working_memory
 
@@ -37,7 +40,7 @@ def vae(monkeypatch):
 
 
 def test_shedding_takes_less_memory_than_keeping_and_changes_no_bit(vae):
-    latent = latent_for(vae, 3, 8, 8)
+    latent = latent_for(vae, 3, 16, 16)
     kept, shed = job_of(seeded_model(HEAVY_AT_FIRST), latent), job_of(vae, latent)
     vae.decode(latent)  # On a CPU the parked weights would count too.
     with working_memory() as allocations:
@@ -47,9 +50,27 @@ def test_shedding_takes_less_memory_than_keeping_and_changes_no_bit(vae):
     assert allocations.peak <= shed.plan.peak_bytes < 0.9 * kept.plan.peak_bytes
 
 
-def test_a_batch_keeps_its_weights_for_the_next_item(vae):
-    plans = [job_of(vae, latent_for(vae, 3, 8, 8, batch)).plan for batch in (1, 2)]
-    assert [own.sheds_weights for own in plans] == [True, False]
+@pytest.mark.parametrize(("batch", "sheds"), [(1, True), (2, False)])
+def test_a_batch_keeps_its_weights_and_the_estimate_for_comfyui_knows(vae, batch, sheds):
+    latent = latent_for(vae, 3, 8, 8, batch)
+    chosen = job_of(vae, latent).plan
+    assert (chosen.sheds_weights, chosen.peak_bytes) == (sheds, vae.peak_bytes(latent.shape, Options()))
+
+
+def test_an_encoder_keeps_its_weights():
+    [model] = without_resident_weights(seeded_model(NARROW_ENCODERS["Wan 2.1"]))._models.values()
+    assert not may_shed(model, 1, 5)
+
+
+def test_the_second_sections_weights_have_room_before_the_first_section_ends(vae, monkeypatch):
+    def counting(model, *stages, fetched=Model.fetched):
+        queued.append(decode._queued_frames)
+        return fetched(model, *stages)
+
+    decode, queued = job_of(vae, latent_for(vae, 3, 8, 8)), []
+    monkeypatch.setattr(Model, "fetched", counting)
+    decode.collect(CPU)
+    assert queued == [0, 0]
 
 
 def test_a_stream_that_fails_after_shedding_fetches_the_weights_again(vae, monkeypatch):
@@ -69,8 +90,8 @@ def test_a_stream_that_fails_after_shedding_fetches_the_weights_again(vae, monke
 
 @pytest.mark.parametrize(
     ("family", "size", "sheds"),
-    [(ltx, (16, 22, 38), True), (ltx, (400, 22, 38), False), (wan21, (3, 60, 104), False)],
-    ids=["heavy weights", "frames that outweigh them", "light weights"],
+    [(ltx, (16, 22, 38), True), (ltx, (3, 8, 12), True), (ltx, (400, 22, 38), False), (wan21, (3, 60, 104), False)],
+    ids=["heavy weights", "a small clip", "frames that outweigh them", "light weights"],
 )
 def test_a_plan_sheds_only_where_the_weights_make_that_clearly_leaner(family, size, sheds, monkeypatch):
     monkeypatch.setattr(attention, "card_of", lambda _: RTX_3060)
@@ -78,6 +99,7 @@ def test_a_plan_sheds_only_where_the_weights_make_that_clearly_leaner(family, si
     allowed, kept = (plan.Planner(program, size, may_shed).unlimited for may_shed in (True, False))
     assert allowed.sheds_weights == sheds
     assert allowed.peak_bytes < 0.9 * kept.peak_bytes if sheds else allowed == kept
+    assert allowed.peak_bytes > program.weight_bytes + allowed.sections[0].working_bytes
 
 
 @pytest.mark.parametrize("capped", [True, False], ids=["capped", "left to itself"])

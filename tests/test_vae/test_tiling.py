@@ -14,7 +14,7 @@ from comfyui_tacit.vae.engine.running_stage import RunningStage
 from comfyui_tacit.vae.families import hunyuan15, ltx, ltx_config, wan21, wan22
 from comfyui_tacit.vae.network import reach
 from comfyui_tacit.vae.network.steps import LATENT
-from comfyui_tacit.vae.planner.plan import planner_for
+from comfyui_tacit.vae.planner.plan import Planner
 from comfyui_tacit.vae.planner.program import program_of
 
 from support.checks import assert_same_pixels, on_route, poisoned_allocations
@@ -78,7 +78,7 @@ def test_any_budget_gives_the_untiled_pixels(family):
         latent = latent_for(model, *size)
         roomy = job_of(model, latent)
         budget = int(roomy.least_bytes + share * (roomy.wanted_bytes - roomy.least_bytes))
-        tile_counts.add(planner_for(program_of(model.description, roomy.route), size).plan(budget).sections[-1].tiles)
+        tile_counts.add(Planner(program_of(model.description, roomy.route), size).plan(budget).sections[-1].tiles)
         assert_same_pixels(decoded(model, latent, streaming, budget=budget), roomy.collect(CPU), tolerance=1e-5)
 
     run()

@@ -114,7 +114,7 @@ class Planner:
     def __init__(self, program: Program, input_size: Extent, may_shed: bool = False) -> None:
         """For one batch item, whose frames and sides at the first stage are `input_size`.
 
-        It `may_shed` weights that nothing needs on the device after this item.
+        A decoder `may_shed` weights that nothing needs on the device after this item.
         """
         description, route = program.description, program.route
         self._stages, self._input_size, self._dtype = description.stages, input_size, route.dtype
@@ -138,21 +138,26 @@ class Planner:
         # Only a still's slots stand idle for long, and only a GroupNorm makes tiles costly. A mosaic's are small.
         if (description.frames_are_independent or description.has_group_norms) and not description.mosaic:
             plans += map(self._cut_on_the_device, cuts)
-        if self._may_shed and not description.encodes:
+        if self._may_shed:
             heavy = (cut for cut in cuts if whole.peak_bytes - self._program.weight_bytes_of(range(cut)) < enough)
             plans += (self._cut_on_the_device(cut, sheds=True) for cut in heavy)
         leanest = min(plans, key=lambda plan: plan.peak_bytes, default=whole)
         return leanest if leanest.peak_bytes < enough else whole
 
     def _cut_on_the_device(self, cut: int, sheds: bool = False) -> Plan:
-        first, second = sections = self._largest(range(cut)), self._largest(range(cut, len(self._stages)))
-        latent = math.prod(self._input_size) * self._program.description.input_channels * bytes_of(self._dtype)
-        staying = self._host_frame_bytes(sections, self._sections.lengths) + latent * sheds
-        peak_bytes = staying + max(self._peak_bytes([first], False), self._peak_bytes([second], sheds))
+        sections = self._largest(range(cut)), self._largest(range(cut, len(self._stages)))
+        peak_bytes = self._shedding_bytes(*sections) if sheds else self._peak_bytes(sections, False)
+        peak_bytes += self._host_frame_bytes(sections, self._sections.lengths)
         cost = sum(section.cost_of(self._sections.lengths[section.stages.start :]) for section in sections)
         return Plan(
             self._input_size, sections, self._frames, peak_bytes, 0, cost, frames_stay=True, sheds_weights=sheds
         )
+
+    def _shedding_bytes(self, first: Section, second: Section) -> int:
+        """As with parked weights, except that the second section's arrive during the first."""
+        latent = math.prod(self._input_size) * self._program.description.input_channels * bytes_of(self._dtype)
+        at_first = self._bytes_beside(first.stages, parks=False) + first.working_bytes
+        return latent + max(at_first, self._peak_bytes([second], parks=True))
 
     @functools.cached_property
     def least_budget(self) -> int:
@@ -283,5 +288,5 @@ class Planner:
 
 
 @functools.lru_cache(maxsize=8)
-def planner_for(program: Program, input_size: Extent, may_shed: bool = False) -> Planner:
+def planner_for(program: Program, input_size: Extent, may_shed: bool) -> Planner:
     return Planner(program, input_size, may_shed)
