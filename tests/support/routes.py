@@ -14,6 +14,7 @@ from .emulator import RTX_4090, emulating
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+RTX_3060 = Card("GeForce RTX 3060", (8, 6), 28)
 _NAMES = {BF16: "bf16", FP16: "fp16", FP32: "fp32"}
 
 

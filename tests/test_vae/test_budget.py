@@ -14,7 +14,6 @@ from comfyui_tacit.benchmarks.seeded.weights import seeded_wan21, seeded_wan22
 from comfyui_tacit.errors import BudgetError, InputError, OutOfMemoryError
 from comfyui_tacit.kernels.conv import attention
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES
-from comfyui_tacit.kernels.runtime.card import Card
 from comfyui_tacit.vae import job
 from comfyui_tacit.vae.budget import GIB, MIB, from_gibibytes, parse_size
 from comfyui_tacit.vae.engine import memory
@@ -36,9 +35,7 @@ from support.models import (
     seeded_model,
 )
 from support.plans import Layout, host_buffers, planned_as, working_memory
-from support.routes import GPU
-
-RTX_3060 = Card("GeForce RTX 3060", (8, 6), 28)
+from support.routes import GPU, RTX_3060
 
 
 @pytest.fixture

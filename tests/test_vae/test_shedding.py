@@ -7,7 +7,6 @@ from comfyui_tacit.benchmarks.budget import allocator_capped_at
 from comfyui_tacit.benchmarks.harness.measure import empty_the_gpu
 from comfyui_tacit.kernels.conv import attention
 from comfyui_tacit.kernels.routes import KERNEL_ROUTES
-from comfyui_tacit.kernels.runtime.card import Card
 from comfyui_tacit.vae.engine.model import Model
 from comfyui_tacit.vae.families import ltx, wan21
 from comfyui_tacit.vae.job import Job, may_shed
@@ -19,9 +18,8 @@ from support.checks import on_route
 from support.encoders import NARROW_ENCODERS
 from support.models import CPU, job_of, latent_for, seeded_model
 from support.plans import working_memory
+from support.routes import GPU, RTX_3060
 
-GPU = torch.device("cuda", 0)
-RTX_3060 = Card("GeForce RTX 3060", (8, 6), 28)
 HEAVY_AT_FIRST = ltx.describe(
     ltx.Config((ltx.Block("res_x", layers=3), ltx.Block("compress_all", multiplier=8), ltx.Block("res_x")), patch=4), 8
 )
